@@ -1,0 +1,8 @@
+"""λ, the noise level and degrees of freedom."""
+
+from torchgeo_inv.calibration.freedom import degrees_of_freedom
+from torchgeo_inv.calibration.noise import noise_level
+from torchgeo_inv.calibration.rule import Calibrated
+from torchgeo_inv.calibration.sigma import estimate_sigma
+
+__all__ = ["Calibrated", "degrees_of_freedom", "estimate_sigma", "noise_level"]

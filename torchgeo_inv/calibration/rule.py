@@ -1,0 +1,47 @@
+"""λ set from the noise."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from torchgeo_inv.calibration.noise import noise_level
+from torchgeo_inv.calibration.sigma import estimate_sigma
+from torchgeo_inv.programs import Problem
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    """λ = σ · mean or quantile of R°(Xᵀg/n), with g standard normal, simulated on the design.
+
+    At the quantile q, the true θ meets the Dantzig constraint with probability q. Pass it as `lam`.
+
+    Args:
+        sigma: The standard deviation of one noise term. By default it is estimated.
+        quantile: Between 0 and 1. By default the mean is used.
+        draws: The number of simulated noise vectors.
+        seed: Their seed. The global generator is left alone.
+
+    Example:
+        >>> layer = gi.Dantzig(gi.L1(), gi.Calibrated(sigma=0.5, quantile=0.95))
+        >>> round(float(layer.solve(torch.eye(100) * 10, torch.zeros(100)).lam), 1)
+        0.2
+    """
+
+    sigma: float | None = None
+    quantile: float | None = None
+    draws: int = 128
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.sigma is not None and not 0 <= self.sigma < math.inf:
+            raise ValueError(f"sigma must be finite and at least 0, but is {self.sigma}")
+        if self.quantile is not None and not 0 < self.quantile < 1:
+            raise ValueError(f"quantile must lie between 0 and 1, but is {self.quantile}")
+        if self.draws < 1:
+            raise ValueError(f"draws must be at least 1, but is {self.draws}")
+
+    def __call__(self, problem: Problem) -> Tensor:
+        """λ for each item of `problem`, with its gradient in X, y and the norm's parameters."""
+        level = noise_level(problem, self.quantile, self.draws, self.seed)
+        return level * (estimate_sigma(problem) if self.sigma is None else self.sigma)

@@ -1,0 +1,53 @@
+"""The noise's standard deviation, estimated from the data."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.calibration.freedom import degrees_of_freedom
+from torchgeo_inv.calibration.noise import noise_level
+from torchgeo_inv.programs import PenalizedProgram, Problem
+from torchgeo_inv.solvers import solve
+
+_RATIO = 0.8
+_DEEPEST = 80
+_PATIENCE = 2
+_FULLEST = 0.8
+
+
+def estimate_sigma(problem: Problem) -> Tensor:
+    """σ̂ = ‖y − Xθ̂‖/√(n − df), `(*batch,)`, at the penalised fit that predicts best.
+
+    At that fit, shrinkage adds to the residual about as much as the freedom of the fit takes from
+    it. The fit is chosen by generalised cross-validation among λ = λ_max·0.8ᵏ. Both k and the
+    rounded df are locally constant, so the gradient of σ̂ is exact.
+    """
+    n, top = problem.design.n, problem.lam_max()
+    with torch.no_grad():
+        # A rough noise level lets the search skip λ that are far too large.
+        level = noise_level(problem, draws=4)
+        depth = torch.zeros_like(top)
+        best_depth, best_df, worse = depth, depth, depth
+        best = torch.full_like(top, torch.inf)
+        searching, fit = torch.ones_like(top, dtype=torch.bool), None
+        while searching.any():
+            lam = top * _RATIO**depth
+            fit = solve(PenalizedProgram, problem, lam, strict=False, start=fit)
+            df = degrees_of_freedom(PenalizedProgram, problem, fit).round()
+            spread = _residual_norm(problem, fit.theta) / (n - df).clamp(min=1).sqrt()
+            score = spread / (n - df).clamp(min=1).sqrt()
+            allowed = (depth == 0) | ((n - df >= (1 - _FULLEST) * n) & fit.converged)
+            better = searching & allowed & (score < best)
+            best, best_depth = score.where(better, best), depth.where(better, best_depth)
+            best_df, worse = df.where(better, best_df), (worse + 1) * ~better
+            searching = searching & allowed & (worse < _PATIENCE) & (depth < _DEEPEST) & (top > 0)
+            skip = ((level * spread / top).log() / math.log(_RATIO)).floor().nan_to_num(0, 0, 0)
+            depth = torch.maximum(depth + 1, skip.minimum(depth + 10)).where(searching, best_depth)
+    theta = solve(PenalizedProgram, problem, top * _RATIO**best_depth, start=fit).theta
+    return _residual_norm(problem, theta) / (n - best_df).clamp(min=1).sqrt()
+
+
+def _residual_norm(problem: Problem, theta: Tensor) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(problem.y - problem.design(theta), dim=-1)
+    return norm

@@ -1,0 +1,67 @@
+"""λ by cross-validation along the path, with all folds as one batch."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.front.data import Array
+from torchgeo_inv.front.standardize import Standardized
+from torchgeo_inv.norms import L1
+from torchgeo_inv.programs import Problem, Program
+from torchgeo_inv.solvers import Solver, solve
+
+_LOWEST = 1e-6
+_PATIENCE = 2.0
+"""The search ends when λ has fallen by this factor without a real gain."""
+
+
+@dataclass(frozen=True)
+class Curve:
+    """The cross-validation curve.
+
+    Attributes:
+        lams: The λ that were tried, falling.
+        errors: The weighted mean squared error on held-out rows at each.
+    """
+
+    lams: Array
+    errors: Array
+
+
+def cross_validate(
+    kind: type[Program],
+    raw: Problem,
+    folds: Standardized,
+    test: Tensor,
+    lam_max: Tensor,
+    solver: Solver | None,
+) -> tuple[Tensor, Tensor]:
+    """The λ tried and their errors. Each solve starts from the one before.
+
+    Args:
+        kind: The program.
+        raw: The data on the user's scale.
+        folds: The training problems.
+        test: The weights of the held-out rows, `(folds, n)`.
+        lam_max: Where the search starts.
+        solver: As for the layers.
+    """
+    # The exact ℓ1 solver pays by the distance travelled; the others pay for each solve.
+    exact = isinstance(folds.problem.lift.norm, L1) and solver is None
+    ratio, tol = (0.9, None) if exact else (0.7, 1e-3)
+    lam, gained_at, record, solution = lam_max, lam_max, torch.inf, None
+    lams, errors = [], []
+    while True:
+        solution = solve(kind, folds.problem, lam, solver=solver, tol=tol, start=solution)
+        coef, intercept = folds.coefficients(solution.theta)
+        residual = raw.y - raw.design(coef) - intercept[:, None]
+        error = (test * residual.square()).sum() / test.sum()
+        lams.append(lam)
+        errors.append(error)
+        # While the fit is still heavily shrunken, a flat stretch of the curve proves nothing.
+        if error < 0.999 * record or lam > lam_max / 8:
+            gained_at, record = lam, min(record, float(error))
+        lam = lam * ratio
+        if lam * _PATIENCE <= gained_at or lam <= _LOWEST * lam_max:
+            return torch.stack(lams), torch.stack(errors)

@@ -1,0 +1,152 @@
+"""Data as users hold it: arrays, lists, tensors and data frames."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torchgeo_inv.norms import Norm
+from torchgeo_inv.operators import Design
+from torchgeo_inv.programs import Problem
+from torchgeo_inv.validation import Values, nonnegative, real_tensor
+
+Array = Tensor | NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Output:
+    """The kind of array in which a user gets results: that of the input."""
+
+    dtype: torch.dtype
+    numpy: bool
+
+    def __call__(self, values: Tensor) -> Array:
+        """`values` as that kind. NumPy gives a scalar for a tensor with no axes."""
+        values = values.to(self.dtype) if values.is_floating_point() else values
+        return values.detach().cpu().numpy()[()] if self.numpy else values
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """One checked regression on the user's scale, with samples on axis 0.
+
+    Attributes:
+        problem: The norm, X and y.
+        weights: The sample weights, `(n,)`.
+        names: The columns' names, if X was a data frame.
+        output: The kind of array to return.
+    """
+
+    problem: Problem
+    weights: Tensor
+    names: tuple[Any, ...] | None
+    output: Output
+
+    @classmethod
+    def read(cls, X: Design, y: Values, norm: Norm, sample_weight: Values | None) -> Dataset:
+        """Check a front door's arguments."""
+        if not isinstance(norm, Norm):
+            raise TypeError(f"norm must be a Norm instance such as gi.L1(), but is {norm!r}")
+        _require_aligned(X, y=y, sample_weight=sample_weight)
+        names = column_names(X)
+        response = _vector(y, "y")
+        features = read_features(X, norm.ndim, names)
+        if isinstance(features, Tensor) and not isinstance(y, Tensor):
+            response = response.to(features.device)
+        problem = Problem.checked(norm, features, response)
+        if problem.batch_shape:
+            raise ValueError(
+                f"X must have shape (n, *shape) with {norm.ndim} axes in shape, but has the "
+                f"further axes {tuple(problem.batch_shape)}. Set the norm's ndim, or use a layer "
+                "for a batch"
+            )
+        weights = torch.ones_like(problem.y)
+        if sample_weight is not None:
+            weights = nonnegative(_vector(sample_weight, "sample_weight"), "sample_weight")
+            if weights.shape != problem.y.shape or not weights.any():
+                raise ValueError(
+                    f"sample_weight must hold {len(problem.y)} values, not all zero, but has "
+                    f"{len(weights)} with sum {weights.sum():g}"
+                )
+        tensors = isinstance(X, Tensor) or isinstance(y, Tensor)
+        return cls(problem, weights.to(problem.y), names, Output(problem.dtype, not tensors))
+
+
+def column_names(X: Any) -> tuple[Any, ...] | None:
+    """The names of a data frame's columns, or None for anything else."""
+    columns = getattr(X, "columns", None)
+    return None if columns is None or callable(columns) else tuple(columns)
+
+
+def read_features(X: Any, ndim: int, names: tuple[Any, ...] | None) -> Design:
+    """X as a layer takes it. A data frame's columns are put in the order of `names`."""
+    own = column_names(X)
+    if own is not None:
+        return _read_frame(X, own, own if names is None else names)
+    if not isinstance(X, Tensor | np.ndarray | list | tuple) and not hasattr(X, "__array__"):
+        return X
+    features = real_tensor(X, "X")
+    return features[:, None] if features.ndim == ndim == 1 else features
+
+
+def _read_frame(frame: Any, own: tuple[Any, ...], names: tuple[Any, ...]) -> Tensor:
+    if own != names:
+        present = set(own)
+        missing = [name for name in names if name not in present]
+        if missing:
+            raise ValueError(f"X lacks the columns {missing[:5]}, which the fit was made with")
+        if len(present) < len(own) or len(set(names)) < len(names):
+            raise ValueError(
+                "X has repeated column names, so its columns cannot be matched by name"
+            )
+        frame = frame[list(names)]
+    array = np.asarray(frame)
+    if array.dtype.kind not in "biufc":
+        columns = [_numbers(column, name) for column, name in zip(array.T, names, strict=True)]
+        array = np.stack(columns, 1)
+    bad = np.argwhere(~np.isfinite(array))
+    if len(bad):
+        row, column = bad[0]
+        raise ValueError(
+            f"X must be finite, but column {names[column]!r} holds {array[row, column]} "
+            f"in row {row}"
+        )
+    return real_tensor(array, "X")
+
+
+def _numbers(column: NDArray[Any], name: Any) -> NDArray[np.float64]:
+    for row, value in enumerate(column):
+        if isinstance(value, str) or not hasattr(value, "__float__") or column.dtype.kind in "mM":
+            raise TypeError(
+                f"X must be numeric, but column {name!r} holds {value!r} in row {row}: "
+                "encode it as numbers, or drop it"
+            )
+    return column.astype(np.float64)
+
+
+def _vector(values: Values, name: str) -> Tensor:
+    vector = real_tensor(values, name)
+    if vector.ndim == 2 and vector.shape[1] == 1:
+        vector = vector[:, 0]
+    if vector.ndim != 1:
+        raise ValueError(f"{name} must have shape (n,), but has shape {tuple(vector.shape)}")
+    return vector
+
+
+def _require_aligned(X: Any, **others: Any) -> None:
+    """Rows are matched by position, so the same labels in another order would be a silent slip."""
+    labels = getattr(X, "index", None)
+    for name, other in others.items():
+        theirs = getattr(other, "index", None)
+        if labels is None or theirs is None or callable(labels) or callable(theirs):
+            continue
+        if len(labels) == len(theirs) and not labels.equals(theirs) and set(labels) == set(theirs):
+            raise ValueError(
+                f"X and {name} have the same row labels in different orders. Pass "
+                f"{name}.loc[X.index] to match by label, or {name}.to_numpy() to match by position"
+            )

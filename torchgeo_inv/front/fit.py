@@ -1,0 +1,124 @@
+"""The front door for estimation."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.calibration import Calibrated, estimate_sigma, noise_level
+from torchgeo_inv.front.crossval import Curve, cross_validate
+from torchgeo_inv.front.data import Array, Dataset, Output, read_features
+from torchgeo_inv.front.folds import Folds, fold_weights
+from torchgeo_inv.front.standardize import Standardized
+from torchgeo_inv.norms import L1, Norm
+from torchgeo_inv.operators import Design, as_operator
+from torchgeo_inv.programs import DantzigProgram, PenalizedProgram, Program
+from torchgeo_inv.solvers import Solver, solve
+from torchgeo_inv.validation import Values, nonnegative, real_tensor
+
+_PROGRAMS: dict[str, type[Program]] = {"dantzig": DantzigProgram, "penalized": PenalizedProgram}
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A fitted model y ≈ X·coef + intercept, on the user's scale.
+
+    Attributes:
+        coef: The coefficients, shaped like θ.
+        intercept: Zero if none was fitted.
+        lam: The λ used. It applies to the centred columns, standardised if they were.
+        sigma: The noise's standard deviation, for a sample of average weight.
+        names: The columns' names, if X was a data frame.
+        cv: The cross-validation curve, if λ came from one.
+    """
+
+    coef: Array
+    intercept: float
+    lam: float
+    sigma: float
+    names: tuple[Any, ...] | None = field(repr=False)
+    cv: Curve | None = field(repr=False)
+
+    def predict(self, X: Design) -> Array:
+        """X·coef + intercept for new rows. A data frame's columns are matched by name."""
+        coef = real_tensor(self.coef, "coef")
+        design, _ = as_operator(read_features(X, coef.ndim, self.names), coef.ndim)
+        if design.shape != coef.shape:
+            raise ValueError(
+                f"each row of X must have shape {tuple(coef.shape)}, as in the fit, "
+                f"but has shape {tuple(design.shape)}"
+            )
+        tensors = isinstance(X, Tensor) or isinstance(self.coef, Tensor)
+        values = design(coef.to(design.device, torch.float64)) + self.intercept
+        return Output(coef.dtype, not tensors)(values)
+
+
+@torch.no_grad()
+def fit(
+    X: Design,
+    y: Values,
+    norm: Norm | None = None,
+    lam: Literal["cv", "noise"] | float | Calibrated = "cv",
+    *,
+    program: Literal["dantzig", "penalized"] = "dantzig",
+    intercept: bool = True,
+    standardize: bool = True,
+    sample_weight: Values | None = None,
+    cv: Folds = 5,
+    solver: Solver | None = None,
+) -> Fit:
+    """Estimate a structured θ in y = Xθ + intercept + noise.
+
+    Args:
+        X: `(n, *shape)`: an array, a data frame, a tensor or an operator.
+        y: `(n,)`.
+        norm: The structure. By default `L1()`.
+        lam: "cv" for cross-validation, "noise" or a `Calibrated` rule for a λ set from the noise
+            level, or a number.
+        program: The Dantzig selector, or the penalised (Lasso) form.
+        intercept: Whether to fit an unpenalised intercept.
+        standardize: Whether to give columns unit variance, where that keeps the structure.
+        sample_weight: `(n,)`. A weight of 2 counts as the row twice, and 0 as no row.
+        cv: The number of shuffled folds, a fold label for each row, (train, test) pairs, or a
+            scikit-learn splitter.
+        solver: As for the layers.
+
+    Example:
+        >>> rng = np.random.default_rng(0)
+        >>> X = rng.standard_normal((100, 300))
+        >>> fit = gi.fit(X, 5 + 2 * X[:, 7] + 0.1 * rng.standard_normal(100))
+        >>> int(fit.coef.argmax()), round(fit.intercept)
+        (7, 5)
+    """
+    if program not in _PROGRAMS:
+        raise ValueError(f"program must be 'dantzig' or 'penalized', but is {program!r}")
+    if isinstance(lam, str) and lam not in ("cv", "noise"):
+        raise ValueError(f"lam must be 'cv', 'noise', a number or gi.Calibrated, but is {lam!r}")
+    kind = _PROGRAMS[program]
+    data = Dataset.read(X, y, L1() if norm is None else norm, sample_weight)
+    whole = Standardized.of(data.problem, data.weights, intercept, standardize)
+    problem, curve = whole.problem, None
+    rule = lam if isinstance(lam, Calibrated) else Calibrated()
+    # Rows of zero weight count in n, and so inflate the other rows by this much.
+    inflation = (data.weights > 0).double().mean().rsqrt()
+    if isinstance(lam, str) and lam == "cv":
+        train, test = fold_weights(cv, data.problem.y, data.weights)
+        folds = Standardized.of(data.problem, train, intercept, standardize)
+        lams, errors = cross_validate(kind, data.problem, folds, test, problem.lam_max(), solver)
+        curve, lam = Curve(data.output(lams), data.output(errors)), float(lams[errors.argmin()])
+    chosen = None if isinstance(lam, str | Calibrated) else nonnegative(lam, "lam")
+    if chosen is not None and chosen.ndim:
+        raise ValueError(f"lam must be one number, but has shape {tuple(chosen.shape)}")
+    sigma = estimate_sigma(problem) if rule.sigma is None else rule.sigma * inflation
+    if chosen is None:
+        chosen = sigma * noise_level(problem, rule.quantile, rule.draws, rule.seed)
+    coef, constant = whole.coefficients(solve(kind, problem, chosen, solver=solver).theta)
+    return Fit(
+        data.output(coef),
+        float(constant),
+        float(chosen),
+        float(sigma / inflation),
+        data.names,
+        curve,
+    )

@@ -1,0 +1,64 @@
+"""The splits of a cross-validation."""
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+
+class Splitter(Protocol):
+    """A scikit-learn cross-validator, such as `KFold`."""
+
+    def split(self, X: Any, y: Any) -> Iterable[tuple[ArrayLike, ArrayLike]]:
+        """The training and the test rows of each fold."""
+
+
+Folds = int | Splitter | Iterable[tuple[ArrayLike, ArrayLike]] | ArrayLike
+
+
+def fold_weights(cv: Folds, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Each fold's weights on its training rows and on its test rows, both `(folds, n)`."""
+    n = len(y)
+    if isinstance(cv, int | np.integer):
+        used = weights.cpu().numpy().nonzero()[0]
+        if cv < 2 or len(used) < 2:
+            raise ValueError(
+                f"cross-validation needs at least 2 folds and 2 samples, but cv={cv} and "
+                f"n={len(used)}; with one sample, give lam as a number"
+            )
+        parts = np.array_split(np.random.default_rng(0).permutation(used), min(cv, len(used)))
+        splits: list[Any] = [(np.setdiff1d(used, part), part) for part in parts]
+    elif isinstance(cv, Iterable) and not isinstance(cv, str):
+        splits = cv.tolist() if isinstance(cv, Tensor) else list(cv)
+    elif hasattr(cv, "split") and not isinstance(cv, str):
+        splits = list(cv.split(np.zeros((n, 1)), y.cpu().numpy()))
+    else:
+        raise TypeError(
+            f"cv must be a count, fold labels, (train, test) pairs or a splitter: {cv!r}"
+        )
+    if splits and np.isscalar(splits[0]):
+        if len(splits) != n:
+            raise ValueError(
+                f"cv must hold a fold label for each of {n} rows, but has {len(splits)}"
+            )
+        labels = np.unique(splits, return_inverse=True)[1]
+        splits = [(labels != fold, labels == fold) for fold in range(labels.max() + 1)]
+    if not splits:
+        raise ValueError("cv holds no folds")
+    counts = np.array([[_counts(rows, n) for rows in (train, test)] for train, test in splits])
+    train, test = (torch.from_numpy(counts).to(weights) * weights).unbind(1)
+    if not (train.any(1).all() and test.any()):
+        raise ValueError(
+            "cv must leave weighted rows to train on in each fold, and some to test on"
+        )
+    return train, test
+
+
+def _counts(rows: ArrayLike, n: int) -> Any:
+    try:
+        return np.bincount(np.arange(n)[np.asarray(rows) if np.size(rows) else []], minlength=n)
+    except IndexError as error:
+        raise ValueError(f"cv must give positions or masks of the {n} rows: {error}") from None

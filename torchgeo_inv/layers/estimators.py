@@ -1,0 +1,144 @@
+"""The two estimators as modules."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from torchgeo_inv.layers.regularisation import Lam, Regularisation
+from torchgeo_inv.norms import Norm
+from torchgeo_inv.operators import Design
+from torchgeo_inv.programs import (
+    DantzigProgram,
+    Path,
+    PenalizedProgram,
+    Problem,
+    Program,
+    Solution,
+)
+from torchgeo_inv.solvers import Solver, solve, trace_path
+from torchgeo_inv.validation import Values, nonnegative
+
+
+class Estimator(nn.Module):
+    """What `Dantzig` and `Penalized` share: they differ only in their program.
+
+    Args:
+        norm: The atomic norm R.
+        lam: λ ≥ 0, `()` or `(*batch,)`, or a `Calibrated` rule. None means `Calibrated()`.
+        learn_lam: Learn a factor on λ, in log space.
+        solver: By default the native solver that suits the norm.
+        tol: The bound on each item's gap and violation: 1e-6 in float64, and 1e-4 otherwise.
+        strict: Whether an item that misses `tol` raises `ConvergenceError`.
+    """
+
+    program: ClassVar[type[Program]]
+
+    def __init__(
+        self,
+        norm: Norm,
+        lam: Lam = None,
+        *,
+        learn_lam: bool = False,
+        solver: Solver | None = None,
+        tol: float | None = None,
+        strict: bool = True,
+    ) -> None:
+        super().__init__()
+        if not isinstance(norm, Norm):
+            raise TypeError(f"norm must be a Norm instance such as gi.L1(), but is {norm!r}")
+        if solver is not None and not isinstance(solver, Solver):
+            raise TypeError(
+                f"solver must be a Solver instance such as gi.Conic(), but is {solver!r}"
+            )
+        if tol is not None and not 0 < tol < 1:
+            raise ValueError(f"tol must lie between 0 and 1, but is {tol}")
+        self.norm = norm
+        self.regularisation = Regularisation(lam, learn_lam)
+        self.solver = solver
+        self.tol = tol
+        self.strict = strict
+
+    @property
+    def lam(self) -> Tensor | None:
+        """The layer's λ. None if it is calibrated: `solve(X, y).lam` then has it."""
+        return self.regularisation.value
+
+    def forward(
+        self, X: Design, y: Values, lam: Lam = None, *, start: Solution | None = None
+    ) -> Tensor:
+        """The estimate θ, `(*batch, *shape)`. The arguments are those of `solve`."""
+        return self.solve(X, y, lam, start=start).theta
+
+    def solve(
+        self,
+        X: Design,
+        y: Values,
+        lam: Lam = None,
+        *,
+        start: Solution | None = None,
+        strict: bool | None = None,
+    ) -> Solution:
+        """The estimate with its certificate.
+
+        Args:
+            X: `(*batch, n, *shape)`, or an operator.
+            y: `(*batch, n)`. Batch axes broadcast.
+            lam: λ for this call, in place of the layer's.
+            start: An earlier solution of a nearby problem, to start from.
+            strict: For this call, in place of the layer's.
+        """
+        problem = Problem.checked(self.norm, X, y)
+        solution = solve(
+            self.program,
+            problem,
+            self.regularisation(problem, lam),
+            solver=self.solver,
+            tol=self.tol,
+            strict=self.strict if strict is None else strict,
+            start=start,
+        )
+        return solution.to(problem.dtype)
+
+    def lam_max(self, X: Design, y: Values) -> Tensor:
+        """R°(Xᵀy/n), `(*batch,)`: the least λ at which the penalised part of θ is zero."""
+        problem = Problem.checked(self.norm, X, y)
+        return problem.lam_max().to(problem.dtype)
+
+    @torch.no_grad()
+    def path(self, X: Design, y: Values, lam_min: Values = 0.0) -> Path:
+        """Every breakpoint of the exact ℓ1 path from λ_max down to `lam_min`, without gradient."""
+        problem = Problem.checked(self.norm, X, y)
+        path = trace_path(self.program, problem, nonnegative(lam_min, "lam_min"))
+        return Path(path.lams.to(problem.dtype), path.thetas.to(problem.dtype))
+
+    def extra_repr(self) -> str:
+        changed = [f"tol={self.tol:g}"] if self.tol is not None else []
+        return ", ".join(changed if self.strict else [*changed, "strict=False"])
+
+
+class Dantzig(Estimator):
+    """The generalised Dantzig selector: min R(θ) subject to R°(Xᵀ(y − Xθ)/n) ≤ λ.
+
+    It solves the program as stated, with no centring or scaling. θ is differentiable in X, y, λ
+    and the norm's parameters. `Estimator` lists the arguments.
+
+    Example:
+        >>> layer = gi.Dantzig(gi.L1(), lam=0.5, learn_lam=True)
+        >>> theta = layer(torch.eye(4) * 2, torch.tensor([4.0, -3.0, 0.5, 0.0]))
+        >>> theta.detach()
+        tensor([ 1.5000, -1.0000,  0.0000,  0.0000])
+    """
+
+    program = DantzigProgram
+
+
+class Penalized(Estimator):
+    """The Lasso form: min ‖y − Xθ‖²/2n + λR(θ), with the interface of `Dantzig`.
+
+    Example:
+        >>> gi.Penalized(gi.L1(), 0.5)(torch.eye(4) * 2, torch.tensor([4.0, -3.0, 0.5, 0.0]))
+        tensor([ 1.5000, -1.0000,  0.0000,  0.0000])
+    """
+
+    program = PenalizedProgram

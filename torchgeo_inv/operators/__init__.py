@@ -1,0 +1,22 @@
+"""Designs: the linear maps that stand wherever X does."""
+
+from torchgeo_inv.operators.base import WORKSPACE, Operator, broadcast
+from torchgeo_inv.operators.composed import Residualized, Scaled
+from torchgeo_inv.operators.convert import Design, as_operator
+from torchgeo_inv.operators.dense import Dense
+from torchgeo_inv.operators.gram import Gram, GramCache
+from torchgeo_inv.operators.span import Span
+
+__all__ = [
+    "WORKSPACE",
+    "Dense",
+    "Design",
+    "Gram",
+    "GramCache",
+    "Operator",
+    "Residualized",
+    "Scaled",
+    "Span",
+    "as_operator",
+    "broadcast",
+]

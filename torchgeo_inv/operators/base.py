@@ -1,0 +1,102 @@
+"""The contract of a design: a linear map from parameters to measurements."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Items = tuple[Tensor, ...]
+"""Some items of a batch: for each batch axis, their `(b,)` coordinates on it."""
+
+WORKSPACE = 2**22
+"""Entries of a temporary array above which work is done in pieces."""
+
+
+class Operator(ABC):
+    """A batch of linear maps X from parameters of shape `shape` to `n` measurements.
+
+    A subclass writes `matvec` and `rmatvec` on flattened parameters. Leading axes broadcast
+    against `batch_shape`, and a product has the dtype of the vector it was given.
+
+    Attributes:
+        n: The number of measurements.
+        shape: The shape of one parameter θ.
+        batch_shape: The batch axes of the map itself; empty for a shared design.
+        dtype: The precision of the products. None if they are exact in any dtype.
+        device: Where the map's tensors live. None if it follows its argument.
+    """
+
+    n: int
+    shape: torch.Size
+    batch_shape: torch.Size = torch.Size()
+    dtype: torch.dtype | None = None
+    device: torch.device | None = None
+
+    @abstractmethod
+    def matvec(self, theta: Tensor) -> Tensor:
+        """Xθ, from `(..., p)` to `(..., n)`."""
+
+    @abstractmethod
+    def rmatvec(self, residual: Tensor) -> Tensor:
+        """Xᵀr, from `(..., n)` to `(..., p)`."""
+
+    @property
+    def p(self) -> int:
+        """The number of entries of θ."""
+        return self.shape.numel()
+
+    def __call__(self, theta: Tensor) -> Tensor:
+        """Xθ, from `(..., *shape)` to `(..., n)`."""
+        return self.matvec(theta.flatten(-len(self.shape)))
+
+    def adjoint(self, residual: Tensor) -> Tensor:
+        """Xᵀr, from `(..., n)` to `(..., *shape)`."""
+        return self.rmatvec(residual).unflatten(-1, self.shape)
+
+    def columns(self, index: Tensor, items: Items) -> Tensor:
+        """Columns `index`, `(b, k)`, of the maps of `items`, as `(b, k, n)` in float64.
+
+        The default multiplies unit vectors. A subclass that stores its columns reads them.
+        """
+        own = locate(items, self.batch_shape)
+        pieces = []
+        for part in index.T.split(max(1, WORKSPACE // 4 // (len(index) * self.p))):
+            units = part.new_zeros((*part.shape, self.p), dtype=torch.float64)
+            units.scatter_(-1, part[..., None], 1.0)
+            # Each unit vector meets every map of the batch; keep its own item's.
+            spread = units.view(*part.shape, *[1] * len(own), self.p)
+            row = torch.arange(len(index), device=index.device)
+            pieces.append(self.matvec(spread).movedim(0, -2)[row, *own])
+        return torch.cat(pieces, 1)
+
+    def squares(self, weights: Tensor) -> Tensor:
+        """Σᵢ weightsᵢ Xᵢⱼ², from `(..., n)` to `(..., p)`. The default takes n products."""
+        total = weights.new_zeros(())
+        rows = torch.arange(self.n, device=weights.device)
+        for part in rows.split(max(1, WORKSPACE // 4 // max(self.n, self.p))):
+            units = (part[:, None] == rows).to(weights.dtype)
+            block = self.rmatvec(units.view(len(part), *[1] * len(self.batch_shape), self.n))
+            total = total + torch.einsum("...i,i...j->...j", weights[..., part], block.square())
+        return total
+
+
+def broadcast(**shapes: torch.Size) -> torch.Size:
+    """Batch shapes broadcast together, or an error that names their arguments."""
+    try:
+        return torch.Size(np.broadcast_shapes(*shapes.values()))
+    except ValueError:
+        listed = " and ".join(f"{name} {tuple(shape)}" for name, shape in shapes.items())
+        raise ValueError(f"the batch shapes of {listed} do not broadcast") from None
+
+
+def locate(items: Items, batch_shape: torch.Size) -> Items:
+    """The coordinates of `items` in a tensor whose batch axes broadcast to theirs."""
+    trailing = items[len(items) - len(batch_shape) :]
+    return tuple(i if size > 1 else i * 0 for i, size in zip(trailing, batch_shape, strict=True))
+
+
+def pick(tensor: Tensor, items: Items, ndim: int) -> Tensor:
+    """The slices of `tensor`, `(*batch, *event)` with `ndim` event axes, that `items` use."""
+    own = locate(items, tensor.shape[:-ndim])
+    return tensor[own] if own else tensor[None]

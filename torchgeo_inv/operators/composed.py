@@ -1,0 +1,61 @@
+"""Designs made from another design without copying it."""
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.operators.base import Items, Operator, broadcast, pick
+
+
+class Derived(Operator):
+    """An operator with the sizes of `base`, batched further by `batch_shape`."""
+
+    def __init__(self, base: Operator, batch_shape: torch.Size) -> None:
+        self.base = base
+        self.n, self.shape = base.n, base.shape
+        self.dtype, self.device = base.dtype, base.device
+        self.batch_shape = broadcast(X=base.batch_shape, adjustment=batch_shape)
+
+
+class Scaled(Derived):
+    """diag(rows) X diag(cols), with `rows` `(*batch, n)` and `cols` `(*batch, p)`."""
+
+    def __init__(self, base: Operator, rows: Tensor, cols: Tensor) -> None:
+        super().__init__(base, broadcast(rows=rows.shape[:-1], cols=cols.shape[:-1]))
+        self.rows, self.cols = rows, cols
+
+    def matvec(self, theta: Tensor) -> Tensor:
+        return self.rows * self.base.matvec(self.cols * theta)
+
+    def rmatvec(self, residual: Tensor) -> Tensor:
+        return self.cols * self.base.rmatvec(self.rows * residual)
+
+    def columns(self, index: Tensor, items: Items) -> Tensor:
+        cols = pick(self.cols, items, 1).expand(len(index), -1).gather(1, index)
+        rows = pick(self.rows, items, 1)
+        return self.base.columns(index, items) * cols[:, :, None] * rows[:, None]
+
+    def squares(self, weights: Tensor) -> Tensor:
+        return self.cols.square() * self.base.squares(weights * self.rows.square())
+
+
+class Residualized(Derived):
+    """(I − QQᵀ)X, where the rows of `basis`, `(*batch, f, n)`, are orthonormal or zero."""
+
+    def __init__(self, base: Operator, basis: Tensor) -> None:
+        super().__init__(base, basis.shape[:-2])
+        self.basis = basis
+
+    def residualize(self, values: Tensor) -> Tensor:
+        """(I − QQᵀ) applied to `(..., n)`."""
+        loadings = torch.einsum("...n,...fn->...f", values, self.basis)
+        return values - torch.einsum("...f,...fn->...n", loadings, self.basis)
+
+    def matvec(self, theta: Tensor) -> Tensor:
+        return self.residualize(self.base.matvec(theta))
+
+    def rmatvec(self, residual: Tensor) -> Tensor:
+        return self.base.rmatvec(self.residualize(residual))
+
+    def columns(self, index: Tensor, items: Items) -> Tensor:
+        columns, basis = self.base.columns(index, items), pick(self.basis, items, 2)
+        return columns - columns @ basis.mT @ basis

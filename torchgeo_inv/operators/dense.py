@@ -1,0 +1,52 @@
+"""A design stored as an array."""
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.operators.base import Items, Operator, locate
+
+_WIDEN_UP_TO = 2**24
+_SKIP_ZEROS_FROM = 2**21
+
+
+class Dense(Operator):
+    """The design `X` of shape `(*batch, n, *shape)`, where `shape` has `ndim` axes.
+
+    Up to 2²⁴ entries it is held in float64. A larger float32 design is used as it is.
+    """
+
+    def __init__(self, X: Tensor, ndim: int) -> None:
+        keep = X.dtype == torch.float32 and X.numel() > _WIDEN_UP_TO
+        self.matrix = X.flatten(-ndim) if keep else X.flatten(-ndim).double()
+        self.n = X.shape[-ndim - 1]
+        self.shape = X.shape[-ndim:]
+        self.batch_shape = X.shape[: -ndim - 1]
+        self.dtype = self.matrix.dtype
+        self.device = X.device
+
+    def matvec(self, theta: Tensor) -> Tensor:
+        matrix = self.matrix
+        tracked = torch.is_grad_enabled() and (theta.requires_grad or matrix.requires_grad)
+        if matrix.numel() >= _SKIP_ZEROS_FROM and not tracked:
+            used = theta.reshape(-1, self.p).any(0).nonzero()[:, 0]
+            if 32 * len(used) < self.p:
+                matrix, theta = matrix.index_select(-1, used), theta.index_select(-1, used)
+        return _multiply(theta, matrix.mT)
+
+    def rmatvec(self, residual: Tensor) -> Tensor:
+        return _multiply(residual, self.matrix)
+
+    def columns(self, index: Tensor, items: Items) -> Tensor:
+        own = locate(items, self.batch_shape)
+        return self.matrix.mT[*(i[:, None] for i in own), index].double()
+
+    def squares(self, weights: Tensor) -> Tensor:
+        return _multiply(weights, self.matrix.square())
+
+
+def _multiply(vectors: Tensor, matrix: Tensor) -> Tensor:
+    cast = vectors.to(matrix.dtype)
+    if matrix.ndim == 2:
+        return (cast @ matrix).to(vectors.dtype)
+    # einsum folds broadcast axes into one product, where matmul would copy the matrix along them.
+    return torch.einsum("...i,...ij->...j", cast, matrix).to(vectors.dtype)

@@ -1,0 +1,23 @@
+"""The two programs, their certificates, and the way to them from a user's data."""
+
+from torchgeo_inv.programs.problem import Problem
+from torchgeo_inv.programs.program import (
+    Certificate,
+    DantzigProgram,
+    PenalizedProgram,
+    Point,
+    Program,
+)
+from torchgeo_inv.programs.solution import ConvergenceError, Path, Solution
+
+__all__ = [
+    "Certificate",
+    "ConvergenceError",
+    "DantzigProgram",
+    "Path",
+    "PenalizedProgram",
+    "Point",
+    "Problem",
+    "Program",
+    "Solution",
+]

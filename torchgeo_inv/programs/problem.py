@@ -1,0 +1,103 @@
+"""A user's regression, checked, and its reduction to a program."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.norms import Lift, Norm
+from torchgeo_inv.operators import Design, Gram, GramCache, Operator, as_operator, broadcast
+from torchgeo_inv.programs.free import FreeCoordinates
+from torchgeo_inv.programs.program import Program
+from torchgeo_inv.validation import Values, real_tensor, require_finite
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The model y = Xθ + ε with a norm on θ. Build one for each call: it caches tensors.
+
+    Attributes:
+        norm: The norm on θ.
+        design: X.
+        y: `(*batch, n)`, in float64.
+        dtype: The dtype in which the user gets results.
+        spent: Degrees of freedom that the data have already lost, to an intercept for one.
+    """
+
+    norm: Norm
+    design: Operator
+    y: Tensor
+    dtype: torch.dtype = torch.float64
+    spent: int = 0
+
+    @classmethod
+    def checked(cls, norm: Norm, X: Design, y: Values) -> Problem:
+        """The problem of a user's arguments, or an error that names the bad one."""
+        design, dtype = as_operator(X, norm.ndim)
+        norm.check(design.shape)
+        response = real_tensor(y, "y")
+        if design.device is not None and response.device != design.device:
+            if isinstance(y, Tensor):
+                raise ValueError(f"X is on {design.device}, but y is on {response.device}")
+            response = response.to(design.device)
+        if design.n > 1 and response.shape[-2:] == (design.n, 1):
+            response = response[..., 0]
+        if response.shape[-1:] != (design.n,):
+            raise ValueError(
+                f"y must have shape (*batch, n), and X has n = {design.n} rows, "
+                f"but y has shape {tuple(response.shape)}"
+            )
+        require_finite(response, "y")
+        broadcast(X=design.batch_shape, y=response.shape[:-1])
+        given = [d for d in (dtype, response.dtype) if d is not None and d.is_floating_point]
+        result = torch.promote_types(given[0], given[-1]) if given else torch.float64
+        return cls(norm, design, response.double(), result)
+
+    @cached_property
+    def batch_shape(self) -> torch.Size:
+        """The batch axes of X and y together."""
+        return broadcast(X=self.design.batch_shape, y=self.y.shape[:-1])
+
+    @cached_property
+    def lift(self) -> Lift:
+        """The norm as the solvers take it."""
+        return self.norm.lift(self.design.shape)
+
+    @cached_property
+    def free(self) -> FreeCoordinates | None:
+        """The unpenalised coordinates, if there are any."""
+        index = self.lift.free
+        return None if index is None else FreeCoordinates(self.design, index.to(self.y.device))
+
+    @cached_property
+    def reduced(self) -> Operator:
+        """The design on the variable that the solvers work on."""
+        return self.design if self.free is None else self.free.reduced
+
+    @cached_property
+    def b(self) -> Tensor:
+        """Xᵀy/n for the reduced design, `(*batch, p)`."""
+        return self.reduced.rmatvec(self.y) / self.design.n
+
+    @cached_property
+    def _cache(self) -> GramCache:
+        return GramCache()
+
+    def lam_max(self) -> Tensor:
+        """R°(Xᵀy/n), `(*batch,)`: the least λ at which the penalised part of θ is zero."""
+        return self.lift.norm.dual(self.b.unflatten(-1, self.reduced.shape))
+
+    def program(self, kind: type[Program], lam: Tensor) -> Program:
+        """The program at `lam`, whose batch axes broadcast against the problem's."""
+        batch = broadcast(data=self.batch_shape, lam=lam.shape)
+        b = self.b.expand(*batch, -1).reshape(-1, self.reduced.p)
+        gram = Gram(self.reduced, batch, cache=self._cache)
+        return kind(self.lift.norm, gram, b, lam.to(b).expand(batch).flatten())
+
+    def restore(self, latent: Tensor) -> Tensor:
+        """θ, `(..., *shape)`, from the solvers' flat variable, `(..., *batch, p)`."""
+        theta = latent if self.free is None else self.free.complete(latent, self.y)
+        return theta.unflatten(-1, self.design.shape)

@@ -1,0 +1,118 @@
+"""The two convex programs and their certificates."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.norms import Norm
+from torchgeo_inv.operators import Gram
+
+_SHARE = 1e-2
+"""The part of R°(b) that joins λ as the unit of the certificate, so that λ = 0 has one."""
+
+
+class Point(NamedTuple):
+    """A primal and a dual point, each `(b, p)`, and the `(b,)` iterations that found them."""
+
+    theta: Tensor
+    dual: Tensor
+    iterations: Tensor
+
+
+class Certificate(NamedTuple):
+    """The relative gap and violation of a point, each `(b,)`."""
+
+    gap: Tensor
+    violation: Tensor
+
+    @property
+    def error(self) -> Tensor:
+        """The larger of the two, and infinity where either is NaN."""
+        return torch.maximum(self.gap, self.violation).nan_to_num(torch.inf, torch.inf)
+
+
+@dataclass(frozen=True)
+class Program(ABC):
+    """A batch of programs in G = XᵀX/n and b = Xᵀy/n, with one batch axis and flat vectors.
+
+    Attributes:
+        norm: The norm R.
+        gram: The matrices G.
+        b: `(b, p)`.
+        lam: `(b,)`.
+    """
+
+    norm: Norm
+    gram: Gram
+    b: Tensor
+    lam: Tensor
+
+    @property
+    def shape(self) -> torch.Size:
+        """The shape in which the norm takes θ."""
+        return self.gram.design.shape
+
+    def select(self, items: Tensor) -> Self:
+        """The programs of `items`."""
+        return type(self)(self.norm, self.gram.select(items), self.b[items], self.lam[items])
+
+    def value(self, theta: Tensor) -> Tensor:
+        """R(θ) for `(..., p)`."""
+        return self.norm.forward(theta.unflatten(-1, self.shape))
+
+    def dual_norm(self, v: Tensor) -> Tensor:
+        """R°(v) for `(..., p)`."""
+        return self.norm.dual(v.unflatten(-1, self.shape))
+
+    def project(self, v: Tensor, radius: Tensor) -> Tensor:
+        """The projection of `(..., p)` on the dual ball."""
+        return self.norm.project(v.unflatten(-1, self.shape), radius).flatten(-len(self.shape))
+
+    def prox(self, v: Tensor, step: Tensor) -> Tensor:
+        """The prox of step·R at `(..., p)`."""
+        return self.norm.prox(v.unflatten(-1, self.shape), step).flatten(-len(self.shape))
+
+    @abstractmethod
+    def certify(self, theta: Tensor, dual: Tensor) -> Certificate:
+        """How far the pair is from optimal, in units that ignore the scales of X and y."""
+
+
+class DantzigProgram(Program):
+    """min R(θ) subject to R°(b − Gθ) ≤ λ, whose dual is max ⟨μ, b⟩ − λR(μ) with R°(Gμ) ≤ 1."""
+
+    def certify(self, theta: Tensor, dual: Tensor) -> Certificate:
+        pair = torch.stack([theta, dual])
+        fitted, slope = self.gram(pair)
+        reach, steepness, lam_max = self.dual_norm(torch.stack([self.b - fitted, slope, self.b]))
+        primal, size = self.value(pair)
+        shrink = steepness.clamp(min=1)
+        gain = torch.linalg.vecdot(dual, self.b) / shrink
+        gap = (primal - gain + self.lam * size / shrink).abs()
+        return Certificate(
+            _ratio(gap, primal + _SHARE * gain.abs()),
+            _ratio((reach - self.lam).clamp(min=0), self.lam + _SHARE * lam_max),
+        )
+
+
+class PenalizedProgram(Program):
+    """min ½θᵀGθ − bᵀθ + λR(θ), optimal where r = b − Gθ has R°(r) ≤ λ and ⟨θ, r⟩ = λR(θ).
+
+    Its dual point is r, which the certificate takes from θ.
+    """
+
+    def certify(self, theta: Tensor, dual: Tensor) -> Certificate:
+        residual = self.b - self.gram(theta)
+        reach, lam_max = self.dual_norm(torch.stack([residual, self.b]))
+        size = self.value(theta)
+        unit = self.lam + _SHARE * lam_max
+        gap = (self.lam * size - torch.linalg.vecdot(theta, residual)).abs()
+        return Certificate(_ratio(gap, unit * size), _ratio((reach - self.lam).clamp(min=0), unit))
+
+
+def _ratio(error: Tensor, unit: Tensor) -> Tensor:
+    return error / unit.clamp(min=torch.finfo(unit.dtype).tiny)

@@ -1,0 +1,74 @@
+"""What a solve returns, and how it fails."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.validation import Values, nonnegative
+
+
+class ConvergenceError(RuntimeError):
+    """An answer missed its certificate. The message names the item and says what to change."""
+
+
+@dataclass(frozen=True)
+class Solution:
+    """An estimate with its certificate, for each batch item.
+
+    Attributes:
+        theta: The estimate, `(*batch, *shape)`. It carries gradients.
+        dual: μ for `Dantzig`, and Xᵀ(y − Xθ)/n for `Penalized`, shaped like `latent`.
+        gap: The relative duality gap, `(*batch,)`.
+        violation: The relative violation of R°(Xᵀ(y − Xθ)/n) ≤ λ, `(*batch,)`.
+        iterations: The solver's iterations or pivots, `(*batch,)`.
+        converged: Whether gap and violation are both within the tolerance, `(*batch,)`.
+        lam: The λ that was used, `(*batch,)`.
+        latent: The variable that the solver worked on: the penalised part of θ, or its
+            coefficients on the norm's atoms or parts. It carries gradients.
+    """
+
+    theta: Tensor
+    dual: Tensor
+    gap: Tensor
+    violation: Tensor
+    iterations: Tensor
+    converged: Tensor
+    lam: Tensor
+    latent: Tensor
+
+    def to(self, dtype: torch.dtype) -> Solution:
+        """The same solution with its real fields in `dtype`."""
+        if dtype == self.theta.dtype:
+            return self
+        cast = {k: v.to(dtype) for k, v in vars(self).items() if v.is_floating_point()}
+        return replace(self, **cast)
+
+
+@dataclass(frozen=True)
+class Path:
+    """The piecewise linear solution path of an ℓ1 program, by its breakpoints.
+
+    Attributes:
+        lams: `(*batch, k)`, falling from λ_max. A shorter path repeats its last point.
+        thetas: The solutions there, `(*batch, k, *shape)`.
+    """
+
+    lams: Tensor
+    thetas: Tensor
+
+    def at(self, lam: Values) -> Tensor:
+        """The solution `(*batch, *shape)` at `lam`, which is `()` or `(*batch,)`."""
+        lams, axis = self.lams, self.lams.ndim - 1
+        wanted = nonnegative(lam, "lam").to(lams).expand(lams.shape[:-1])[..., None]
+        if (wanted < lams[..., -1:]).any():
+            raise ValueError("lam lies below the end of the path; trace it with a smaller lam_min")
+        below = (lams > wanted).sum(-1, keepdim=True)
+        ends = torch.cat([(below - 1).clamp(min=0), below], -1)
+        high, low = lams.gather(-1, ends).unbind(-1)
+        share = (wanted[..., 0] - low) / (high - low).where(high > low, 1.0)
+        pair = self.thetas.flatten(axis + 1).take_along_dim(ends[..., None], axis)
+        theta = torch.lerp(pair[..., 1, :], pair[..., 0, :], share[..., None])
+        return theta.unflatten(-1, self.thetas.shape[axis + 1 :])

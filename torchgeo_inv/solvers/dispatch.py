@@ -1,0 +1,98 @@
+"""One way from a problem to a certified solution, whatever the solver."""
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.norms import L1, Norm
+from torchgeo_inv.programs import ConvergenceError, Point, Problem, Program, Solution
+from torchgeo_inv.solvers.base import Solver
+from torchgeo_inv.solvers.homotopy import Homotopy
+from torchgeo_inv.validation import first_index
+
+_HOMOTOPY = Homotopy()
+
+
+def default_solver(norm: Norm) -> Solver:
+    """The solver that suits a lifted norm."""
+    if isinstance(norm, L1):
+        return _HOMOTOPY
+    raise TypeError(f"no solver takes the norm {type(norm).__name__}")
+
+
+def solve(
+    kind: type[Program],
+    problem: Problem,
+    lam: Tensor,
+    *,
+    solver: Solver | None = None,
+    tol: float | None = None,
+    strict: bool = True,
+    start: Solution | None = None,
+) -> Solution:
+    """Solve the program `kind` of `problem` at `lam`, in float64, and certify each item.
+
+    Raises:
+        ConvergenceError: If an item misses `tol` and `strict` holds.
+    """
+    tol = _tolerance(tol, problem.dtype)
+    program = problem.program(kind, lam)
+    solver = default_solver(program.norm) if solver is None else solver
+    batch, b = program.gram.batch_shape, program.b
+    if len(b):
+        point = solver(program, tol, None if start is None else _flatten(start, program))
+        with torch.no_grad():
+            certificate = program.certify(point.theta, point.dual)
+        gap, violation, converged = *certificate, certificate.error <= tol
+    else:
+        gap = violation = b.new_zeros(0)
+        point, converged = Point(b, b, gap.long()), gap.bool()
+    latent = point.theta.reshape(*batch, b.shape[1])
+    solution = Solution(
+        theta=problem.restore(latent),
+        dual=point.dual.detach().reshape(batch + program.shape),
+        gap=gap.reshape(batch),
+        violation=violation.reshape(batch),
+        iterations=point.iterations.reshape(batch),
+        converged=converged.reshape(batch),
+        lam=program.lam.reshape(batch),
+        latent=latent.unflatten(-1, program.shape),
+    )
+    if strict and solver.exact and not converged.all():
+        raise ConvergenceError(_report(solution, solver, tol))
+    return solution
+
+
+def _tolerance(tol: float | None, dtype: torch.dtype) -> float:
+    if tol is None:
+        return 1e-6 if dtype == torch.float64 else 1e-4
+    eps = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+    if tol < eps:
+        remedy = "raise tol" if dtype == torch.float64 else "raise tol, or pass float64 data"
+        raise ValueError(f"tol={tol:g} is finer than {dtype} can hold ({eps:.1e}): {remedy}")
+    return tol
+
+
+def _flatten(start: Solution, program: Program) -> Point:
+    size = program.gram.batch_shape + program.shape
+    try:
+        theta, dual = (
+            v.detach().to(program.b).expand(size).reshape(program.b.shape).nan_to_num(0, 0, 0)
+            for v in (start.latent, start.dual)
+        )
+    except RuntimeError:
+        raise ValueError(
+            f"start has shape {tuple(start.latent.shape)}, but this call needs {tuple(size)}"
+        ) from None
+    return Point(theta, dual, start.iterations)
+
+
+def _report(solution: Solution, solver: Solver, tol: float) -> str:
+    missed = ~solution.converged
+    index = first_index(missed)
+    who = f"batch item {index} ({int(missed.sum())} of {missed.numel()} failed)" if index else "it"
+    return (
+        f"{type(solver).__name__} did not reach tol={tol:g}: {who} has gap "
+        f"{solution.gap[index]:.1e} and violation {solution.violation[index]:.1e} after "
+        f"{solution.iterations[index]} iterations. {solver.advice} "
+        "With strict=False the answer is returned, with converged set for each item."
+    )

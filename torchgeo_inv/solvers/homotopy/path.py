@@ -1,0 +1,110 @@
+"""The whole solution path of an ℓ1 program, breakpoint by breakpoint."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.programs import ConvergenceError, DantzigProgram, Path, Problem, Program
+from torchgeo_inv.solvers.homotopy.screening import priorities, room_for
+from torchgeo_inv.solvers.homotopy.solver import require_l1
+from torchgeo_inv.solvers.homotopy.tableau import linear_step, quadratic_step
+from torchgeo_inv.solvers.homotopy.working_set import (
+    Basis,
+    Vertex,
+    WorkingSet,
+    basis_of,
+    precision,
+    weights_of,
+)
+
+_STRETCH = 32
+_PATIENCE = 100
+
+
+@torch.no_grad()
+def trace_path(kind: type[Program], problem: Problem, lam_min: Tensor) -> Path:
+    """The path from λ_max down to `lam_min`, checked against all columns at each breakpoint."""
+    program = problem.program(kind, lam_min)
+    require_l1(program)
+    lams, thetas = _knots(program)
+    # Items stand still while others move; move each item's repeated points to its end.
+    repeated = lams.diff(dim=0, prepend=lams[:1] + 1 + lams[:1]) >= 0
+    count = (~repeated).sum(0)
+    order = repeated.byte().argsort(dim=0, stable=True)[: int(count.amax())]
+    place = torch.arange(len(order), device=order.device)[:, None]
+    order = order.gather(0, place.minimum(count - 1))
+    batch = program.gram.batch_shape
+    lams = lams.gather(0, order).reshape(-1, *batch)
+    latent = thetas.take_along_dim(order[:, :, None], 0).reshape(len(order), *batch, -1)
+    return Path(lams.movedim(0, -1), problem.restore(latent).movedim(0, len(batch)))
+
+
+def _knots(program: Program) -> tuple[Tensor, Tensor]:
+    """λ, `(k, b)`, and θ, `(k, b, p)`, at the breakpoints.
+
+    The path is followed on a working set for a stretch. The breakpoints up to the first at which
+    another column breaks a constraint are kept, and the next stretch starts from there.
+    """
+    linear = isinstance(program, DantzigProgram)
+    fine, p = precision(program), program.b.shape[1]
+    priority = program.b.abs() / weights_of(program)
+    lam = torch.maximum(priority.amax(1), program.lam)
+    theta = torch.zeros_like(program.b)
+    basis = Basis(theta, theta)
+    lams, thetas = [lam[None]], [theta[None]]
+    item = torch.arange(len(lam), device=lam.device)
+    size, idle = 0, 0
+    while (unfinished := lam > program.lam).any():
+        size = min(p, max(size, room_for(int(priority.isinf().sum(1).amax()) + _STRETCH)))
+        work = WorkingSet.of(program, priority, size)
+        knots, points, bases = _stretch(work, work.restrict(basis), lam, linear, fine)
+        points, bases = work.extend(points * work.scale, p), work.extend(bases, p)
+        ends = replace(program, lam=knots)
+        ranks, broken = priorities(ends, points, Basis(*bases[:, :-1]), linear, 100 * fine)
+        good = (broken.cumsum(0) == 0).sum(0)
+        # Piece i uses basis i, and ends at knot i. A piece that fails is followed again.
+        step = torch.arange(len(knots), device=lam.device)[:, None]
+        knots = knots.where(step < good, lam)
+        lams.append(knots.cummin(0).values)
+        thetas.append(points[0])
+        basis = Basis(*bases[:, good, item])
+        nearby = (step >= good - 1) & (step < good + _STRETCH // 4)
+        priority = (ranks.nan_to_num_(posinf=1.0) * nearby[:, :, None]).amax(0)
+        priority.masked_fill_(basis.primal.logical_or(basis.dual), torch.inf)
+        if ((good == 0) & unfinished).any():
+            size += size // 4
+        idle = idle + 1 if (unfinished & (lams[-1][-1] >= lam)).any() else 0
+        if idle > _PATIENCE or (idle and size > p):
+            raise ConvergenceError(
+                f"the path cannot be followed below lam={lam[unfinished].amax():.3g}, where X is "
+                "too ill-conditioned: raise lam_min"
+            )
+        lam = lams[-1][-1]
+    return torch.cat(lams), torch.cat(thetas)
+
+
+def _stretch(
+    work: WorkingSet, basis: Basis, lam: Tensor, linear: bool, fine: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The next k knots `(k, b)`, θ and μ there `(2, k, b, m)`, and the bases `(2, k + 1, b, m)`."""
+    tableau = Vertex(work, basis).tableau(fine, along_path=True)
+    tableau.cols.hold()
+    rows, cols, size = tableau.rows, tableau.cols, work.members.shape[1]
+    knots, points, bases = [], [], [torch.stack(basis_of(tableau, linear))]
+    for _ in range(_STRETCH):
+        time, hit = rows.first_to_break()
+        moving = time < 0
+        # The knot is where the slack is exactly zero, without the tolerance.
+        slack, rate = rows.slack[:, 0], rows.slack[:, 1]
+        exact = -slack.gather(1, hit) / rate.gather(1, hit).abs()
+        height = exact.where(moving, 0.0).minimum(lam[:, None] - work.lam)
+        lam = torch.minimum(lam, (work.lam + height)[:, 0])
+        theta = rows.coefficients(slack + height * rate)[:, :size]
+        knots.append(lam)
+        points.append(torch.stack([theta, cols.coefficients(cols.slack[:, 0])[:, size:-1]]))
+        (linear_step if linear else quadratic_step)(tableau, time, hit.where(moving, size))
+        bases.append(torch.stack(basis_of(tableau, linear)))
+        if not moving.any():
+            break
+    return torch.stack(knots), torch.stack(points, 1), torch.stack(bases, 1)

@@ -1,0 +1,63 @@
+"""Checks on arguments, with errors that name the argument and the cause."""
+
+import warnings
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+Values = Tensor | ArrayLike
+
+
+def real_tensor(values: Values, name: str) -> Tensor:
+    """Return `values` as a real tensor, sharing memory where torch can."""
+    if not isinstance(values, Tensor):
+        try:
+            if np.ma.is_masked(values):
+                raise ValueError("it has masked entries")
+            array = np.asarray(values)
+            if array.dtype.kind not in "biufcO":
+                raise ValueError(f"its dtype is {array.dtype}")
+            if array.dtype.kind == "O" or not array.dtype.isnative:
+                array = array.astype(np.float64)
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"{name} must be an array of real numbers: {error}") from None
+        if any(stride < 0 or stride % array.itemsize for stride in array.strides):
+            array = array.copy()
+        with warnings.catch_warnings():
+            # Inputs are never written to, so a read-only array needs no copy.
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            values = torch.from_numpy(array)
+    if values.is_complex():
+        raise TypeError(f"{name} is complex; pass its real and imaginary parts as real data")
+    return values
+
+
+def require_finite(values: Tensor, name: str) -> None:
+    """Raise unless every entry is finite."""
+    # A sum reads the data once and allocates nothing. It can overflow, so look again if it fails.
+    if values.detach().sum().isfinite():
+        return
+    bad = ~values.isfinite()
+    if bad.any():
+        index = first_index(bad)
+        place = f" at index {index}" if index else ""
+        raise ValueError(f"{name} must be finite, but holds {values[index].item()}{place}")
+
+
+def nonnegative(values: Values, name: str) -> Tensor:
+    """Return `values` as a floating tensor, checked to be finite and at least zero."""
+    tensor = real_tensor(values, name)
+    if not tensor.is_floating_point():
+        tensor = tensor.double()
+    require_finite(tensor, name)
+    if (tensor < 0).any():
+        raise ValueError(f"{name} must be at least 0, but holds {tensor.min().item():g}")
+    return tensor
+
+
+def first_index(mask: Tensor) -> tuple[int, ...]:
+    """The position of the first true entry."""
+    flat = int(mask.flatten().byte().argmax())
+    return tuple(int(i) for i in np.unravel_index(flat, mask.shape))
