@@ -1,6 +1,7 @@
 """The estimators as `nn.Module`s."""
 
+from torchgeo_inv.layers.debias import Debias
 from torchgeo_inv.layers.estimators import Dantzig, Estimator, Penalized
 from torchgeo_inv.layers.regularisation import Lam
 
-__all__ = ["Dantzig", "Estimator", "Lam", "Penalized"]
+__all__ = ["Dantzig", "Debias", "Estimator", "Lam", "Penalized"]

@@ -1,0 +1,5 @@
+"""Intervals and tests."""
+
+from torchgeo_inv.inference.result import Inference, adjusted
+
+__all__ = ["Inference", "adjusted"]
