@@ -1,0 +1,16 @@
+# Sourced by the scripts beside it. Makes .venv from the pinned versions on first use, and again
+# when they change. Sets ROOT to the checkout and PYTHON to the environment's interpreter.
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+PYTHON=$ROOT/.venv/bin/python
+export PYTHONPATH=$ROOT
+
+install_pinned() {
+    if ! cmp -s "$ROOT/$1" "$ROOT/.venv/$1"; then
+        echo "Installing $1 into .venv" >&2
+        [ -x "$PYTHON" ] || python3 -m venv "$ROOT/.venv"
+        "$PYTHON" -m pip install --quiet -r "$ROOT/$1"
+        cp "$ROOT/$1" "$ROOT/.venv/$1"
+    fi
+}
+
+install_pinned requirements.txt
