@@ -4,23 +4,40 @@ from torchgeo_inv.calibration import Calibrated
 from torchgeo_inv.front import Fit, fit, infer
 from torchgeo_inv.inference import Inference
 from torchgeo_inv.layers import Dantzig, Debias, Penalized
-from torchgeo_inv.norms import L1, Norm
+from torchgeo_inv.lifted import Birkhoff, Dictionary, GroupL2, SparsePlusLowRank
+from torchgeo_inv.norms import L1, ConicForm, KSupport, LInf, Norm, Nuclear, Spectral, check_norm
+from torchgeo_inv.operators import Entries, LinearMap
 from torchgeo_inv.programs import ConvergenceError, Path, Solution
-from torchgeo_inv.solvers import Homotopy
+from torchgeo_inv.solvers import Conic, Homotopy, InteriorPoint, Splitting
 
 __all__ = [
     "L1",
+    "Birkhoff",
     "Calibrated",
+    "Conic",
+    "ConicForm",
     "ConvergenceError",
     "Dantzig",
     "Debias",
+    "Dictionary",
+    "Entries",
     "Fit",
+    "GroupL2",
     "Homotopy",
     "Inference",
+    "InteriorPoint",
+    "KSupport",
+    "LInf",
+    "LinearMap",
     "Norm",
+    "Nuclear",
     "Path",
     "Penalized",
     "Solution",
+    "SparsePlusLowRank",
+    "Spectral",
+    "Splitting",
+    "check_norm",
     "fit",
     "infer",
 ]

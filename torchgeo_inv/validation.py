@@ -1,6 +1,7 @@
 """Checks on arguments, with errors that name the argument and the cause."""
 
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -61,3 +62,30 @@ def first_index(mask: Tensor) -> tuple[int, ...]:
     """The position of the first true entry."""
     flat = int(mask.flatten().byte().argmax())
     return tuple(int(i) for i in np.unravel_index(flat, mask.shape))
+
+
+def at_least(value: int, least: int, name: str) -> int:
+    """Return `value`, checked to be a whole number from `least` up."""
+    if not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} must be a whole number, but is {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, but is {value}")
+    return int(value)
+
+
+def sizes(shape: int | Sequence[int], name: str) -> torch.Size:
+    """Return `shape`, checked to have positive lengths."""
+    return torch.Size([at_least(size, 1, name) for size in np.atleast_1d(shape).tolist()])
+
+
+def integers(values: Values, name: str, bound: int | None = None) -> Tensor:
+    """Return `values` as int64, checked to be positions: whole, at least 0, and below `bound`."""
+    tensor = real_tensor(values, name)
+    whole = tensor.long()
+    if tensor.dtype == torch.bool or (whole != tensor).any():
+        raise TypeError(f"{name} must hold whole numbers, but holds other {tensor.dtype} values")
+    bad = (whole < 0) if bound is None else (whole < 0) | (whole >= bound)
+    if bad.any():
+        allowed = "be at least 0" if bound is None else f"lie between 0 and {bound - 1}"
+        raise ValueError(f"{name} must {allowed}, but holds {whole[first_index(bad)]}")
+    return whole

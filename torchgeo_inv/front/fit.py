@@ -43,7 +43,7 @@ class Fit:
     def predict(self, X: Design) -> Array:
         """X·coef + intercept for new rows. A data frame's columns are matched by name."""
         coef = real_tensor(self.coef, "coef")
-        design, _ = as_operator(read_features(X, coef.ndim, self.names), coef.ndim)
+        design, _ = as_operator(read_features(X, coef.ndim, self.names), coef.ndim, coef)
         if design.shape != coef.shape:
             raise ValueError(
                 f"each row of X must have shape {tuple(coef.shape)}, as in the fit, "

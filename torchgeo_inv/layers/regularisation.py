@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from torchgeo_inv.calibration import Calibrated
+from torchgeo_inv.norms import hold
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.validation import Values, nonnegative
 
@@ -25,12 +26,7 @@ class Regularisation(nn.Module):
             self.rule = lam or Calibrated()
         else:
             base = nonnegative(lam, "lam")
-        if isinstance(base, nn.Parameter):
-            self.base = base
-        else:
-            self.register_buffer(
-                "base", base if base is None or base.requires_grad else base.clone()
-            )
+        hold(self, "base", base)
         self.log_factor = None
         if learn:
             if base is not None and not base.all():

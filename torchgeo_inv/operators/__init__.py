@@ -1,18 +1,24 @@
 """Designs: the linear maps that stand wherever X does."""
 
 from torchgeo_inv.operators.base import WORKSPACE, Operator, broadcast
-from torchgeo_inv.operators.composed import Residualized, Scaled
+from torchgeo_inv.operators.composed import Composed, Identity, Residualized, Scaled
 from torchgeo_inv.operators.convert import Design, as_operator
 from torchgeo_inv.operators.dense import Dense
+from torchgeo_inv.operators.entries import Entries
 from torchgeo_inv.operators.gram import Gram, GramCache
+from torchgeo_inv.operators.linear_map import LinearMap
 from torchgeo_inv.operators.span import Span
 
 __all__ = [
     "WORKSPACE",
+    "Composed",
     "Dense",
     "Design",
+    "Entries",
     "Gram",
     "GramCache",
+    "Identity",
+    "LinearMap",
     "Operator",
     "Residualized",
     "Scaled",

@@ -1,5 +1,7 @@
 """The contract of a design: a linear map from parameters to measurements."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 
 import numpy as np
@@ -25,6 +27,8 @@ class Operator(ABC):
         batch_shape: The batch axes of the map itself; empty for a shared design.
         dtype: The precision of the products. None if they are exact in any dtype.
         device: Where the map's tensors live. None if it follows its argument.
+        stored: Whether the entries are held in an array, so that factorising them is in scale.
+        diagonal: Whether XᵀWX is diagonal for every diagonal W.
     """
 
     n: int
@@ -32,6 +36,8 @@ class Operator(ABC):
     batch_shape: torch.Size = torch.Size()
     dtype: torch.dtype | None = None
     device: torch.device | None = None
+    stored: bool = False
+    diagonal: bool = False
 
     @abstractmethod
     def matvec(self, theta: Tensor) -> Tensor:
@@ -53,6 +59,19 @@ class Operator(ABC):
     def adjoint(self, residual: Tensor) -> Tensor:
         """Xᵀr, from `(..., n)` to `(..., *shape)`."""
         return self.rmatvec(residual).unflatten(-1, self.shape)
+
+    def prepared(self, like: Tensor) -> Operator:
+        """The operator, checked and made ready for one call on data like `like`."""
+        return self
+
+    def dense(self, like: Tensor) -> Tensor:
+        """The matrices, `(*batch_shape, n, p)`, with the dtype and device of `like`."""
+        size = min(self.n, self.p)
+        units = torch.eye(size, dtype=like.dtype, device=like.device)
+        units = units.view(size, *[1] * len(self.batch_shape), size)
+        if size == self.n:
+            return self.rmatvec(units).movedim(0, -2)
+        return self.matvec(units).movedim(0, -1)
 
     def columns(self, index: Tensor, items: Items) -> Tensor:
         """Columns `index`, `(b, k)`, of the maps of `items`, as `(b, k, n)` in float64.

@@ -1,5 +1,7 @@
 """Designs made from another design without copying it."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ class Derived(Operator):
         self.base = base
         self.n, self.shape = base.n, base.shape
         self.dtype, self.device = base.dtype, base.device
+        self.stored = base.stored
         self.batch_shape = broadcast(X=base.batch_shape, adjustment=batch_shape)
 
 
@@ -21,7 +24,7 @@ class Scaled(Derived):
 
     def __init__(self, base: Operator, rows: Tensor, cols: Tensor) -> None:
         super().__init__(base, broadcast(rows=rows.shape[:-1], cols=cols.shape[:-1]))
-        self.rows, self.cols = rows, cols
+        self.rows, self.cols, self.diagonal = rows, cols, base.diagonal
 
     def matvec(self, theta: Tensor) -> Tensor:
         return self.rows * self.base.matvec(self.cols * theta)
@@ -59,3 +62,41 @@ class Residualized(Derived):
     def columns(self, index: Tensor, items: Items) -> Tensor:
         columns, basis = self.base.columns(index, items), pick(self.basis, items, 2)
         return columns - columns @ basis.mT @ basis
+
+
+class Composed(Derived):
+    """XA, for a map A from latent vectors of `shape`, given with its adjoint on flat vectors."""
+
+    def __init__(
+        self,
+        base: Operator,
+        shape: torch.Size,
+        inner: Callable[[Tensor], Tensor],
+        inner_adjoint: Callable[[Tensor], Tensor],
+    ) -> None:
+        super().__init__(base, base.batch_shape)
+        self.shape, self.inner, self.inner_adjoint = shape, inner, inner_adjoint
+
+    def matvec(self, theta: Tensor) -> Tensor:
+        return self.base.matvec(self.inner(theta))
+
+    def rmatvec(self, residual: Tensor) -> Tensor:
+        return self.inner_adjoint(self.base.rmatvec(residual))
+
+
+class Identity(Operator):
+    """Each entry of θ measured once."""
+
+    diagonal = True
+
+    def __init__(self, shape: torch.Size) -> None:
+        self.n, self.shape = shape.numel(), shape
+
+    def matvec(self, theta: Tensor) -> Tensor:
+        return theta
+
+    def rmatvec(self, residual: Tensor) -> Tensor:
+        return residual
+
+    def squares(self, weights: Tensor) -> Tensor:
+        return weights

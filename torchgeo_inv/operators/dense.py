@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchgeo_inv.implicit import tracked
 from torchgeo_inv.operators.base import Items, Operator, locate
 
 _WIDEN_UP_TO = 2**24
@@ -15,6 +16,8 @@ class Dense(Operator):
     Up to 2²⁴ entries it is held in float64. A larger float32 design is used as it is.
     """
 
+    stored = True
+
     def __init__(self, X: Tensor, ndim: int) -> None:
         keep = X.dtype == torch.float32 and X.numel() > _WIDEN_UP_TO
         self.matrix = X.flatten(-ndim) if keep else X.flatten(-ndim).double()
@@ -26,25 +29,28 @@ class Dense(Operator):
 
     def matvec(self, theta: Tensor) -> Tensor:
         matrix = self.matrix
-        tracked = torch.is_grad_enabled() and (theta.requires_grad or matrix.requires_grad)
-        if matrix.numel() >= _SKIP_ZEROS_FROM and not tracked:
+        if matrix.numel() >= _SKIP_ZEROS_FROM and not tracked(theta, matrix):
             used = theta.reshape(-1, self.p).any(0).nonzero()[:, 0]
             if 32 * len(used) < self.p:
                 matrix, theta = matrix.index_select(-1, used), theta.index_select(-1, used)
-        return _multiply(theta, matrix.mT)
+        return multiply(theta, matrix.mT)
 
     def rmatvec(self, residual: Tensor) -> Tensor:
-        return _multiply(residual, self.matrix)
+        return multiply(residual, self.matrix)
+
+    def dense(self, like: Tensor) -> Tensor:
+        return self.matrix.to(like)
 
     def columns(self, index: Tensor, items: Items) -> Tensor:
         own = locate(items, self.batch_shape)
         return self.matrix.mT[*(i[:, None] for i in own), index].double()
 
     def squares(self, weights: Tensor) -> Tensor:
-        return _multiply(weights, self.matrix.square())
+        return multiply(weights, self.matrix.square())
 
 
-def _multiply(vectors: Tensor, matrix: Tensor) -> Tensor:
+def multiply(vectors: Tensor, matrix: Tensor) -> Tensor:
+    """Row vectors `(..., i)` times matrices `(..., i, j)`, in the precision of the matrices."""
     cast = vectors.to(matrix.dtype)
     if matrix.ndim == 2:
         return (cast @ matrix).to(vectors.dtype)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from torchgeo_inv.operators.base import WORKSPACE, Items, Operator
+from torchgeo_inv.operators.base import WORKSPACE, Items, Operator, pick
+from torchgeo_inv.operators.dense import Dense, multiply
 
 
 @dataclass
@@ -15,6 +17,7 @@ class GramCache:
     """What has been computed from one design, without gradient, for all solves on it."""
 
     matrix: Tensor | None = None
+    eigen: tuple[Tensor, Tensor] | None = None
 
 
 @dataclass(frozen=True)
@@ -42,19 +45,47 @@ class Gram:
 
     def __call__(self, vectors: Tensor) -> Tensor:
         """Gv for `(..., b, p)`."""
-        design = self.design
+        formed = self.cache.matrix
+        if formed is not None and self.design.p < 2 * self.design.n and not torch.is_grad_enabled():
+            return self._each(lambda v: multiply(v, formed), vectors)
+        return self.rmatvec(self.matvec(vectors) / self.design.n)
+
+    def matvec(self, vectors: Tensor) -> Tensor:
+        """Xv, from `(..., b, p)` to `(..., b, n)`."""
+        return self._each(self.design.matvec, vectors)
+
+    def rmatvec(self, residuals: Tensor) -> Tensor:
+        """Xᵀr, from `(..., b, n)` to `(..., b, p)`."""
+        return self._each(self.design.rmatvec, residuals)
+
+    def own(self, values: Tensor, ndim: int) -> Tensor:
+        """From one value for each design, with `ndim` axes, to `(b or 1, ...)`: each item's."""
         if self.shared:
-            return (design.rmatvec(design.matvec(vectors)) / design.n).reshape(vectors.shape)
+            return values.reshape(1, *values.shape[values.ndim - ndim :])
+        return pick(values, self._items(self.batch_shape.numel(), values.device), ndim)
+
+    def _each(self, product: Callable[[Tensor], Tensor], vectors: Tensor) -> Tensor:
+        if not self.design.batch_shape:
+            return product(vectors)
+        if self.shared:
+            return product(vectors).reshape(*vectors.shape[:-1], -1)
         if self.chosen is not None:
-            size = (*vectors.shape[:-2], self.batch_shape.numel(), design.p)
+            size = (*vectors.shape[:-2], self.batch_shape.numel(), vectors.shape[-1])
             vectors = vectors.new_zeros(size).index_copy(-2, self.chosen, vectors)
-        spread = vectors.unflatten(-2, self.batch_shape)
-        product = (design.rmatvec(design.matvec(spread)) / design.n).reshape(vectors.shape)
-        return product if self.chosen is None else product.index_select(-2, self.chosen)
+        result = product(vectors.unflatten(-2, self.batch_shape)).reshape(*vectors.shape[:-1], -1)
+        return result if self.chosen is None else result.index_select(-2, self.chosen)
 
     def columns(self, index: Tensor) -> Tensor:
         """Each item's columns `index`, `(b, k)`, of X, as `(b, k, n)`."""
-        return self.design.columns(index, self._items(index))
+        return self.design.columns(index, self._items(len(index), index.device))
+
+    @torch.no_grad()
+    def formed(self, like: Tensor) -> Tensor:
+        """Each item's G, `(b or 1, p, p)`, without gradient."""
+        if self.cache.matrix is None:
+            X = self.design.dense(like)
+            self.cache.matrix = X.mT @ X / self.design.n
+        return self.own(self.cache.matrix, 2)
 
     @torch.no_grad()
     def block(self, rows: Tensor, cols: Tensor) -> Tensor:
@@ -62,13 +93,9 @@ class Gram:
         n, p = self.design.n, self.design.p
         count, k = rows.shape
         # Gathering a column costs about as much as 64 inner products with it.
-        if self.shared and self.cache.matrix is None and p * (p + 64) <= count * k * (k + 64):
-            every = self.select(rows.new_zeros(1)).columns(
-                torch.arange(p, device=rows.device)[None]
-            )
-            self.cache.matrix = every[0] @ every[0].T / n
-        if self.cache.matrix is not None:
-            return self.cache.matrix.take(rows[:, :, None] * p + cols[:, None, :])
+        if self.shared and (self.cache.matrix is not None or p * (p + 64) <= count * k * (k + 64)):
+            formed = self.formed(rows.new_zeros((), dtype=torch.float64))
+            return formed.take(rows[:, :, None] * p + cols[:, None, :])
         if count > 1 and count * k * n > WORKSPACE:
             parts = torch.arange(count, device=rows.device).split(max(1, WORKSPACE // (k * n)))
             blocks = []
@@ -79,8 +106,28 @@ class Gram:
         left = self.columns(rows)
         return (left @ (left if cols is rows else self.columns(cols)).mT).div_(n)
 
-    def _items(self, like: Tensor) -> Items:
+    @torch.no_grad()
+    def eigen(self, like: Tensor) -> tuple[Tensor, Gram]:
+        """Each item's k = min(n, p) eigenvalues, and the map to coordinates on its eigenvectors.
+
+        Each design is factorised once, however many items share it.
+        """
+        if self.cache.eigen is None:
+            X = self.design.dense(like)
+            n, p = X.shape[-2:]
+            small = (X.mT @ X if p <= n else X @ X.mT) / n
+            values, vectors = torch.linalg.eigh(small)
+            values = values * (values > 1e-13 * values[..., -1:])
+            if p > n:
+                vectors = X.mT @ vectors * (n * values).rsqrt().where(values > 0, 0.0)[..., None, :]
+            else:
+                self.cache.matrix = small
+            self.cache.eigen = values, vectors.mT.contiguous()
+        values, rows = self.cache.eigen
+        return self.own(values, 1), Gram(Dense(rows, 1), self.batch_shape, self.chosen)
+
+    def _items(self, count: int, device: torch.device) -> Items:
         if not self.design.batch_shape:
             return ()
-        flat = torch.arange(len(like), device=like.device) if self.chosen is None else self.chosen
+        flat = torch.arange(count, device=device) if self.chosen is None else self.chosen
         return torch.unravel_index(flat, self.batch_shape)

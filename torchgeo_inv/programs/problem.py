@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.norms import Lift, Norm
-from torchgeo_inv.operators import Design, Gram, GramCache, Operator, as_operator, broadcast
+from torchgeo_inv.operators import (
+    Composed,
+    Design,
+    Gram,
+    GramCache,
+    Operator,
+    as_operator,
+    broadcast,
+)
 from torchgeo_inv.programs.free import FreeCoordinates
 from torchgeo_inv.programs.program import Program
 from torchgeo_inv.validation import Values, real_tensor, require_finite
@@ -36,9 +44,9 @@ class Problem:
     @classmethod
     def checked(cls, norm: Norm, X: Design, y: Values) -> Problem:
         """The problem of a user's arguments, or an error that names the bad one."""
-        design, dtype = as_operator(X, norm.ndim)
-        norm.check(design.shape)
         response = real_tensor(y, "y")
+        design, dtype = as_operator(X, norm.ndim, response)
+        norm.check(design.shape)
         if design.device is not None and response.device != design.device:
             if isinstance(y, Tensor):
                 raise ValueError(f"X is on {design.device}, but y is on {response.device}")
@@ -75,12 +83,18 @@ class Problem:
     @cached_property
     def reduced(self) -> Operator:
         """The design on the variable that the solvers work on."""
-        return self.design if self.free is None else self.free.reduced
+        design = self.design if self.free is None else self.free.reduced
+        atoms = self.lift.atoms
+        return (
+            design if atoms is None else Composed(design, atoms.shape, atoms.combine, atoms.adjoint)
+        )
 
     @cached_property
     def b(self) -> Tensor:
         """Xᵀy/n for the reduced design, `(*batch, p)`."""
-        return self.reduced.rmatvec(self.y) / self.design.n
+        center = self.lift.center
+        y = self.y if center is None else self.y - self.design.matvec(center.to(self.y))
+        return self.reduced.rmatvec(y) / self.design.n
 
     @cached_property
     def _cache(self) -> GramCache:
@@ -93,11 +107,16 @@ class Problem:
     def program(self, kind: type[Program], lam: Tensor) -> Program:
         """The program at `lam`, whose batch axes broadcast against the problem's."""
         batch = broadcast(data=self.batch_shape, lam=lam.shape)
-        b = self.b.expand(*batch, -1).reshape(-1, self.reduced.p)
+        b = self.b.expand(*batch, self.reduced.p).reshape(-1, self.reduced.p)
         gram = Gram(self.reduced, batch, cache=self._cache)
         return kind(self.lift.norm, gram, b, lam.to(b).expand(batch).flatten())
 
     def restore(self, latent: Tensor) -> Tensor:
         """θ, `(..., *shape)`, from the solvers' flat variable, `(..., *batch, p)`."""
-        theta = latent if self.free is None else self.free.complete(latent, self.y)
+        lift = self.lift
+        theta = latent if lift.atoms is None else lift.atoms.combine(latent)
+        if lift.center is not None:
+            theta = theta + lift.center.to(theta)
+        if self.free is not None:
+            theta = self.free.complete(theta, self.y)
         return theta.unflatten(-1, self.design.shape)

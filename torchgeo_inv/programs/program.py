@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from torchgeo_inv.implicit import tracked
 from torchgeo_inv.norms import Norm
 from torchgeo_inv.operators import Gram
 
@@ -56,6 +57,11 @@ class Program(ABC):
     def shape(self) -> torch.Size:
         """The shape in which the norm takes θ."""
         return self.gram.design.shape
+
+    @property
+    def tracked(self) -> bool:
+        """Whether autograd is recording, and X, y, λ or the norm asks for a gradient."""
+        return torch.is_grad_enabled() and tracked(self.b, self.lam, self.dual_norm(self.b[:1]))
 
     def select(self, items: Tensor) -> Self:
         """The programs of `items`."""

@@ -1,7 +1,19 @@
 """Solvers: they know the programs, and nothing of the statistics."""
 
 from torchgeo_inv.solvers.base import Solver
+from torchgeo_inv.solvers.conic import Conic
 from torchgeo_inv.solvers.dispatch import solve
 from torchgeo_inv.solvers.homotopy import Homotopy, trace_path
+from torchgeo_inv.solvers.interior import InteriorPoint
+from torchgeo_inv.solvers.splitting import Splitting, response
 
-__all__ = ["Homotopy", "Solver", "solve", "trace_path"]
+__all__ = [
+    "Conic",
+    "Homotopy",
+    "InteriorPoint",
+    "Solver",
+    "Splitting",
+    "response",
+    "solve",
+    "trace_path",
+]

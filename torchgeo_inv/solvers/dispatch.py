@@ -3,20 +3,26 @@
 import torch
 from torch import Tensor
 
-from torchgeo_inv.norms import L1, Norm
+from torchgeo_inv.norms import L1, LInf
 from torchgeo_inv.programs import ConvergenceError, Point, Problem, Program, Solution
 from torchgeo_inv.solvers.base import Solver
+from torchgeo_inv.solvers.conic import Conic
 from torchgeo_inv.solvers.homotopy import Homotopy
+from torchgeo_inv.solvers.interior import MOST_UNKNOWNS, InteriorPoint
+from torchgeo_inv.solvers.splitting import Splitting
 from torchgeo_inv.validation import first_index
 
 _HOMOTOPY = Homotopy()
 
 
-def default_solver(norm: Norm) -> Solver:
-    """The solver that suits a lifted norm."""
+def default_solver(program: Program) -> Solver:
+    """The solver that suits the program's norm."""
+    norm = program.norm
     if isinstance(norm, L1):
         return _HOMOTOPY
-    raise TypeError(f"no solver takes the norm {type(norm).__name__}")
+    if isinstance(norm, LInf) and program.b.shape[1] <= MOST_UNKNOWNS:
+        return InteriorPoint()
+    return Conic() if norm.conic_only else Splitting()
 
 
 def solve(
@@ -36,7 +42,7 @@ def solve(
     """
     tol = _tolerance(tol, problem.dtype)
     program = problem.program(kind, lam)
-    solver = default_solver(program.norm) if solver is None else solver
+    solver = default_solver(program) if solver is None else solver
     batch, b = program.gram.batch_shape, program.b
     if len(b):
         point = solver(program, tol, None if start is None else _flatten(start, program))

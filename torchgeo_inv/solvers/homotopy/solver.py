@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchgeo_inv.implicit import attach
 from torchgeo_inv.norms import L1
 from torchgeo_inv.programs import DantzigProgram, Point, Program
 from torchgeo_inv.solvers.base import Solver
@@ -24,7 +25,7 @@ from torchgeo_inv.solvers.homotopy.working_set import (
     precision,
     weights_of,
 )
-from torchgeo_inv.solvers.implicit import attach
+from torchgeo_inv.validation import at_least
 
 _ROUNDS = 200
 
@@ -49,19 +50,17 @@ class Homotopy(Solver):
 
     def __init__(self, max_iter: int | None = None) -> None:
         super().__init__()
-        if max_iter is not None and max_iter < 0:
-            raise ValueError(f"max_iter must be at least 0, but is {max_iter}")
-        self.max_iter = max_iter
+        self.max_iter = None if max_iter is None else at_least(max_iter, 0, "max_iter")
 
     def forward(self, program: Program, tol: float, start: Point | None) -> Point:
         require_l1(program)
         linear = isinstance(program, DantzigProgram)
         with torch.no_grad():
             point, basis, pivots = self._search(program, start, linear)
-        theta = point[0]
-        if torch.is_grad_enabled():
+            theta = point[0]
+            dual = point[1] if linear else program.b - program.gram(theta)
+        if program.tracked:
             theta = _differentiable(program, theta, basis)
-        dual = point[1] if linear else program.b.detach() - program.gram(point[0])
         return Point(theta, dual, pivots)
 
     def _search(
@@ -157,8 +156,6 @@ def _differentiable(program: Program, theta: Tensor, basis: Basis) -> Tensor:
     """θ with the gradient of the tight rows' equations, (b − Gθ)_T = λ(wz)_T."""
     bound = program.lam[:, None] * weights_of(program) * basis.dual
     residual = program.b - program.gram(theta) - bound
-    if not residual.requires_grad:
-        return theta
     k = max(1, int(basis.primal.abs().sum(1).amax()))
     used, support = basis.primal.abs().topk(k)
     tight = basis.dual.abs().topk(k).indices
@@ -166,9 +163,9 @@ def _differentiable(program: Program, theta: Tensor, basis: Basis) -> Tensor:
     scale = block.abs().amax(2).reciprocal()
     lu, order, _ = torch.linalg.lu_factor_ex(block.mul_(scale[:, :, None]))
 
-    def pullback(grad: Tensor) -> Tensor:
+    def pullback(grad: Tensor) -> list[Tensor]:
         right = (grad.gather(1, support) * used)[:, :, None]
         solved = torch.linalg.lu_solve(lu, order, right, adjoint=True)[:, :, 0]
-        return torch.zeros_like(grad).scatter(1, tight, solved * scale)
+        return [torch.zeros_like(grad).scatter(1, tight, solved * scale)]
 
-    return attach(theta, residual, pullback)
+    return attach(theta, [residual], pullback)

@@ -1,0 +1,54 @@
+"""The sum of ℓ2 norms over disjoint blocks, to which every `GroupL2` reduces."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.norms.base import ConicForm, Norm, root
+
+
+class Blocks(Norm):
+    """R(w) = Σ weights_g‖w_g‖₂ for a vector whose entry j lies in block `labels[j]`."""
+
+    def __init__(self, labels: Tensor, weights: Tensor) -> None:
+        super().__init__()
+        self.labels, self.weights = labels, weights
+
+    def lengths(self, v: Tensor) -> Tensor:
+        """‖v_g‖₂ for each block, `(*batch, blocks)`."""
+        squares = v.new_zeros((*v.shape[:-1], len(self.weights)))
+        return root(squares.scatter_add(-1, self.labels.to(v.device).expand_as(v), v.square()))
+
+    def forward(self, theta: Tensor) -> Tensor:
+        return self.lengths(theta) @ self.weights.to(theta)
+
+    def dual(self, v: Tensor) -> Tensor:
+        lengths = self.lengths(v)
+        return (lengths / self.weights.to(v).where(lengths > 0, 1.0)).amax(-1)
+
+    def project(self, v: Tensor, radius: Tensor) -> Tensor:
+        lengths, bound = self.lengths(v), radius[..., None] * self.weights.to(v)
+        factor = (bound / lengths.where(lengths > 0, 1.0)).where(lengths >= bound, 1.0)
+        return v * self._spread(factor)
+
+    def face(self, theta: Tensor) -> Tensor:
+        return self._spread(self.lengths(theta) > 0)
+
+    def _spread(self, values: Tensor) -> Tensor:
+        return values.gather(-1, self.labels.to(values.device).expand(*values.shape[:-1], -1))
+
+    def conic(self, shape: torch.Size) -> ConicForm:
+        import cvxpy as cp
+
+        labels = self.labels.cpu().numpy()
+
+        def lengths(x: Any) -> Any:
+            return cp.hstack([cp.norm2(x[labels == g]) for g in range(len(self.weights))])
+
+        return ConicForm(
+            key=labels.tobytes(),
+            weights=self.weights,
+            value=lambda x, w: (w @ lengths(x), []),
+            ball=lambda v, w: [lengths(v) <= w],
+        )

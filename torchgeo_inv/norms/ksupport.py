@@ -1,0 +1,134 @@
+"""The k-support norm: sparse parameters whose non-zeros are correlated."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torchgeo_inv.norms.base import ConicForm, Norm, root
+from torchgeo_inv.validation import at_least
+
+_NEWTON_STEPS = 7
+
+
+class KSupport(Norm):
+    """The norm whose atoms are the unit vectors with at most k non-zeros.
+
+    Its dual R°(v) is the ℓ2 norm of the k largest |vⱼ|. At k = 1 it is ℓ1, and at k = p it is ℓ2.
+
+    Args:
+        k: The size of an atom's support.
+        ndim: The number of axes of θ.
+
+    Example:
+        >>> float(gi.KSupport(2).dual(torch.tensor([3.0, 1.0, -4.0])))
+        5.0
+    """
+
+    rescalable = True
+
+    def __init__(self, k: int, *, ndim: int = 1) -> None:
+        super().__init__()
+        self.k, self.ndim = at_least(k, 1, "k"), at_least(ndim, 1, "ndim")
+
+    def check(self, shape: torch.Size) -> None:
+        if self.k > shape.numel():
+            raise ValueError(f"k={self.k} is more than the {shape.numel()} entries of θ")
+
+    def forward(self, theta: Tensor) -> Tensor:
+        # The large entries count in ℓ2, and the rest are pooled at a common level.
+        sizes = theta.flatten(-self.ndim).abs().sort(descending=True).values
+        tails = sizes.flip(-1).cumsum(-1).flip(-1)[..., : self.k]
+        places = torch.arange(self.k, 0, -1, device=theta.device)
+        level = (tails / places).amin(-1, keepdim=True)
+        return root((sizes * sizes.maximum(level)).sum(-1))
+
+    def dual(self, v: Tensor) -> Tensor:
+        return root(v.flatten(-self.ndim).square().topk(self.k).values.sum(-1))
+
+    def project(self, v: Tensor, radius: Tensor) -> Tensor:
+        """Entries above a level u shrink by a factor ρ, and the others are capped at ρu.
+
+        With z the sorted magnitudes, ρ = radius/√Σ_{j≤k} max(zⱼ, u)², and u solves
+        Φ(u) = Φ(ρu) for Φ(t) = kt + Σ(zⱼ − t)₊, which is least between z_{k+1} and z_k.
+        """
+        flat, k = v.flatten(-self.ndim), self.k
+        radius = radius[..., None]
+        sizes = flat.abs().sort(descending=True).values
+        sums = pad(sizes.cumsum(-1), (1, 0))
+        squares = pad(sizes[..., :k].square().cumsum(-1), (1, 0))
+        with torch.no_grad():
+            large, capped, level = _bracket(sizes, sums, squares, radius, k)
+        # In the bracket, (k − large)·u + (capped − k)·ρu is the sum of the capped entries.
+        pool = sums.gather(-1, capped) - sums.gather(-1, large)
+        energy, places = squares.gather(-1, large), (k - large).to(v.dtype)
+        pull, tiny = (capped - k) * radius, torch.finfo(v.dtype).tiny ** 0.5
+
+        def newton(level: Tensor) -> Tensor:
+            total = energy.addcmul(places, level.square()).clamp(min=tiny)
+            shrunk = pull * total.rsqrt()
+            return level + (pool - (places + shrunk) * level) / (places + shrunk * energy / total)
+
+        with torch.no_grad():
+            for _ in range(_NEWTON_STEPS):
+                level = newton(level)
+        level = newton(level)  # One step from the root carries the root's gradient.
+        total = energy.addcmul(places, level.square()).clamp(min=tiny)
+        factor = (radius * total.rsqrt()).clamp(max=1)
+        size = flat.abs()
+        small = flat.where(size < factor * level, flat.sign() * factor * level)
+        return (factor * flat).where(size >= level, small).reshape(v.shape)
+
+    def face(self, theta: Tensor) -> Tensor:
+        return theta != 0
+
+    def conic(self, shape: torch.Size) -> ConicForm:
+        import cvxpy as cp
+
+        p, k = shape.numel(), self.k
+
+        def rotated(x: Any, a: Any, b: Any) -> Any:
+            return cp.SOC(a + b, cp.vstack([2 * x, a - b]))  # xⱼ² ≤ aⱼbⱼ
+
+        def value(x: Any, w: Any) -> tuple[Any, list[Any]]:
+            # R(x) is the least ½(t + Σxⱼ²/sⱼ) with 0 ≤ sⱼ ≤ t and Σsⱼ ≤ kt.
+            t, share, cost = cp.Variable(), cp.Variable(p), cp.Variable(p)
+            rules = [rotated(x, share, cost), share <= t, cp.sum(share) <= k * t]
+            return w[0] * (t + cp.sum(cost)) / 2, rules
+
+        def ball(v: Any, w: Any) -> list[Any]:
+            level, excess = cp.Variable(), cp.Variable(p, nonneg=True)
+            return [rotated(v, level + excess, w[0]), k * level + cp.sum(excess) <= w[0]]
+
+        return ConicForm(k, torch.ones(1), value, ball)
+
+    def extra_repr(self) -> str:
+        return f"k={self.k}" + ("" if self.ndim == 1 else f", ndim={self.ndim}")
+
+
+def _bracket(
+    sizes: Tensor, sums: Tensor, squares: Tensor, radius: Tensor, k: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """How many entries lie above u, how many above ρu, and a level just below u.
+
+    Φ(u) − Φ(ρu) rises with u and is concave between the kinks of Φ, so Newton's method climbs to
+    its root from the last kink below it. This tests all kinks at once.
+    """
+    rank = torch.arange(1, sizes.shape[-1] + 1, device=sizes.device)
+    heights = sums[..., 1:] + (k - rank) * sizes
+    # For each kink, the point at the same height on the rising side of Φ, and on the falling side.
+    large = torch.searchsorted(-heights[..., : k - 1], -heights)
+    upper = (heights - sums.gather(-1, large)) / (k - large)
+    capped = k + torch.searchsorted(heights[..., k:].contiguous(), heights)
+    lower = ((sums.gather(-1, capped) - heights) / (capped - k)).where(capped > k, torch.inf)
+    lower = torch.cat([lower[..., :k], sizes[..., k:]], -1)
+    total = squares.gather(-1, large) + (k - large) * upper.square()
+    below = radius * upper <= lower * total.sqrt()
+    below |= upper <= sizes[..., k - 1 : k]
+    inner = radius * upper[..., k:] < sizes[..., k:] * total[..., k:].sqrt()
+    return (
+        (~below[..., : k - 1]).sum(-1, keepdim=True),
+        k + inner.sum(-1, keepdim=True),
+        (upper * below).amax(-1, keepdim=True),
+    )

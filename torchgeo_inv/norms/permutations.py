@@ -1,0 +1,75 @@
+"""The gauge of the centred Birkhoff polytope, to which `Birkhoff` reduces."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgeo_inv.norms.base import ConicForm, Norm
+
+_TIE = 1e-6
+
+
+class CentredPermutations(Norm):
+    """The gauge of the atoms P − 11ᵀ/m: R(w) = −m·min w, on matrices whose lines sum to zero.
+
+    Its projection has no closed form, so only the conic back end solves with it.
+    """
+
+    ndim = 2
+    conic_only = True
+
+    def forward(self, theta: Tensor) -> Tensor:
+        return -theta.shape[-1] * centred(theta).amin((-2, -1))
+
+    def dual(self, v: Tensor) -> Tensor:
+        v = centred(v)
+        return (v * best_permutation(v)).sum((-2, -1))
+
+    def project(self, v: Tensor, radius: Tensor) -> Tensor:
+        raise TypeError("gi.Birkhoff is solved by gi.Conic() alone: leave solver out, or pass that")
+
+    def conic(self, shape: torch.Size) -> ConicForm:
+        import cvxpy as cp
+
+        m = shape[0]
+
+        def value(x: Any, w: Any) -> tuple[Any, list[Any]]:
+            matrix, depth = x.reshape((m, m), order="C"), cp.Variable()
+            sums = [matrix.sum(axis=0) == 0, matrix.sum(axis=1)[1:] == 0]
+            return w[0] * m * depth, [x + depth >= 0, *sums]
+
+        def ball(v: Any, w: Any) -> list[Any]:
+            # The dual of the assignment problem; one price is fixed, since a shift changes nothing.
+            rows, cols = cp.Variable((m, 1)), cp.Variable((1, m))
+            prices = rows @ np.ones((1, m)) + np.ones((m, 1)) @ cols
+            total = cp.sum(rows) + cp.sum(cols) - cp.sum(v) / m
+            return [v.reshape((m, m), order="C") <= prices, rows[0, 0] == 0, total <= w[0]]
+
+        return ConicForm((), torch.ones(1), value, ball)
+
+    def dimension(self, theta: Tensor) -> Tensor:
+        floor = theta.amin((-2, -1), keepdim=True)
+        edges = (theta > (1 - _TIE) * floor).to(theta.dtype)
+        # Line sums bind the entries above the floor by the rank of their graph's Laplacian.
+        rows = torch.cat([edges.sum(-1).diag_embed(), -edges], -1)
+        cols = torch.cat([-edges.mT, edges.sum(-2).diag_embed()], -1)
+        bound = torch.linalg.matrix_rank(torch.cat([rows, cols], -2), hermitian=True)
+        return edges.sum((-2, -1)) - bound + (floor[..., 0, 0] < 0)
+
+
+def centred(matrix: Tensor) -> Tensor:
+    """`matrix` less its row and column means."""
+    matrix = matrix - matrix.mean(-1, keepdim=True)
+    return matrix - matrix.mean(-2, keepdim=True)
+
+
+def best_permutation(scores: Tensor) -> Tensor:
+    """The permutation matrices P with the largest ⟨P, scores⟩."""
+    from scipy.optimize import linear_sum_assignment
+
+    m = scores.shape[-1]
+    matrices = scores.detach().reshape(-1, m, m).double().nan_to_num(0, 0, 0).cpu().numpy()
+    chosen = np.array([linear_sum_assignment(s, maximize=True)[1] for s in matrices], dtype=int)
+    return torch.from_numpy(np.eye(m)[chosen]).to(scores).reshape(scores.shape)

@@ -1,0 +1,6 @@
+"""Operator splitting for any norm, and its implicit gradient."""
+
+from torchgeo_inv.solvers.splitting.sensitivity import response
+from torchgeo_inv.solvers.splitting.solver import Splitting
+
+__all__ = ["Splitting", "response"]

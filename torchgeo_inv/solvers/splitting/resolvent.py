@@ -1,0 +1,79 @@
+"""The linear half of the splitting: solving with I + σM, which projects on the graph of G."""
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.programs import Program
+from torchgeo_inv.randomness import gaussian
+from torchgeo_inv.solvers.krylov import conjugate_gradients
+from torchgeo_inv.solvers.splitting.inclusion import Inclusion
+
+_FACTORISE_UP_TO = 4096
+_SMALL = 2**18
+_INNER_TOL = 1e-3
+_INNER_LIMIT = 200
+
+
+def spectrum_is_known(program: Program) -> bool:
+    """Whether G is diagonal, or small enough to factorise."""
+    design = program.gram.design
+    if design.diagonal or design.n * design.p <= _SMALL:
+        return True
+    return design.stored and min(design.n, design.p) <= _FACTORISE_UP_TO
+
+
+def eigenvalues(program: Program) -> Tensor:
+    """The eigenvalues of G, `(b or 1, k)`, if `spectrum_is_known`."""
+    gram, design = program.gram, program.gram.design
+    if design.diagonal:
+        return gram.own(design.squares(program.b.new_ones(design.n)).detach() / design.n, 1)
+    return gram.eigen(program.b)[0]
+
+
+def curvature(program: Program) -> Tensor:
+    """A typical non-zero eigenvalue of G, `(b or 1, 1)`."""
+    if spectrum_is_known(program):
+        values = eigenvalues(program)
+        typical = values.where(values > 0, torch.nan).nanmedian(1, keepdim=True).values
+    else:
+        probe = gaussian((program.b.shape[1],), program.b).expand_as(program.b)
+        image = program.gram(probe)
+        typical = image.square().sum(1, keepdim=True) / (probe * image).sum(1, keepdim=True)
+    return typical.nan_to_num(1.0)
+
+
+class Resolvent:
+    """(I + σM)⁻¹: on the eigenvectors of G where they are known, and else by conjugate gradients.
+
+    It is applied to the residual F, so an inexact solve costs iterations and not accuracy.
+    """
+
+    def __init__(self, inclusion: Inclusion) -> None:
+        program = inclusion.program
+        self.inclusion, self.basis = inclusion, None
+        self.direct = spectrum_is_known(program)
+        if not self.direct:
+            return
+        values = eigenvalues(program)
+        scaled = inclusion.sigma * values
+        # For two blocks, (I + σM)⁻¹ = (I − σM)/(I + σ²G²).
+        self.keep = (1 + (scaled.square() if inclusion.paired else scaled)).reciprocal()
+        self.cross = values * self.keep
+        if not program.gram.design.diagonal:
+            self.basis = program.gram.eigen(program.b)[1]
+            self.keep = self.keep - 1
+
+    def __call__(self, right: Tensor, transposed: bool = False) -> Tensor:
+        inclusion = self.inclusion
+        if not self.direct:
+            solved, _ = conjugate_gradients(self._normal, right, _INNER_TOL, _INNER_LIMIT)
+            return solved - inclusion.couple(solved, transposed) if inclusion.paired else solved
+        coordinates = right if self.basis is None else self.basis.matvec(right)
+        solved = self.keep * coordinates
+        if inclusion.paired:
+            solved -= inclusion.turn(self.cross * coordinates, transposed)
+        return solved if self.basis is None else right + self.basis.rmatvec(solved)
+
+    def _normal(self, x: Tensor) -> Tensor:
+        image = self.inclusion.couple(x)
+        return x + (self.inclusion.couple(image, True) if self.inclusion.paired else image)

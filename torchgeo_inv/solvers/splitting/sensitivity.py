@@ -1,0 +1,73 @@
+"""Jacobian products at a solution, for any norm, from the Jacobian J of its prox."""
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.implicit import attach
+from torchgeo_inv.programs import ConvergenceError, Point, Program
+from torchgeo_inv.solvers.krylov import conjugate_residuals
+from torchgeo_inv.solvers.splitting.inclusion import Inclusion
+from torchgeo_inv.solvers.splitting.resolvent import Resolvent, curvature
+
+_MEMORY = 2**24
+_MOST_DIRECTIONS = 400
+_LIMIT = 5000
+
+
+class Sensitivity:
+    """Products with J, which is symmetric, and solves with (∂F/∂z)ᵀ = I − J + JσMᵀ, at `z`."""
+
+    def __init__(self, inclusion: Inclusion, z: Tensor) -> None:
+        self.inclusion, self.resolvent = inclusion, Resolvent(inclusion)
+        # torch.func differentiates the prox whether or not autograd is switched on.
+        _, self._pullback = torch.func.vjp(inclusion.prox, z)
+
+    def slope(self, direction: Tensor) -> Tensor:
+        """J times `direction`."""
+        return self._pullback(direction)[0]
+
+    def solve(self, right: Tensor, tol: float) -> tuple[Tensor, Tensor]:
+        """(∂F/∂z)⁻ᵀ `right`, and the relative residual of each row of its flat form."""
+        inclusion = self.inclusion
+
+        def apply(rows: Tensor) -> Tensor:
+            v = inclusion.blocks(rows, right)
+            return inclusion.flat(v + self.slope(inclusion.couple(v, True) - v))
+
+        def precondition(rows: Tensor) -> Tensor:
+            return inclusion.flat(self.resolvent(inclusion.blocks(rows, right), True))
+
+        rows = inclusion.flat(right)
+        memory = min(max(10, _MEMORY // rows.numel()), _MOST_DIRECTIONS, rows.shape[1])
+        solved, error = conjugate_residuals(apply, precondition, rows, tol, _LIMIT, memory)
+        return inclusion.blocks(solved, right), error
+
+
+def differentiable(program: Program, root: Tensor, z: Tensor, valid: Tensor, tol: float) -> Tensor:
+    """θ at the root `z` of F, with its implicit gradient. Items that are not `valid` get none."""
+    inclusion = Inclusion(program, root)
+    residual = inclusion.residual(z, inclusion.prox(z))
+
+    def pullback(grad: Tensor) -> list[Tensor]:
+        solved, error = Sensitivity(inclusion, z).solve(grad * valid[:, None], tol)
+        if (error > 100 * tol).any():
+            item = int(error.nan_to_num().argmax())
+            raise ConvergenceError(
+                f"the backward solve stopped at a relative residual of {error[item]:.1e} for item "
+                f"{item} of the flattened batch: its solution is not unique or is nearly so, and "
+                "has no derivative. Raise lam, remove duplicate columns, or use gi.Unrolled."
+            )
+        return [-solved]
+
+    return root[0] * program.prox(attach(z, [residual], pullback)[0], inclusion.radius[0])
+
+
+@torch.no_grad()
+def response(program: Program, point: Point, directions: Tensor, tol: float) -> Tensor:
+    """(∂θ/∂b)ᵀ times each of `directions`, `(k, b, p)`, at the optimal `point` of `program`."""
+    inclusion = Inclusion.balanced(program, curvature(program))
+    z = inclusion.state(point).expand(len(directions), -1, -1, -1)
+    sensitivity = Sensitivity(inclusion, z)
+    seed = torch.zeros_like(z)
+    seed[:, 0] = inclusion.root[0] * directions
+    return inclusion.root[-1] * sensitivity.solve(sensitivity.slope(seed), tol)[0][:, -1]
