@@ -8,7 +8,7 @@ from torchgeo_inv.lifted import Birkhoff, Dictionary, GroupL2, SparsePlusLowRank
 from torchgeo_inv.norms import L1, ConicForm, KSupport, LInf, Norm, Nuclear, Spectral, check_norm
 from torchgeo_inv.operators import Entries, LinearMap
 from torchgeo_inv.programs import ConvergenceError, Path, Solution
-from torchgeo_inv.solvers import Conic, Homotopy, InteriorPoint, Splitting
+from torchgeo_inv.solvers import Conic, Homotopy, InteriorPoint, Splitting, Unrolled
 
 __all__ = [
     "L1",
@@ -37,6 +37,7 @@ __all__ = [
     "SparsePlusLowRank",
     "Spectral",
     "Splitting",
+    "Unrolled",
     "check_norm",
     "fit",
     "infer",

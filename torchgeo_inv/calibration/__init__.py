@@ -3,6 +3,6 @@
 from torchgeo_inv.calibration.freedom import degrees_of_freedom
 from torchgeo_inv.calibration.noise import noise_level
 from torchgeo_inv.calibration.rule import Calibrated
-from torchgeo_inv.calibration.sigma import estimate_sigma
+from torchgeo_inv.calibration.sigma import best_fit, estimate_sigma
 
-__all__ = ["Calibrated", "degrees_of_freedom", "estimate_sigma", "noise_level"]
+__all__ = ["Calibrated", "best_fit", "degrees_of_freedom", "estimate_sigma", "noise_level"]

@@ -7,21 +7,31 @@ from torch import Tensor
 
 from torchgeo_inv.calibration.freedom import degrees_of_freedom
 from torchgeo_inv.calibration.noise import noise_level
-from torchgeo_inv.programs import PenalizedProgram, Problem
+from torchgeo_inv.programs import PenalizedProgram, Problem, Solution
 from torchgeo_inv.solvers import solve
 
 _RATIO = 0.8
 _DEEPEST = 80
 _PATIENCE = 2
 _FULLEST = 0.8
+_TOL = 1e-4
 
 
 def estimate_sigma(problem: Problem) -> Tensor:
     """σ̂ = ‖y − Xθ̂‖/√(n − df), `(*batch,)`, at the penalised fit that predicts best.
 
     At that fit, shrinkage adds to the residual about as much as the freedom of the fit takes from
-    it. The fit is chosen by generalised cross-validation among λ = λ_max·0.8ᵏ. Both k and the
-    rounded df are locally constant, so the gradient of σ̂ is exact.
+    it, whatever the norm.
+    """
+    fit, df = best_fit(problem)
+    return _residual_norm(problem, fit.theta) / (problem.design.n - df).clamp(min=1).sqrt()
+
+
+def best_fit(problem: Problem) -> tuple[Solution, Tensor]:
+    """The penalised fit with the least generalised cross-validation score, and its df.
+
+    The candidates are λ = λ_max·0.8ᵏ. Both k and the rounded df are locally constant in the data,
+    so the fit's gradient is that of the whole procedure.
     """
     n, top = problem.design.n, problem.lam_max()
     with torch.no_grad():
@@ -33,7 +43,7 @@ def estimate_sigma(problem: Problem) -> Tensor:
         searching, fit = torch.ones_like(top, dtype=torch.bool), None
         while searching.any():
             lam = top * _RATIO**depth
-            fit = solve(PenalizedProgram, problem, lam, strict=False, start=fit)
+            fit = solve(PenalizedProgram, problem, lam, tol=_TOL, strict=False, start=fit)
             df = degrees_of_freedom(PenalizedProgram, problem, fit).round()
             spread = _residual_norm(problem, fit.theta) / (n - df).clamp(min=1).sqrt()
             score = spread / (n - df).clamp(min=1).sqrt()
@@ -44,8 +54,7 @@ def estimate_sigma(problem: Problem) -> Tensor:
             searching = searching & allowed & (worse < _PATIENCE) & (depth < _DEEPEST) & (top > 0)
             skip = ((level * spread / top).log() / math.log(_RATIO)).floor().nan_to_num(0, 0, 0)
             depth = torch.maximum(depth + 1, skip.minimum(depth + 10)).where(searching, best_depth)
-    theta = solve(PenalizedProgram, problem, top * _RATIO**best_depth, start=fit).theta
-    return _residual_norm(problem, theta) / (n - best_df).clamp(min=1).sqrt()
+    return solve(PenalizedProgram, problem, top * _RATIO**best_depth, start=fit), best_df
 
 
 def _residual_norm(problem: Problem, theta: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torchgeo_inv.front.data import Array
 from torchgeo_inv.front.standardize import Standardized
 from torchgeo_inv.norms import L1
 from torchgeo_inv.programs import Problem, Program
-from torchgeo_inv.solvers import Solver, solve
+from torchgeo_inv.solvers import Solver, refit, solve
 
 _LOWEST = 1e-6
 _PATIENCE = 2.0
@@ -36,6 +36,7 @@ def cross_validate(
     test: Tensor,
     lam_max: Tensor,
     solver: Solver | None,
+    refitted: bool,
 ) -> tuple[Tensor, Tensor]:
     """The λ tried and their errors. Each solve starts from the one before.
 
@@ -46,6 +47,7 @@ def cross_validate(
         test: The weights of the held-out rows, `(folds, n)`.
         lam_max: Where the search starts.
         solver: As for the layers.
+        refitted: Whether to judge the refitted estimates.
     """
     # The exact ℓ1 solver pays by the distance travelled; the others pay for each solve.
     exact = isinstance(folds.problem.lift.norm, L1) and solver is None
@@ -54,7 +56,8 @@ def cross_validate(
     lams, errors = [], []
     while True:
         solution = solve(kind, folds.problem, lam, solver=solver, tol=tol, start=solution)
-        coef, intercept = folds.coefficients(solution.theta)
+        theta = refit(folds.problem, solution)[0] if refitted else solution.theta
+        coef, intercept = folds.coefficients(theta)
         residual = raw.y - raw.design(coef) - intercept[:, None]
         error = (test * residual.square()).sum() / test.sum()
         lams.append(lam)

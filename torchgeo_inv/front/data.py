@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchgeo_inv.norms import Norm
-from torchgeo_inv.operators import Design
+from torchgeo_inv.operators import Design, Entries, Operator
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.validation import Values, nonnegative, real_tensor
 
@@ -48,16 +48,21 @@ class Dataset:
     output: Output
 
     @classmethod
-    def read(cls, X: Design, y: Values, norm: Norm, sample_weight: Values | None) -> Dataset:
-        """Check a front door's arguments."""
+    def read(cls, X: Design, y: Values | None, norm: Norm, sample_weight: Values | None) -> Dataset:
+        """Check a front door's arguments. Without y, X is a matrix with NaN holes."""
         if not isinstance(norm, Norm):
             raise TypeError(f"norm must be a Norm instance such as gi.L1(), but is {norm!r}")
+        tensors = isinstance(X, Tensor) or isinstance(y, Tensor)
+        if y is None:
+            X, y, sample_weight = _observed(X, norm, sample_weight)
         _require_aligned(X, y=y, sample_weight=sample_weight)
         names = column_names(X)
         response = _vector(y, "y")
         features = read_features(X, norm.ndim, names)
-        if isinstance(features, Tensor) and not isinstance(y, Tensor):
-            response = response.to(features.device)
+        if not isinstance(y, Tensor) and isinstance(X, Tensor):
+            response = response.to(X.device)
+        elif not isinstance(X, Tensor) and isinstance(features, Tensor):
+            features = features.to(response.device)
         problem = Problem.checked(norm, features, response)
         if problem.batch_shape:
             raise ValueError(
@@ -73,7 +78,6 @@ class Dataset:
                     f"sample_weight must hold {len(problem.y)} values, not all zero, but has "
                     f"{len(weights)} with sum {weights.sum():g}"
                 )
-        tensors = isinstance(X, Tensor) or isinstance(y, Tensor)
         return cls(problem, weights.to(problem.y), names, Output(problem.dtype, not tensors))
 
 
@@ -88,10 +92,37 @@ def read_features(X: Any, ndim: int, names: tuple[Any, ...] | None) -> Design:
     own = column_names(X)
     if own is not None:
         return _read_frame(X, own, own if names is None else names)
-    if not isinstance(X, Tensor | np.ndarray | list | tuple) and not hasattr(X, "__array__"):
+    if isinstance(X, Operator) or hasattr(X, "tocoo"):
         return X
     features = real_tensor(X, "X")
     return features[:, None] if features.ndim == ndim == 1 else features
+
+
+def _observed(
+    matrix: Any, norm: Norm, weights: Values | None
+) -> tuple[Entries, Tensor, Tensor | None]:
+    """The entries of a matrix that are not NaN or masked: where, their values and their weights."""
+    if norm.ndim != 2 or isinstance(matrix, Operator) or hasattr(matrix, "tocoo"):
+        raise ValueError(
+            "y is missing. Leave it out only to complete a dense matrix with NaN holes, under a "
+            "matrix norm such as norm=gi.Nuclear()"
+        )
+    if isinstance(matrix, np.ma.MaskedArray):
+        matrix = np.where(np.ma.getmaskarray(matrix), np.nan, matrix.data)
+    elif hasattr(matrix, "isna"):
+        matrix = matrix.mask(matrix.isna(), np.nan).to_numpy(na_value=np.nan)
+    values = real_tensor(matrix, "X")
+    if values.ndim != 2 or values.isnan().all() or values.isinf().any():
+        raise ValueError(
+            "to be completed, X must be a matrix of finite values and NaN holes, with at least one "
+            f"value; it has shape {tuple(values.shape)} and {int(values.isinf().sum())} infinities"
+        )
+    seen = ~values.isnan()
+    if weights is not None:
+        weights = real_tensor(weights, "sample_weight").to(seen.device)
+        weights = weights[seen] if weights.shape == seen.shape else weights
+    rows, cols = seen.nonzero().T
+    return Entries(rows, cols, values.shape), values[seen], weights
 
 
 def _read_frame(frame: Any, own: tuple[Any, ...], names: tuple[Any, ...]) -> Tensor:

@@ -12,9 +12,10 @@ from torchgeo_inv.front.data import Array, Dataset, Output, read_features
 from torchgeo_inv.front.folds import Folds, fold_weights
 from torchgeo_inv.front.standardize import Standardized
 from torchgeo_inv.norms import L1, Norm
-from torchgeo_inv.operators import Design, as_operator
+from torchgeo_inv.operators import Design, Entries, as_operator
 from torchgeo_inv.programs import DantzigProgram, PenalizedProgram, Program
 from torchgeo_inv.solvers import Solver, solve
+from torchgeo_inv.solvers import refit as refit_on_face
 from torchgeo_inv.validation import Values, nonnegative, real_tensor
 
 _PROGRAMS: dict[str, type[Program]] = {"dantzig": DantzigProgram, "penalized": PenalizedProgram}
@@ -25,10 +26,12 @@ class Fit:
     """A fitted model y ≈ X·coef + intercept, on the user's scale.
 
     Attributes:
-        coef: The coefficients, shaped like θ.
+        coef: The coefficients, shaped like θ. In a completed matrix, a row or column with no
+            observation is not identified, and is NaN.
         intercept: Zero if none was fitted.
         lam: The λ used. It applies to the centred columns, standardised if they were.
         sigma: The noise's standard deviation, for a sample of average weight.
+        latent: The coefficients on a `Dictionary`'s atoms, or the two parts of `SparsePlusLowRank`.
         names: The columns' names, if X was a data frame.
         cv: The cross-validation curve, if λ came from one.
     """
@@ -37,6 +40,7 @@ class Fit:
     intercept: float
     lam: float
     sigma: float
+    latent: Array = field(repr=False)
     names: tuple[Any, ...] | None = field(repr=False)
     cv: Curve | None = field(repr=False)
 
@@ -57,7 +61,7 @@ class Fit:
 @torch.no_grad()
 def fit(
     X: Design,
-    y: Values,
+    y: Values | None = None,
     norm: Norm | None = None,
     lam: Literal["cv", "noise"] | float | Calibrated = "cv",
     *,
@@ -66,13 +70,14 @@ def fit(
     standardize: bool = True,
     sample_weight: Values | None = None,
     cv: Folds = 5,
+    refit: bool = False,
     solver: Solver | None = None,
 ) -> Fit:
     """Estimate a structured θ in y = Xθ + intercept + noise.
 
     Args:
-        X: `(n, *shape)`: an array, a data frame, a tensor or an operator.
-        y: `(n,)`.
+        X: `(n, *shape)`: an array, a data frame, a tensor, a sparse matrix or an operator.
+        y: `(n,)`. Leave it out to complete the matrix X, whose holes are NaN or masked.
         norm: The structure. By default `L1()`.
         lam: "cv" for cross-validation, "noise" or a `Calibrated` rule for a λ set from the noise
             level, or a number.
@@ -82,6 +87,7 @@ def fit(
         sample_weight: `(n,)`. A weight of 2 counts as the row twice, and 0 as no row.
         cv: The number of shuffled folds, a fold label for each row, (train, test) pairs, or a
             scikit-learn splitter.
+        refit: Whether to step back to the structure, as the layers' `refit` does.
         solver: As for the layers.
 
     Example:
@@ -105,7 +111,9 @@ def fit(
     if isinstance(lam, str) and lam == "cv":
         train, test = fold_weights(cv, data.problem.y, data.weights)
         folds = Standardized.of(data.problem, train, intercept, standardize)
-        lams, errors = cross_validate(kind, data.problem, folds, test, problem.lam_max(), solver)
+        lams, errors = cross_validate(
+            kind, data.problem, folds, test, problem.lam_max(), solver, refit
+        )
         curve, lam = Curve(data.output(lams), data.output(errors)), float(lams[errors.argmin()])
     chosen = None if isinstance(lam, str | Calibrated) else nonnegative(lam, "lam")
     if chosen is not None and chosen.ndim:
@@ -113,12 +121,24 @@ def fit(
     sigma = estimate_sigma(problem) if rule.sigma is None else rule.sigma * inflation
     if chosen is None:
         chosen = sigma * noise_level(problem, rule.quantile, rule.draws, rule.seed)
-    coef, constant = whole.coefficients(solve(kind, problem, chosen, solver=solver).theta)
+    solution = solve(kind, problem, chosen, solver=solver)
+    theta, latent = refit_on_face(problem, solution) if refit else (solution.theta, solution.latent)
+    coef, constant = whole.coefficients(theta)
     return Fit(
-        data.output(coef),
-        float(constant),
-        float(chosen),
-        float(sigma / inflation),
-        data.names,
-        curve,
+        coef=data.output(_without_unseen_lines(coef, data)),
+        intercept=float(constant),
+        lam=float(chosen),
+        sigma=float(sigma / inflation),
+        latent=data.output(latent),
+        names=data.names,
+        cv=curve,
     )
+
+
+def _without_unseen_lines(coef: Tensor, data: Dataset) -> Tensor:
+    """NaN in each row and column of a completed matrix that has no observation."""
+    design = data.problem.design
+    if not isinstance(design, Entries):
+        return coef
+    seen = design.adjoint(data.weights) > 0
+    return coef.where(seen.any(0) & seen.any(1, keepdim=True), torch.nan)

@@ -37,7 +37,9 @@ class Standardized:
             # Centring in the products alone would lose the digits of a column with a large mean.
             shift = design.matrix.mean(0, dtype=share.dtype)
             design = Dense((design.matrix - shift).unflatten(-1, design.shape), len(design.shape))
-        center = design.rmatvec(share) * intercept
+        # Observed entries keep their diagonal Gram matrix: their intercept is the mean of y.
+        centred = intercept and not design.diagonal
+        center = design.rmatvec(share) * centred
         offset = share @ raw.y * intercept
         power = design.squares(share)
         variance = power - center.square()
@@ -48,7 +50,7 @@ class Standardized:
             scale = scale * variance.where(varies, 1.0).rsqrt()
         rows = (n * share).sqrt()
         ready: Operator = Scaled(design, rows, scale)
-        if intercept:
+        if centred:
             ready = Residualized(ready, share.sqrt()[..., None, :])
         y = raw.y - offset[..., None]
         # What centring leaves of a constant response is rounding error, not something to fit.
@@ -58,5 +60,6 @@ class Standardized:
 
     def coefficients(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         """The coefficients `(*batch, *shape)` and intercept `(*batch,)` on the user's scale."""
-        coef = theta.flatten(-self.problem.norm.ndim) * self.scale
+        # A column that was left out may still get its entry from the structure, as in completion.
+        coef = theta.flatten(-self.problem.norm.ndim) * self.scale.where(self.scale > 0, 1.0)
         return coef.view_as(theta), self.offset - (coef * self.center).sum(-1)

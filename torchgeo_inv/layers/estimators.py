@@ -16,7 +16,7 @@ from torchgeo_inv.programs import (
     Program,
     Solution,
 )
-from torchgeo_inv.solvers import Solver, solve, trace_path
+from torchgeo_inv.solvers import Solver, refit, solve, trace_path
 from torchgeo_inv.validation import Values, nonnegative
 
 
@@ -99,6 +99,15 @@ class Estimator(nn.Module):
             start=start,
         )
         return solution.to(problem.dtype)
+
+    def refit(self, X: Design, y: Values, solution: Solution) -> Tensor:
+        """The step from `solution` back to its structure, `(*batch, *shape)`.
+
+        Signs, orthogonal matrices and permutations are rounded, without gradient. Any other θ is
+        fitted by least squares on its support or tangent space, which undoes the shrinkage.
+        """
+        problem = Problem.checked(self.norm, X, y)
+        return refit(problem, solution)[0].to(problem.dtype)
 
     def lam_max(self, X: Design, y: Values) -> Tensor:
         """R°(Xᵀy/n), `(*batch,)`: the least λ at which the penalised part of θ is zero."""

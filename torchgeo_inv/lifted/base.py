@@ -8,7 +8,7 @@ from torchgeo_inv.operators import Identity
 from torchgeo_inv.programs import DantzigProgram, PenalizedProgram, Problem, Program, Solution
 from torchgeo_inv.solvers import solve
 
-_TOL = 1e-9
+_TOL = 1e-8
 
 
 class Lifted(Norm):

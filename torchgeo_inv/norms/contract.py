@@ -66,7 +66,9 @@ def check_norm(norm: Norm, shape: int | Sequence[int], tol: float = 1e-6) -> Non
     require(inner(rest, other) <= bound, "⟨θ, v⟩ ≤ R(θ)·R°(v)")
 
     def pulled(v: Tensor, radius: Tensor) -> tuple[Tensor, ...]:
-        return torch.func.vjp(norm.project, v, radius)[1](other)
+        inputs = [t.detach().requires_grad_() for t in (v, radius)]
+        with torch.enable_grad():
+            return torch.autograd.grad(norm.project(*inputs), inputs, other, materialize_grads=True)
 
     step = tol**0.5 / 100
     ahead, behind = (norm.project(v + h * direction, radius + h) for h in (step, -step))

@@ -55,7 +55,7 @@ class KSupport(Norm):
         """
         flat, k = v.flatten(-self.ndim), self.k
         radius = radius[..., None]
-        sizes = flat.abs().sort(descending=True).values
+        sizes = pad(flat.abs().sort(descending=True).values, (0, 1))
         sums = pad(sizes.cumsum(-1), (1, 0))
         squares = pad(sizes[..., :k].square().cumsum(-1), (1, 0))
         with torch.no_grad():

@@ -5,7 +5,9 @@ from torchgeo_inv.solvers.conic import Conic
 from torchgeo_inv.solvers.dispatch import solve
 from torchgeo_inv.solvers.homotopy import Homotopy, trace_path
 from torchgeo_inv.solvers.interior import InteriorPoint
+from torchgeo_inv.solvers.refit import refit
 from torchgeo_inv.solvers.splitting import Splitting, response
+from torchgeo_inv.solvers.unrolled import Unrolled
 
 __all__ = [
     "Conic",
@@ -13,6 +15,8 @@ __all__ = [
     "InteriorPoint",
     "Solver",
     "Splitting",
+    "Unrolled",
+    "refit",
     "response",
     "solve",
     "trace_path",

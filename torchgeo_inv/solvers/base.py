@@ -15,7 +15,7 @@ class Solver(nn.Module, ABC):
         exact: Whether a missed certificate is an error.
     """
 
-    advice: str
+    advice: str = ""
     exact: bool = True
 
     @abstractmethod

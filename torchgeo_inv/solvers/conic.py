@@ -17,7 +17,6 @@ from torchgeo_inv.validation import at_least
 
 _MOST_DESIGN_ENTRIES = 2_000_000
 _MOST_CONE_ENTRIES = 120_000_000
-_ACCURACY = 1e-10
 
 
 class Conic(Solver):
@@ -51,8 +50,9 @@ class Conic(Solver):
                 f"which takes up to {_MOST_DESIGN_ENTRIES:,} design entries, and matrices with "
                 "rows + cols ≤ 123. Leave solver out to use the native one."
             )
+        accuracy = max(1e-13, min(1e-10, 1e-4 * tol))
         key = (type(program.norm), form.key, program.shape)
-        layer = _compile(_Layout(key, design.n, design.p, paired, self.max_iter, form))
+        layer = _compile(_Layout(key, design.n, design.p, paired, self.max_iter, accuracy, form))
         # The solver's tolerances are absolute, so X, b and the weights are scaled to size 1.
         X = program.gram.own(design.dense(program.b), 2) / design.n**0.5
         size = _positive(X.detach().square().sum(1).mean(1, keepdim=True))
@@ -112,6 +112,7 @@ class _Layout:
     p: int
     paired: bool
     max_iter: int
+    accuracy: float
     form: ConicForm = field(compare=False)
 
 
@@ -137,7 +138,7 @@ def _compile(layout: _Layout) -> Any:
         objective = cp.sum_squares(fitted) / 2 - b @ theta + penalty
         parameters, outputs = [X, b, bound], [theta]
     problem = cp.Problem(cp.Minimize(objective), [fitted == X @ theta, *rules])
-    accuracy = dict.fromkeys(["tol_gap_abs", "tol_gap_rel", "tol_feas"], _ACCURACY)
+    accuracy = dict.fromkeys(["tol_gap_abs", "tol_gap_rel", "tol_feas"], layout.accuracy)
     # cvxpylayers reads its options only here, and ignores those given with a call.
     options = {"solver": "ipm", "max_iter": layout.max_iter, "ipm_settings": accuracy}
     return CvxpyLayer(problem, parameters, outputs, solver="MOREAU", solver_args=options)

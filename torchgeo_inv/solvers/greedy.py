@@ -1,47 +1,51 @@
-"""Forward selection: the few columns that explain each of many targets."""
+"""Forward selection: what is left of each of many columns once a few others explain it."""
 
 import torch
 from torch import Tensor
 
 DEPENDENT = 1e-12
-"""A column lies in a span when projection leaves less than this share of its square."""
+"""A unit column lies in a span when projection leaves less than this of its square."""
 
 
-@torch.no_grad()
-def forward_selection(columns: Tensor, targets: Tensor, threshold: float, most: int) -> Tensor:
-    """For each target column, the others that explain it, as `(k, m)` positions padded with −1.
+def forward_residuals(
+    columns: Tensor, targets: Tensor, threshold: float, most: int
+) -> tuple[Tensor, Tensor]:
+    """Each target's residual on the columns selected for it, `(k, n)`, and the first of those.
 
-    Each step takes the column of largest partial correlation with the target, given those
-    already taken, for as long as that correlation exceeds `threshold` in size.
+    A step selects the column of largest squared partial correlation with the target, for as long
+    as that exceeds `threshold`. The residuals are differentiable for a fixed selection.
 
     Args:
         columns: `(p, n)`, each of unit length or zero.
         targets: `(k,)` positions among them.
         threshold: Between 0 and 1.
-        most: The largest m.
+        most: The most columns to select for one target.
     """
-    chosen = targets.new_full((len(targets), most), -1)
-    active = torch.arange(len(targets), device=targets.device)
-    residual = columns[targets]
-    inner = residual @ columns.T
+    plain = columns.detach()
+    result = residual = columns[targets]
+    inner = residual.detach() @ plain.T
+    # What the selection leaves of each column's square. Infinity takes a column out of the running.
     left = torch.ones_like(inner).scatter_(1, targets[:, None], torch.inf)
+    active, first = torch.arange(len(targets), device=targets.device), targets
     basis = residual.new_zeros(len(targets), 0, columns.shape[1])
     for step in range(most):
         gain, best = inner.square().div_(left).max(1)
-        size = residual.square().sum(1)
-        going = ((gain > threshold**2 * size) & (size > DEPENDENT)).nonzero()[:, 0]
+        first = best if step == 0 else first
+        size = residual.detach().square().sum(1)
+        going = ((gain > threshold * size) & (size > DEPENDENT)).nonzero()[:, 0]
         if not len(going):
-            return chosen[:, :step]
+            break
         if len(going) < len(active):
             active, best, residual, inner, left, basis = (
                 v[going] for v in (active, best, residual, inner, left, basis)
             )
-        chosen[active, step] = best
         new = columns[best, None]
         new = torch.nn.functional.normalize(new - new @ basis.mT @ basis, dim=2)
         basis, new = torch.cat([basis, new], 1), new[:, 0]
-        overlap, share = new @ columns.T, (new * residual).sum(1, keepdim=True)
+        share = (new * residual).sum(1, keepdim=True)
         residual = residual - share * new
-        inner.addcmul_(overlap, share, value=-1)
+        result = result.index_copy(0, active, residual)
+        overlap = new.detach() @ plain.T
+        inner.addcmul_(overlap, share.detach(), value=-1)
         left.addcmul_(overlap, overlap, value=-1).masked_fill_(left < DEPENDENT, torch.inf)
-    return chosen
+    return result, first

@@ -59,7 +59,7 @@ class InteriorPoint(Solver):
             x, slack, price, iterations = _mehrotra(box, self.max_iter)
             theta, dual = box.point(x, price)
         if program.tracked:
-            theta = _differentiable(program, theta, dual, price / slack)
+            theta = _differentiable(program, theta, dual, (price / slack).clamp(max=1e10))
         return Point(theta, dual, iterations)
 
     def extra_repr(self) -> str:
@@ -92,11 +92,11 @@ class _Box:
     def times_gram(self, v: Tensor) -> Tensor:
         return v @ self.gram[0] if len(self.gram) == 1 else (v[:, None] @ self.gram)[:, 0]
 
-    def gradient(self, x: Tensor) -> Tensor:
-        """Px + q."""
+    def curve(self, x: Tensor) -> Tensor:
+        """Px."""
         if self.linear:
-            return self.q
-        return self.q + torch.nn.functional.pad(self.times_gram(x[:, :-1]), (0, 1))
+            return torch.zeros_like(x)
+        return torch.nn.functional.pad(self.times_gram(x[:, :-1]), (0, 1))
 
     def apply(self, x: Tensor) -> Tensor:
         """Ax."""
@@ -179,7 +179,7 @@ def _mehrotra(box: _Box, limit: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     found = torch.zeros_like(least, dtype=torch.long)
     for i in range(limit + 1):
         primal = box.apply(x) + slack - box.h
-        dual = box.gradient(x) + box.adjoint(price)
+        dual = box.q + box.curve(x) + box.adjoint(price)
         product = slack * price
         mean = product.mean(1, keepdim=True)
         error = torch.cat([primal, dual / box.p**0.5, 10 * mean], 1).abs().amax(1, keepdim=True)
@@ -200,7 +200,7 @@ def _mehrotra(box: _Box, limit: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
             d_slack, d_price = -primal - image, weight * image + pull
             if corrected:
                 # One round of refinement recovers what forming the normal equations lost.
-                left = box.gradient(x + move) + box.adjoint(price + d_price)
+                left = box.q + box.curve(x + move) + box.adjoint(price + d_price)
                 fix = solve(-left)
                 image = box.apply(fix)
                 move, d_slack, d_price = move + fix, d_slack - image, d_price + weight * image
@@ -226,13 +226,12 @@ def _differentiable(program: Program, theta: Tensor, dual: Tensor, weight: Tenso
         right = torch.zeros_like(box.q)
         right[:, : box.p] = grad * box.live
         solve = box.factorise(weight)
-        move = solve(right)
+        move, change = torch.zeros_like(right), torch.zeros_like(weight)
+        for _ in range(4):
+            fix = solve(right - box.curve(move) - box.adjoint(change))
+            move, change = move + fix, change + weight * box.apply(fix)
         if not paired:
             return [move[:, :-1] / box.curvature, -(move[:, -1:] / box.curvature)[:, 0]]
-        change = weight * box.apply(move)
-        for _ in range(2):
-            fix = solve(right - box.adjoint(change))
-            move, change = move + fix, change + weight * box.apply(fix)
         _, _, over, under, budget = box.rows(change / box.curvature)
         return [under - over, budget[:, 0], move[:, : box.p] * box.p * box.reach / box.curvature]
 

@@ -72,15 +72,14 @@ def _knots(program: Program) -> tuple[Tensor, Tensor]:
         nearby = (step >= good - 1) & (step < good + _STRETCH // 4)
         priority = (ranks.nan_to_num_(posinf=1.0) * nearby[:, :, None]).amax(0)
         priority.masked_fill_(basis.primal.logical_or(basis.dual), torch.inf)
-        if ((good == 0) & unfinished).any():
-            size += size // 4
+        failed = bool(((good == 0) & unfinished).any())
         idle = idle + 1 if (unfinished & (lams[-1][-1] >= lam)).any() else 0
-        if idle > _PATIENCE or (idle and size > p):
+        if idle > _PATIENCE or (failed and size == p):
             raise ConvergenceError(
                 f"the path cannot be followed below lam={lam[unfinished].amax():.3g}, where X is "
                 "too ill-conditioned: raise lam_min"
             )
-        lam = lams[-1][-1]
+        lam, size = lams[-1][-1], size + failed * size // 4
     return torch.cat(lams), torch.cat(thetas)
 
 

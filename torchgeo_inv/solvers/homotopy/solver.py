@@ -122,14 +122,13 @@ def _optimise(
 ) -> tuple[Tensor, Basis, Tensor, Tensor]:
     """The working set's optimal θ and μ, their basis, whether a sign is off, and the pivots."""
     vertex = Vertex(work, basis)
-    with torch.inference_mode():
-        tableau = vertex.tableau(fine)
-        _drive(tableau, linear, limit)
-        if linear:
-            tableau = tableau.transposed()
-            _drive(tableau, linear, limit - int(tableau.pivots.amax()))
-            tableau = tableau._replace(rows=tableau.cols, cols=tableau.rows)
-        basis = basis_of(tableau, linear)
+    tableau = vertex.tableau(fine)
+    _drive(tableau, linear, limit)
+    if linear:
+        tableau = tableau.transposed()
+        _drive(tableau, linear, limit - int(tableau.pivots.amax()))
+        tableau = tableau._replace(rows=tableau.cols, cols=tableau.rows)
+    basis = basis_of(tableau, linear)
     pivots = tableau.pivots[:, 0]
     if pivots.any():
         vertex = Vertex(work, basis)

@@ -60,9 +60,13 @@ class Inclusion:
         """F(z), given its prox x."""
         return z - x + self.couple(x) - self.offset
 
+    def scaled(self, point: Point) -> Tensor:
+        """The x of a primal and dual point."""
+        return torch.stack([point.theta, point.dual][: len(self.root)]) / self.root
+
     def state(self, point: Point) -> Tensor:
         """The z of a primal and dual point. If the point is optimal, it is the root of F."""
-        x = torch.stack([point.theta, point.dual][: len(self.root)]) / self.root
+        x = self.scaled(point)
         return x - self.couple(x) + self.offset
 
     def point(self, x: Tensor) -> tuple[Tensor, Tensor]:
