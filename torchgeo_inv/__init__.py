@@ -2,7 +2,7 @@
 
 from torchgeo_inv.calibration import Calibrated
 from torchgeo_inv.front import Fit, fit, infer
-from torchgeo_inv.inference import Inference
+from torchgeo_inv.inference import Geometric, Inference, Scores, WaldTest
 from torchgeo_inv.layers import Dantzig, Debias, Penalized
 from torchgeo_inv.lifted import Birkhoff, Dictionary, GroupL2, SparsePlusLowRank
 from torchgeo_inv.norms import L1, ConicForm, KSupport, LInf, Norm, Nuclear, Spectral, check_norm
@@ -22,6 +22,7 @@ __all__ = [
     "Dictionary",
     "Entries",
     "Fit",
+    "Geometric",
     "GroupL2",
     "Homotopy",
     "Inference",
@@ -33,11 +34,13 @@ __all__ = [
     "Nuclear",
     "Path",
     "Penalized",
+    "Scores",
     "Solution",
     "SparsePlusLowRank",
     "Spectral",
     "Splitting",
     "Unrolled",
+    "WaldTest",
     "check_norm",
     "fit",
     "infer",

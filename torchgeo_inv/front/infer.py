@@ -1,20 +1,114 @@
 """The front door for inference."""
 
-import torch
+from typing import Any
 
+import torch
+from torch import Tensor
+
+from torchgeo_inv.calibration import Calibrated
 from torchgeo_inv.front.data import Dataset
 from torchgeo_inv.front.standardize import Standardized
-from torchgeo_inv.inference import Inference, adjusted
+from torchgeo_inv.inference import (
+    Analysis,
+    Coords,
+    Geometric,
+    Inference,
+    Intercept,
+    Labels,
+    Method,
+    Procedure,
+)
+from torchgeo_inv.inference.errors import Weighted
+from torchgeo_inv.inference.scores import each_matrix, least_squares_scores
 from torchgeo_inv.norms import L1, Norm
 from torchgeo_inv.operators import Design
-from torchgeo_inv.validation import Values
+from torchgeo_inv.programs import Problem
+from torchgeo_inv.validation import Values, nonnegative
 
 
 @torch.no_grad()
-def infer(X: Design, y: Values, norm: Norm | None = None) -> Inference:
-    """Intervals and tests for a structured θ in y = Xθ + intercept + noise."""
+def infer(
+    X: Design,
+    y: Values | None = None,
+    norm: Norm | None = None,
+    *,
+    coords: Coords = None,
+    names: Any = None,
+    robust: bool = False,
+    method: Method = "auto",
+    lam: float | Calibrated | None = None,
+    intercept: bool = True,
+    standardize: bool = True,
+    progress: bool = True,
+) -> Inference:
+    """Intervals and tests for a structured θ in y = Xθ + intercept + noise, on the user's scale.
+
+    Args:
+        X: `(n, *shape)`: an array, a data frame, a tensor or an operator. With no y, a matrix
+            with NaN holes, whose entries are the θ; any constant is then part of its low rank.
+        y: `(n,)`.
+        norm: The structure. By default `L1()`.
+        coords: The quantities wanted, by default all of θ: column names, flat positions, index
+            tuples, a mask, or contrasts, which are floats shaped like θ or a stack of such.
+        names: A name for each entry of θ. By default a data frame's columns.
+        robust: Allow the noise's variance to differ from row to row.
+        method: As for `Debias`.
+        lam: The pilot's λ, on the scale of `fit`. By default the pilot tunes itself.
+        intercept: Whether to fit an intercept.
+        standardize: Whether to give columns unit variance, where that keeps the structure.
+        progress: Show a progress bar once a step has taken two seconds.
+
+    Example:
+        >>> rng = np.random.default_rng(0)
+        >>> X = rng.standard_normal((100, 300))
+        >>> low, high = gi.infer(X, 5 + 2 * X[:, 7] + rng.standard_normal(100)).conf_int(0.05)
+        >>> bool(1.5 < low[7] < 2 < high[7] < 2.5)
+        True
+    """
     data = Dataset.read(X, y, L1() if norm is None else norm, None)
-    whole = Standardized.of(data.problem, data.weights, True, True)
-    value, error = adjusted(whole.problem)
-    scale = whole.scale.view_as(value)
-    return Inference(value * scale, error * scale.where(scale > 0, 1.0), data.output, data.names)
+    raw, procedure = data.problem, Procedure(method, robust, progress=progress)
+    labels = Labels(raw.design.shape, data.names if names is None else _names(names, raw))
+    route = procedure.route(raw, lam is not None)
+    whole = (
+        None
+        if route == "completion"
+        else Standardized.of(raw, data.weights, intercept, standardize)
+    )
+    problem, scale = raw, None
+    if whole is not None:
+        problem, scale = whole.problem, whole.scale.where(whole.scale > 0, 1.0)
+        if isinstance(method, Geometric):
+            procedure = Procedure(method.rescaled(scale, labels.shape), robust, progress=progress)
+    scores = procedure.scores(problem, lam is not None, coords, labels)
+    analysis = procedure.analyse(problem, scores, _lam(lam, problem), False, scale)
+    constant = _intercept(raw, whole, analysis) if intercept and whole is not None else None
+    return analysis.result(labels, data.output, constant)
+
+
+def _names(names: Any, raw: Problem) -> tuple[Any, ...]:
+    listed = tuple(names.tolist() if hasattr(names, "tolist") else names)
+    if len(listed) != raw.design.p:
+        raise ValueError(f"names must hold {raw.design.p} names, but holds {len(listed)}")
+    return listed
+
+
+def _lam(lam: float | Calibrated | None, problem: Problem) -> Tensor | None:
+    if lam is None or isinstance(lam, Calibrated):
+        return None if lam is None else lam(problem)
+    value = nonnegative(lam, "lam")
+    if value.ndim:
+        raise ValueError(f"lam must be one number, but has shape {tuple(value.shape)}")
+    return value
+
+
+def _intercept(raw: Problem, whole: Standardized, analysis: Analysis) -> Intercept:
+    pilot = analysis.pilot
+    assert pilot is not None
+    if analysis.scores.method != "least_squares":
+        return Intercept(float(whole.coefficients(pilot.theta.view(raw.design.shape))[1]))
+    columns = next(each_matrix(raw.design, raw.y)) * whole.scale[:, None]
+    last = torch.tensor([len(columns)], device=columns.device)
+    rows = least_squares_scores(torch.cat([columns, torch.ones_like(columns[:1])]), last)
+    variance = Weighted(rows.weights, pilot.spread).variance()
+    stderr = variance.sqrt().masked_fill(rows.identification.flaw > 0, torch.inf)
+    return Intercept(float(rows.weights @ raw.y), float(stderr))

@@ -1,5 +1,21 @@
 """Intervals and tests."""
 
-from torchgeo_inv.inference.result import Inference, adjusted
+from torchgeo_inv.inference.geometric import Geometric
+from torchgeo_inv.inference.procedure import Analysis, Method, Procedure
+from torchgeo_inv.inference.result import Inference, Intercept, WaldTest
+from torchgeo_inv.inference.scores import Scores
+from torchgeo_inv.inference.targets import Coords, Labels, Targets
 
-__all__ = ["Inference", "adjusted"]
+__all__ = [
+    "Analysis",
+    "Coords",
+    "Geometric",
+    "Inference",
+    "Intercept",
+    "Labels",
+    "Method",
+    "Procedure",
+    "Scores",
+    "Targets",
+    "WaldTest",
+]

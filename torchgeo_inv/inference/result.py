@@ -1,77 +1,362 @@
-"""De-biased estimates with their standard errors."""
+"""De-biased estimates, and the intervals and tests that follow from them."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from torchgeo_inv.calibration import degrees_of_freedom, estimate_sigma, noise_level
-from torchgeo_inv.operators import WORKSPACE, Gram
-from torchgeo_inv.programs import PenalizedProgram, Problem
-from torchgeo_inv.solvers import solve
-from torchgeo_inv.solvers.greedy import forward_selection
+from torchgeo_inv.inference import summary
+from torchgeo_inv.inference.estimates import Estimates
+from torchgeo_inv.inference.identity import reason
+from torchgeo_inv.inference.multiplicity import adjust, bootstrap_critical_value
+from torchgeo_inv.inference.student import critical_value, on_host, two_sided
+from torchgeo_inv.inference.targets import Contrasts, Coords, Labels, Targets
+from torchgeo_inv.norms.base import root
+from torchgeo_inv.plots import forest
+from torchgeo_inv.validation import Values, real_tensor, require_finite
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from pandas import DataFrame
+
+Item = int | tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Inference:
-    """Estimates, standard errors, p-values and intervals."""
+class WaldTest:
+    """A joint test, for each batch item.
 
-    value: Tensor
-    error: Tensor
-    output: Callable[[Tensor], Any]
-    names: tuple[Any, ...] | None = None
+    Attributes:
+        statistic: The Wald statistic. Over `constraints`, it is referred to Fisher's F law.
+        constraints: The number of independent constraints.
+        pvalue: It carries no gradient.
+    """
+
+    statistic: Any
+    constraints: int
+    pvalue: Any
+
+
+@dataclass(frozen=True)
+class Intercept:
+    """The intercept of a front door. Only least squares gives it a standard error."""
+
+    value: float = 0.0
+    stderr: float | None = None
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """How the estimates were made.
+
+    Attributes:
+        method: "adjusted", "least_squares", "completion" or "geometric".
+        n: The number of samples.
+        columns: The names of θ's entries.
+        robust: Whether the errors allow for unequal noise.
+        lam: The pilot's λ, if a program was solved.
+        eta: The largest R°(Gω − eⱼ), for the paper's method.
+        rank: The rank of a completed matrix.
+    """
+
+    method: str
+    n: int
+    columns: Labels
+    robust: bool
+    lam: Tensor | None = None
+    eta: Tensor | None = None
+    rank: Tensor | None = None
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Inference:
+    """Estimates with their standard errors, as `Debias` and `infer` return them.
+
+    Arrays are `(*batch, *shape)`, where `shape` is that of θ, or of the `coords` asked for. From
+    a layer they carry gradients. A quantity that is not identified has an infinite standard
+    error and a p-value of 1.
+
+    Example:
+        >>> rng = np.random.default_rng(0)
+        >>> X = rng.standard_normal((100, 200))
+        >>> inf = gi.infer(X, X[:, 0] + X[:, 1] + rng.standard_normal(100))
+        >>> np.flatnonzero(inf.adjusted_pvalues("holm") < 0.05)
+        array([0, 1])
+        >>> bool(inf.contrast({0: 1, 1: -1}).pvalues > 0.05), bool(inf.wald([0, 1]).pvalue < 1e-9)
+        (True, True)
+    """
+
+    _estimates: Estimates
+    _labels: Labels
+    _provenance: Provenance
+    _output: Callable[[Tensor], Any]
+    _intercept: Intercept | None = None
+    _null: Tensor | float = 0.0
 
     @property
     def estimate(self) -> Any:
         """The de-biased estimates."""
-        return self.output(self.value)
+        return self._shaped(self._estimates.value)
 
     @property
     def stderr(self) -> Any:
         """Their standard errors."""
-        return self.output(self.error)
+        return self._shaped(self._stderr())
+
+    @property
+    def statistic(self) -> Any:
+        """(estimate − null)/stderr. The null value is zero unless `contrast` was given one."""
+        return self._shaped(self._statistic())
 
     @property
     def pvalues(self) -> Any:
-        """Two-sided p-values against zero."""
-        return self.output(torch.erfc((self.value / self.error).abs() / 2**0.5))
+        """Two-sided p-values, one test at a time."""
+        return self._shaped(self._pvalues())
 
-    def conf_int(self, alpha: float = 0.05) -> tuple[Any, Any]:
-        """The lower and upper ends of the 1 − alpha intervals."""
-        half = self.error * -torch.special.ndtri(self.value.new_tensor(alpha / 2))
-        return self.output(self.value - half), self.output(self.value + half)
+    @property
+    def identified(self) -> Any:
+        """Whether each quantity has a finite interval. `reasons` says why not."""
+        return self._shaped(self._identified())
 
-    def summary(self, alpha: float = 0.05, rows: int = 20) -> str:
-        """A table of the most significant estimates."""
-        (low, high), p = self.conf_int(alpha), self.pvalues
-        lines = [f"{'':12} {'estimate':>10} {'stderr':>10} {'low':>10} {'high':>10} {'p':>10}"]
-        for j in p.argsort()[:rows].tolist():
-            cells = (f"{v[j]:10.3g}" for v in (self.estimate, self.stderr, low, high, p))
-            lines.append(f"{self.names[j] if self.names else j!s:12} {' '.join(cells)}")
-        return "\n".join(lines)
+    @property
+    def names(self) -> list[Any]:
+        """The name of each quantity, in row-major order."""
+        return [self._labels[j] for j in range(self._labels.shape.numel())]
 
+    @property
+    def method(self) -> str:
+        """One of "adjusted", "least_squares", "completion" and "geometric"."""
+        return self._provenance.method
 
-def adjusted(problem: Problem) -> tuple[Tensor, Tensor]:
-    """The degrees-of-freedom adjusted estimates and their standard errors, for one design."""
-    design, n = problem.design, problem.design.n
-    every = torch.arange(design.p, device=problem.y.device)
-    columns = Gram(design, torch.Size([1])).columns(every[None])[0]
-    unit = torch.nn.functional.normalize(columns, dim=1)
-    parts = []
-    for targets in every.split(max(1, WORKSPACE // design.p)):
-        near = forward_selection(unit, targets, 3.5 / n**0.5, n // 4)
-        others = unit[near] * (near >= 0)[..., None]
-        gram = others @ others.mT + torch.diag_embed((near < 0).to(unit))
-        fitted = others.mT @ torch.linalg.solve(gram, others @ unit[targets, :, None])
-        parts.append(unit[targets] - fitted[..., 0])
-    scores = torch.cat(parts)
-    known = scores.square().sum(1) > 1e-12
-    weights = scores / (scores * columns).sum(1).where(known, 1.0)[:, None]
-    pilot = solve(PenalizedProgram, problem, 0.6 * noise_level(problem) * estimate_sigma(problem))
-    room = 1 - degrees_of_freedom(PenalizedProgram, problem, pilot)[..., None] / n
-    residual = (problem.y - design(pilot.theta)) / room
-    error = weights.norm(dim=1) * residual.norm(dim=-1, keepdim=True) / n**0.5
-    value = pilot.theta + (residual @ weights.T).view_as(pilot.theta)
-    return value, error.where(known, torch.inf).view_as(value)
+    @property
+    def sigma(self) -> Any:
+        """The noise's standard deviation, `(*batch,)`."""
+        return self._output(self._estimates.sigma)
+
+    @property
+    def dof(self) -> Any:
+        """n − df, `(*batch,)`: the degrees of freedom of the t law behind intervals and tests."""
+        return self._output(self._estimates.dof)
+
+    @property
+    def lam(self) -> Any:
+        """The pilot's λ, or None if no program was solved."""
+        return self._optional(self._provenance.lam)
+
+    @property
+    def eta(self) -> Any:
+        """The η that the paper's method achieved over the rows of Ω, and otherwise None."""
+        return self._optional(self._provenance.eta)
+
+    @property
+    def rank(self) -> Any:
+        """The rank of a completed matrix, and otherwise None."""
+        return self._optional(self._provenance.rank)
+
+    @property
+    def intercept(self) -> float:
+        """The intercept that `infer` fitted, and otherwise zero."""
+        return (self._intercept or Intercept()).value
+
+    @property
+    def intercept_stderr(self) -> float | None:
+        """Its standard error under least squares, and otherwise None."""
+        return (self._intercept or Intercept()).stderr
+
+    def conf_int(
+        self, alpha: float = 0.05, *, simultaneous: bool = False, draws: int = 2000
+    ) -> tuple[Any, Any]:
+        """The lower and upper ends of the 1 − alpha intervals, each shaped like `estimate`.
+
+        Args:
+            alpha: The chance of a miss.
+            simultaneous: Make that the chance of any miss, by the multiplier bootstrap.
+            draws: The bootstrap's draws.
+        """
+        low, high = self._ends(alpha, draws if simultaneous else None)
+        return self._shaped(low), self._shaped(high)
+
+    def adjusted_pvalues(self, method: Literal["holm", "bh"] = "holm") -> Any:
+        """P-values that bound the family-wise error ("holm") or false discovery rate ("bh")."""
+        return self._shaped(adjust(self._pvalues(), self._identified(), method))
+
+    def contrast(self, v: Contrasts, null: Values = 0.0) -> Inference:
+        """Inference for ⟨v, θ⟩, with p-values against the value `null`.
+
+        Args:
+            v: Weights shaped like one item of `estimate`, a stack of m such, or a mapping from
+                names or positions to weights.
+            null: One value, or one for each contrast.
+        """
+        return self._derive(Targets.contrasts(v, self._labels, self._estimates.value, "v"), null)
+
+    def wald(self, coords: Coords = None, null: Values = 0.0) -> WaldTest:
+        """The joint test that several quantities equal `null`.
+
+        Args:
+            coords: Positions, names, a mask or contrasts, as for `Debias`. By default all.
+            null: One value, or one for each quantity.
+        """
+        from scipy.special import fdtrc
+
+        like, n = self._estimates.value, self._provenance.n
+        targets = Targets.read(coords, self._labels, like)
+        if targets.labels.shape.numel() > n:
+            raise ValueError(f"coords holds more constraints than the {n} samples can test at once")
+        joint = self._derive(targets, null)
+        if not joint._identified().all():
+            raise ValueError("coords holds a quantity that is not identified: see reasons()")
+        mix = targets.matrix(like.shape[-1], like)
+        unit = joint._stderr().clamp(min=1e-150)
+        correlation = self._estimates.errors.combine(mix).covariance()
+        correlation = correlation / unit[..., None] / unit[..., None, :]
+        inverse = torch.linalg.pinv(correlation, rtol=1e-12, hermitian=True)
+        rank = int(torch.linalg.matrix_rank(torch.nn.functional.normalize(mix[:, mix.any(0)])))
+        z = joint._statistic()[..., None]
+        if ((correlation * inverse).sum((-2, -1)) < rank - 0.5).any():
+            raise ValueError(f"the data do not determine these {rank} quantities jointly")
+        if ((correlation @ inverse @ z - z).norm(dim=-2) > 1e-4 * z.norm(dim=-2)).any():
+            raise ValueError("null contradicts itself: it breaks a relation among the contrasts")
+        statistic = (z.mT @ inverse @ z)[..., 0, 0]
+        pvalue = on_host(fdtrc, like.new_tensor(rank), self._estimates.dof, statistic / rank)
+        return WaldTest(self._output(statistic), rank, self._output(pvalue))
+
+    def reasons(self, item: Item = ()) -> dict[Any, str]:
+        """Why each quantity that is not identified has no finite interval, by its name."""
+        return {self._labels[j]: text for j, text in self._reasons(item).items()}
+
+    def summary(self, alpha: float = 0.05, rows: int | None = 20, item: Item = ()) -> str:
+        """A table with names: all quantities if they fit in `rows`, else the most significant.
+
+        `item` picks one item of a batch, here as in `to_frame`, `plot` and `reasons`.
+        """
+        made, count = self._provenance, self._labels.shape.numel()
+        columns, reasons = self._columns(alpha, item), self._reasons(item)
+        shown = self._leading(columns, rows)
+        facts = [f"n = {made.n}", f"p = {made.columns.shape.numel()}"]
+        scalars = {"σ": self._estimates.sigma, "λ": made.lam, "η": made.eta, "rank": made.rank}
+        for name, value in scalars.items():
+            if value is not None:
+                facts.append(f"{name} = {self._pick(value[..., None], item)[0]:.4g}")
+        facts += ["robust errors"] * made.robust
+        level = f"{100 * (1 - alpha):g}%"
+        titles = ["estimate", "stderr", f"{level} low", f"{level} high", "p", "Holm p"]
+        cells = dict(zip(titles, (values[shown] for values in columns.values()), strict=True))
+        lines = [f"Inference ({made.method.replace('_', ' ')}): {', '.join(facts)}"]
+        lines += summary.table([self._labels[j] for j in shown], cells)
+        if len(shown) < count:
+            lines.append(f"The {len(shown)} most significant of {count} are shown.")
+        significant = int((columns["holm"] <= alpha).sum())
+        lines.append(f"Significant at a family-wise error of {100 * alpha:g}%: {significant}.")
+        if self._intercept is not None:
+            stderr = self._intercept.stderr
+            note = "of the pilot fit" if stderr is None else f"stderr {stderr:.4g}"
+            lines.append(f"Intercept: {self._intercept.value:.4g} ({note}).")
+        named = [(self._labels[j], text) for j, text in reasons.items()]
+        return "\n".join(lines + summary.unidentified(named, len(named)))
+
+    def to_frame(self, alpha: float = 0.05, item: Item = ()) -> DataFrame:
+        """A pandas data frame with a row for each quantity. It needs pandas."""
+        from pandas import DataFrame
+
+        reasons, names = self._reasons(item), self.names
+        frame = DataFrame(self._columns(alpha, item), index=names)
+        return frame.assign(
+            bh=self._pick(adjust(self._pvalues(), self._identified(), "bh"), item),
+            reason=[reasons.get(j, "") for j in range(len(names))],
+        )
+
+    def plot(
+        self, alpha: float = 0.05, rows: int | None = 20, item: Item = (), ax: Axes | None = None
+    ) -> Axes:
+        """A forest plot of the rows that `summary` shows. It needs matplotlib."""
+        columns = self._columns(alpha, item)
+        shown = self._leading(columns, rows)
+        estimate, low, high = (columns[key][shown] for key in ("estimate", "low", "high"))
+        names = [str(self._labels[j]) for j in shown]
+        return forest(names, estimate, low, high, f"estimate, {100 * (1 - alpha):g}% interval", ax)
+
+    def __repr__(self) -> str:
+        batch = tuple(self._estimates.value.shape[:-1])
+        if not batch:
+            return self.summary()
+        return f"Inference ({self.method}) of shape {tuple(self._labels.shape)}, batch {batch}"
+
+    def _derive(self, targets: Targets, null: Values) -> Inference:
+        like, shape = self._estimates.value, targets.labels.shape
+        values = real_tensor(null, "null").to(like)
+        require_finite(values, "null")
+        if values.ndim and values.shape != shape:
+            raise ValueError(
+                f"null must be one number or have shape {tuple(shape)}, "
+                f"but has shape {tuple(values.shape)}"
+            )
+        estimates = self._estimates.combine(targets.matrix(like.shape[-1], like))
+        return Inference(
+            estimates, targets.labels, self._provenance, self._output, None, values.flatten()
+        )
+
+    def _shaped(self, values: Tensor) -> Any:
+        return self._output(values.reshape(values.shape[:-1] + self._labels.shape))
+
+    def _optional(self, values: Tensor | None) -> Any:
+        return None if values is None else self._output(values)
+
+    def _identified(self) -> Tensor:
+        return (self._estimates.identification.flaw == 0).expand_as(self._estimates.value)
+
+    def _stderr(self) -> Tensor:
+        return root(self._estimates.errors.variance()).where(self._identified(), torch.inf)
+
+    def _statistic(self) -> Tensor:
+        return (self._estimates.value - self._null) / self._stderr().clamp(min=1e-150)
+
+    def _pvalues(self) -> Tensor:
+        return two_sided(self._statistic(), self._estimates.dof[..., None])
+
+    def _ends(self, alpha: float, draws: int | None = None) -> tuple[Tensor, Tensor]:
+        if not 0 < alpha < 1:
+            raise ValueError(f"alpha must lie between 0 and 1, but is {alpha}")
+        estimates, stderr, known = self._estimates, self._stderr(), self._identified()
+        critical = critical_value(alpha, estimates.dof)
+        if draws is not None:
+            if draws * alpha < 5:
+                raise ValueError(
+                    f"draws must be at least 5/alpha = {5 / alpha:.0f}, but is {draws}"
+                )
+            joint = bootstrap_critical_value(estimates.errors, stderr, estimates.dof, alpha, draws)
+            critical = critical.maximum(joint)
+        half = (critical[..., None] * stderr.where(known, 0.0)).where(known, torch.inf)
+        return estimates.value - half, estimates.value + half
+
+    def _pick(self, values: Tensor, item: Item) -> NDArray[Any]:
+        batch = self._estimates.value.shape[:-1]
+        if np.size(item) != len(batch):
+            raise ValueError(f"item must pick one of the batch {tuple(batch)}, but is {item}")
+        return values.detach().expand(*batch, -1)[item].cpu().numpy()
+
+    def _columns(self, alpha: float, item: Item) -> dict[str, NDArray[Any]]:
+        (low, high), pvalues = self._ends(alpha), self._pvalues()
+        columns = {"estimate": self._estimates.value, "stderr": self._stderr(), "low": low}
+        columns |= {"high": high, "p": pvalues, "holm": adjust(pvalues, self._identified(), "holm")}
+        return {key: self._pick(values, item) for key, values in columns.items()}
+
+    def _leading(self, columns: dict[str, NDArray[Any]], rows: int | None) -> list[int]:
+        count = len(columns["p"])
+        if rows is not None and rows < 1:
+            raise ValueError(f"rows must be at least 1, but is {rows}")
+        if rows is None or count <= rows:
+            return list(range(count))
+        return np.lexsort((-np.abs(columns["estimate"]), columns["p"]))[:rows].tolist()
+
+    def _reasons(self, item: Item) -> dict[int, str]:
+        standing = self._estimates.identification
+        flaw, partner = self._pick(standing.flaw, item), self._pick(standing.partner, item)
+        columns = self._provenance.columns
+        return {j: reason(flaw[j], partner[j], columns) for j in np.flatnonzero(flaw).tolist()}

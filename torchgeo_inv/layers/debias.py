@@ -1,23 +1,127 @@
 """Intervals and tests as a module."""
 
 from operator import methodcaller
+from typing import Literal
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from torchgeo_inv.inference import Inference, adjusted
+from torchgeo_inv.inference import Coords, Inference, Labels, Method, Procedure, Scores
+from torchgeo_inv.layers.regularisation import Lam, Regularisation
 from torchgeo_inv.norms import Norm
-from torchgeo_inv.operators import Design
+from torchgeo_inv.operators import Design, as_operator
 from torchgeo_inv.programs import Problem
+from torchgeo_inv.solvers import Solver
 from torchgeo_inv.validation import Values
 
 
 class Debias(nn.Module):
-    """De-biased estimates of θ with standard errors, all of which carry gradients."""
+    """De-biased estimates of θ with standard errors, for y = Xθ + ε with σ unknown.
 
-    def __init__(self, norm: Norm) -> None:
+    With a pilot fit θ̂, its residual r, its degrees of freedom df and a score vector zⱼ,
+
+        θ̃ⱼ = θ̂ⱼ + zⱼᵀr / (zⱼᵀxⱼ(1 − df/n)),    seⱼ = ‖zⱼ‖‖r‖ / (√n zⱼᵀxⱼ(1 − df/n)).
+
+    There is no intercept. Results carry gradients in X, y, λ and the norm's parameters.
+
+    Args:
+        norm: The structure of θ.
+        lam: The pilot's λ, as for `Penalized`. By default the pilot tunes itself.
+        learn_lam: Learn a factor on λ, in log space; on `Calibrated()` if no `lam` is given.
+        method: "adjusted" for the formula above, "least_squares", or the paper's method as
+            "geometric" or a `Geometric`. "auto" is least squares if n ≥ 2p and no option sets
+            the pilot, and otherwise adjusted. `Entries` under `Nuclear` take a low-rank refit.
+        robust: Allow the noise's variance to differ from row to row.
+        program: The pilot's program. By default "penalized", but "dantzig" in the paper's method.
+        smooth: Take df by finite differences, so that its gradient says what freedom costs. By
+            default that is done if λ is trained, or a gradient passes through a curved norm.
+        solver: As for `Penalized`.
+        tol: As for `Penalized`.
+        progress: Show a progress bar once a step has taken two seconds.
+
+    Example:
+        >>> X = torch.randn(80, 120, generator=torch.Generator().manual_seed(0))
+        >>> y = 2 * X[:, 3] + torch.randn(80, generator=torch.Generator().manual_seed(1))
+        >>> layer = gi.Debias(gi.L1(), lam=0.2, learn_lam=True)
+        >>> low, high = layer(X, y, coords=[3, 4]).conf_int(0.05)
+        >>> low > 0
+        tensor([ True, False])
+        >>> (high - low).mean().backward()
+    """
+
+    def __init__(
+        self,
+        norm: Norm,
+        lam: Lam = None,
+        *,
+        learn_lam: bool = False,
+        method: Method = "auto",
+        robust: bool = False,
+        program: Literal["penalized", "dantzig"] | None = None,
+        smooth: bool | None = None,
+        solver: Solver | None = None,
+        tol: float | None = None,
+        progress: bool = True,
+    ) -> None:
         super().__init__()
+        if not isinstance(norm, Norm):
+            raise TypeError(f"norm must be a Norm instance such as gi.L1(), but is {norm!r}")
         self.norm = norm
+        self.procedure = Procedure(method, robust, program, smooth, solver, tol, progress)
+        self.regularisation = Regularisation(lam, learn_lam)
+        self._sets_lam = learn_lam or lam is not None
 
-    def forward(self, X: Design, y: Values) -> Inference:
+    @property
+    def lam(self) -> Tensor | None:
+        """The layer's λ. None if it depends on the data: the result's `lam` then has it."""
+        return self.regularisation.value
+
+    def forward(
+        self,
+        X: Design,
+        y: Values,
+        lam: Lam = None,
+        *,
+        coords: Coords = None,
+        scores: Scores | None = None,
+    ) -> Inference:
+        """The inference for each batch item.
+
+        Args:
+            X: `(*batch, n, *shape)`, or an operator.
+            y: `(*batch, n)`. Responses on one design share its scores.
+            lam: λ for this call, in place of the layer's.
+            coords: The quantities wanted, by default all of θ: flat positions, index tuples, a
+                mask, or contrasts, which are floats shaped like θ or a stack of such.
+            scores: From `scores(X, coords)`, to save computing them again. They fix `coords`.
+        """
+        if scores is not None and coords is not None:
+            raise ValueError("scores fix the coordinates: pass coords to scores(), not here too")
         problem = Problem.checked(self.norm, X, y)
-        return Inference(*adjusted(problem), methodcaller("to", problem.dtype))
+        trained = any(
+            isinstance(source, Tensor) and source.requires_grad
+            for source in ((lam,) if lam is not None else self._lam_sources())
+        )
+        given = self.regularisation(problem, lam) if self._sets_lam or lam is not None else None
+        labels = Labels(problem.design.shape)
+        if scores is None:
+            scores = self.procedure.scores(problem, given is not None, coords, labels)
+        else:
+            scores.require_fit(problem.design, self.procedure.route(problem, given is not None))
+        analysis = self.procedure.analyse(problem, scores, given, trained)
+        return analysis.result(labels, methodcaller("to", problem.dtype))
+
+    def scores(self, X: Design, coords: Coords = None) -> Scores:
+        """What the inference for `coords` takes from X alone, for use with many responses."""
+        like = X if isinstance(X, Tensor) else torch.zeros(())
+        design, _ = as_operator(X, self.norm.ndim, like)
+        silence = torch.zeros(design.n, dtype=torch.float64, device=design.device or like.device)
+        problem = Problem.checked(self.norm, design, silence)
+        return self.procedure.scores(problem, self._sets_lam, coords, Labels(design.shape))
+
+    def _lam_sources(self) -> tuple[Tensor | None, ...]:
+        return self.regularisation.base, self.regularisation.log_factor
+
+    def extra_repr(self) -> str:
+        default = vars(Procedure())
+        return ", ".join(f"{k}={v!r}" for k, v in vars(self.procedure).items() if v != default[k])

@@ -1,0 +1,142 @@
+"""Entrywise intervals for a low-rank matrix of which some entries are observed.
+
+An unobserved entry has no score. The estimate is instead the least-squares fit of rank r, and
+its error is, to first order, the noise regressed on the tangent space {AVᵀ + UBᵀ} at that fit.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.inference.errors import Errors, Weighted
+from torchgeo_inv.inference.estimates import Estimates
+from torchgeo_inv.inference.identity import Flaw, Identification
+from torchgeo_inv.inference.lowrank import Factors, Sample, fit_rank, outer, row_solver
+from torchgeo_inv.inference.progress import tracked
+from torchgeo_inv.operators import Entries
+
+_SWEEPS = 200
+
+
+@dataclass
+class Tangent(Errors):
+    """The errors of the entries `index` of a batch of fits, padded with zeros to one rank.
+
+    Attributes:
+        design: The observed positions.
+        left: U, `(*batch, rows, r)`, with orthonormal or zero columns.
+        right: V, `(*batch, cols, r)`, likewise.
+        used: 1 for each observation that the fit used and else 0, `(*batch, n)`.
+        spread: The noise's standard deviation, `(*batch, n)` or `(*batch, 1)`.
+        index: Flat positions, `(k,)`.
+    """
+
+    design: Entries
+    left: Tensor
+    right: Tensor
+    used: Tensor
+    spread: Tensor
+    index: Tensor
+
+    def __post_init__(self) -> None:
+        self.n = self.design.n
+
+    def variance(self) -> Tensor:
+        """That of row i's regression on V plus that of column j's on U, at their own samples."""
+        counts, power = (self.design.adjoint(self.used * w) for w in (1, self.spread.square()))
+
+        def half(counts: Tensor, power: Tensor, factor: Tensor) -> Tensor:
+            inverse, squares = row_solver(counts, factor), outer(factor)
+            sandwich = inverse @ (power @ squares).view_as(inverse) @ inverse
+            return sandwich.flatten(-2) @ squares.mT
+
+        total = half(counts, power, self.right) + half(counts.mT, power.mT, self.left).mT
+        return total.flatten(-2)[..., self.index]
+
+    def simulate(self, noise: Tensor) -> Tensor:
+        noise = noise.view(len(noise), *[1] * (self.used.ndim - 1), self.n)
+        errors = self._regress(self.design.adjoint(noise * self.used * self.spread))
+        return errors.flatten(-2)[..., self.index]
+
+    def combine(self, mix: Tensor) -> Weighted:
+        dense = mix.new_zeros(len(mix), self.design.p).index_add(1, self.index, mix)
+        dense = dense.view(len(mix), *[1] * (self.used.ndim - 1), *self.design.shape)
+        weights = self.design(self._regress(dense)) * self.used
+        return Weighted(weights.movedim(0, -2), self.spread)
+
+    def _regress(self, target: Tensor) -> Tensor:
+        """The tangent T for which counts∘T − target is normal to the tangent space."""
+        counts = self.design.adjoint(self.used)
+        rows, cols = row_solver(counts, self.right), row_solver(counts.mT, self.left)
+        by_cols = total = torch.zeros_like(target)
+        for _ in range(_SWEEPS):
+            by_rows = _solve(rows, (target - counts * by_cols) @ self.right) @ self.right.mT
+            by_cols = self.left @ _solve(cols, (target - counts * by_rows).mT @ self.left).mT
+            previous, total = total, by_rows + by_cols
+            if (total - previous).norm() <= 1e-5 * total.norm():
+                break
+        return total
+
+
+def _solve(inverse: Tensor, right: Tensor) -> Tensor:
+    return torch.einsum("...ir,...isr->...is", right, inverse)
+
+
+def complete(
+    design: Entries, y: Tensor, index: Tensor, ranks: Tensor | None, robust: bool, progress: bool
+) -> tuple[Estimates, Tensor]:
+    """The estimates of the entries `index`, and the ranks, which are found unless given."""
+    batch = y.shape[:-1]
+    given = [None] * batch.numel() if ranks is None else ranks.flatten().tolist()
+    rows, cols, values = (
+        v.expand_as(y).reshape(-1, design.n) for v in (design.rows, design.cols, y)
+    )
+    fits = [
+        fit_rank(Entries(rows[i], cols[i], design.shape), values[i], given[i])
+        for i in tracked(range(len(given)), "fits", progress)
+    ]
+    most = max(1, *(fit.rank for fit in fits))
+
+    def stack(parts: list[Tensor]) -> Tensor:
+        return torch.stack(parts).view(batch + parts[0].shape)
+
+    def padded(factors: list[Tensor]) -> Tensor:
+        return stack([torch.nn.functional.pad(f, (0, most - f.shape[1])) for f in factors])
+
+    matrix, used = stack([fit.matrix for fit in fits]), stack([fit.sample.used for fit in fits])
+    left = padded([torch.linalg.qr(fit.left).Q for fit in fits])
+    right = padded([fit.right for fit in fits])
+    dof = y.new_tensor([fit.sample.dof for fit in fits]).view(batch)
+    residual = (y - design(matrix)) * used
+    sigma = torch.linalg.vector_norm(residual, dim=-1) / dof.sqrt()
+    spread = sigma[..., None]
+    if robust:
+        every = torch.arange(design.p, device=y.device)
+        leverage = Tangent(design, left, right, used, torch.ones_like(spread), every).variance()
+        spread = residual.abs() / (1 - design.matvec(leverage)).clamp(min=0.1)
+    flaw = stack([_flaws(fit) for fit in fits]).flatten(-2)[..., index]
+    errors = Tangent(design, left, right, used, spread, index)
+    identification = Identification(flaw, torch.zeros_like(flaw))
+    estimates = Estimates(matrix.flatten(-2)[..., index], errors, identification, sigma, dof)
+    return estimates, index.new_tensor([fit.rank for fit in fits]).view(batch)
+
+
+def _flaws(fit: Factors) -> Tensor:
+    seen = fit.sample.counts > 0
+    known = seen.any(1)[:, None] & seen.any(0)
+    flaw = (_unlinked(fit.sample) * Flaw.UNLINKED).where(known, Flaw.UNOBSERVED)
+    return flaw if fit.rank else torch.full_like(flaw, Flaw.NO_SIGNAL)
+
+
+def _unlinked(sample: Sample) -> Tensor:
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    height, width = sample.counts.shape
+    rows, cols = sample.counts.nonzero().T.cpu().numpy()
+    graph = coo_array((rows * 0 + 1, (rows, cols + height)), shape=(height + width,) * 2)
+    part = torch.as_tensor(connected_components(graph, directed=False)[1]).to(sample.counts.device)
+    return part[:height, None] != part[height:]

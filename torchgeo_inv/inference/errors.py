@@ -1,0 +1,69 @@
+"""The errors of estimates, as a linear function of independent standard noise."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+class Errors(ABC):
+    """The joint law of the errors of k estimates, without their k × k covariance.
+
+    Attributes:
+        n: The number of noise terms.
+    """
+
+    n: int
+
+    @abstractmethod
+    def variance(self) -> Tensor:
+        """`(*batch, k)`."""
+
+    @abstractmethod
+    def simulate(self, noise: Tensor) -> Tensor:
+        """The errors `(draws, *batch, k)` that standard `noise`, `(draws, n)`, would cause."""
+
+    @abstractmethod
+    def combine(self, mix: Tensor) -> Weighted:
+        """The errors of m linear combinations, with weights `(m, k)`."""
+
+
+@dataclass
+class Weighted(Errors):
+    """Errors Wε, with `weights` W, `(*designs, k, n)`, and ε of standard deviation `spread`.
+
+    `spread` is `(*batch, n)`, or `(*batch, 1)` where all rows share it.
+    """
+
+    weights: Tensor
+    spread: Tensor
+
+    def __post_init__(self) -> None:
+        self.n = self.weights.shape[-1]
+
+    def variance(self) -> Tensor:
+        if self.spread.shape[-1] == 1:
+            return self.weights.square().sum(-1) * self.spread.square()
+        return apply(self.weights.square(), self.spread.square())
+
+    def simulate(self, noise: Tensor) -> Tensor:
+        noise = noise.view(len(noise), *[1] * (self.spread.ndim - 1), self.n)
+        if self.spread.shape[-1] == 1:
+            return apply(self.weights, noise) * self.spread
+        return apply(self.weights, noise * self.spread)
+
+    def combine(self, mix: Tensor) -> Weighted:
+        return Weighted(mix @ self.weights, self.spread)
+
+    def covariance(self) -> Tensor:
+        """`(*batch, k, k)`."""
+        loadings = self.weights * self.spread[..., None, :]
+        return loadings @ loadings.mT
+
+
+def apply(weights: Tensor, values: Tensor) -> Tensor:
+    """`(*designs, k, n)` times `(..., n)`, with no copy of the weights along the batch."""
+    return torch.einsum("...n,...kn->...k", values, weights)

@@ -1,0 +1,67 @@
+"""Which quantities the data cannot identify, and why."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.inference.targets import Labels
+
+
+class Flaw(IntEnum):
+    """The reason that a quantity has no finite interval."""
+
+    NONE = 0
+    EMPTY = 1
+    COLLINEAR = 2
+    UNOBSERVED = 3
+    UNLINKED = 4
+    NO_SIGNAL = 5
+
+
+_REASONS = {
+    Flaw.EMPTY: "its column is constant or zero",
+    Flaw.COLLINEAR: "it cannot be told apart from {partner}: their columns are duplicates, or "
+    "collinear with a few others",
+    Flaw.UNOBSERVED: "its row or column is observed too rarely for the matrix's rank",
+    Flaw.UNLINKED: "no chain of observed entries links its row to its column",
+    Flaw.NO_SIGNAL: "no low-rank structure stands out from the noise",
+}
+
+
+@dataclass(frozen=True)
+class Identification:
+    """The standing of k quantities.
+
+    Attributes:
+        flaw: A `Flaw` for each, `(*batch, k)`.
+        partner: The column of X that a collinear one is confused with, `(*batch, k)`.
+        drift: How each moves along the directions of θ that X cannot see, `(*batch, k, d)`, if
+            all of those are known. A contrast that does not move is identified.
+    """
+
+    flaw: Tensor
+    partner: Tensor
+    drift: Tensor | None = None
+
+    def scaled(self, scale: Tensor) -> Identification:
+        """The standing of the quantities times `scale`, `(k,)`."""
+        return self if self.drift is None else replace(self, drift=self.drift * scale[:, None])
+
+    @torch.no_grad()
+    def combine(self, mix: Tensor) -> Identification:
+        """The standing of m linear combinations, with weights `(m, k)`."""
+        flaw, worst = (self.flaw[..., None, :] * (mix != 0)).max(-1)
+        partner = self.partner.gather(-1, worst)
+        if self.drift is None:
+            return Identification(flaw, partner)
+        drift, most = mix @ self.drift, self.drift.norm(dim=-1) @ mix.abs().T
+        return Identification(flaw * (drift.norm(dim=-1) > 1e-6 * most), partner, drift)
+
+
+def reason(flaw: int, partner: int, columns: Labels) -> str:
+    """The flaw in words."""
+    return _REASONS[Flaw(flaw)].format(partner=columns[partner])

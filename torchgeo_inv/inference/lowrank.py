@@ -1,0 +1,145 @@
+"""Least squares of low rank on observed entries, with the rank read from the residuals."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.operators import Entries
+from torchgeo_inv.programs import ConvergenceError
+from torchgeo_inv.randomness import gaussian
+
+_EXACT = 1e-9
+_SWEEPS = 2000
+_UNROLLED = 60
+_DRAWS = 8
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The observations that bear on a fit of some rank.
+
+    Attributes:
+        used: 1 for each observation, but 0 in a row or column with no more entries than the rank.
+        counts: How often each entry is among them, `(rows, cols)`.
+        dof: Their number, less the parameters of the fit.
+    """
+
+    used: Tensor
+    counts: Tensor
+    dof: int
+
+    @classmethod
+    def of(cls, design: Entries, rank: int, like: Tensor) -> Sample:
+        """The sample for `rank`. Leaving out a row can leave a column short, and so on."""
+        used = like.new_ones(design.n)
+        while True:
+            counts = design.adjoint(used)
+            rows, cols = ((counts > 0).sum(axis) > rank for axis in (1, 0))
+            kept = design((rows[:, None] & cols).to(used))
+            if kept.equal(used):
+                spent = rank * (int(rows.sum() + cols.sum()) - rank)
+                return cls(used, counts, int(used.sum()) - spent if used.any() else 0)
+            used = kept
+
+
+@dataclass(frozen=True)
+class Factors:
+    """The fit left·rightᵀ, where `right` has orthonormal columns."""
+
+    left: Tensor
+    right: Tensor
+    sample: Sample
+
+    @property
+    def rank(self) -> int:
+        """The number of factors."""
+        return self.left.shape[1]
+
+    @property
+    def matrix(self) -> Tensor:
+        """The fitted entries."""
+        return self.left @ self.right.T
+
+
+def outer(factor: Tensor) -> Tensor:
+    """Each row's outer product with itself, flattened."""
+    return (factor[..., :, None] * factor[..., None, :]).flatten(-2)
+
+
+def row_solver(counts: Tensor, factor: Tensor) -> Tensor:
+    """For each row i, the inverse of Σⱼ countsᵢⱼ vⱼvⱼᵀ, where the vⱼ are the rows of `factor`."""
+    rank = factor.shape[-1]
+    gram = (counts @ outer(factor)).unflatten(-1, (rank, rank))
+    # An unobserved row or a padded factor has nothing to solve for.
+    diagonal = gram.diagonal(dim1=-2, dim2=-1)
+    return torch.linalg.inv(gram + torch.diag_embed((1e-12 * diagonal).where(diagonal > 0, 1.0)))
+
+
+def fit_rank(design: Entries, y: Tensor, rank: int | None) -> Factors:
+    """The fit of `rank`, or of the least rank that leaves residuals like noise."""
+    height, width = design.shape
+    fit = Factors(y.new_zeros(height, 0), y.new_zeros(width, 0), Sample.of(design, 0, y))
+    with torch.no_grad():
+        edge = _noise_edge(design, fit.sample)
+        while fit.rank != rank:
+            residual = (y - design(fit.matrix)) * fit.sample.used
+            size = residual.norm()
+            _, values, right = torch.linalg.svd(_balanced(design, fit.sample, residual), False)
+            quiet = values[0] <= edge * size / fit.sample.dof**0.5 or size <= _EXACT * y.norm()
+            if rank is None and quiet:
+                break
+            sample = Sample.of(design, fit.rank + 1, y)
+            if sample.dof < 1:
+                raise ValueError(
+                    f"the {design.n} observed entries are too few for the matrix: its rank is "
+                    f"above {fit.rank}, and a fit of rank {fit.rank + 1} leaves no residual"
+                )
+            fit = _alternate(design, y, sample, torch.cat([fit.right, right[:1].T], 1), 1e-2)
+        if fit.rank:
+            fit = _alternate(design, y, fit.sample, fit.right, 1e-6)
+    if fit.rank and y.requires_grad:
+        # Sweeps from the fixed point leave its value alone, and build up its derivative.
+        sums = design.adjoint(y * fit.sample.used)
+        for _ in range(_UNROLLED):
+            fit = _sweep(sums, fit.sample, fit.right)
+    return fit
+
+
+def _balanced(design: Entries, sample: Sample, residual: Tensor) -> Tensor:
+    """The residuals as a matrix, scaled so that often and rarely observed rows weigh the same."""
+    rows, cols = (sample.counts.sum(axis).clamp(min=1).rsqrt() for axis in (1, 0))
+    return design.adjoint(residual) * rows[:, None] * cols
+
+
+def _noise_edge(design: Entries, sample: Sample) -> Tensor:
+    """A value that the top singular value of balanced unit noise rarely exceeds."""
+    noise = gaussian((_DRAWS, design.n), sample.counts)
+    tops = torch.stack([torch.linalg.matrix_norm(_balanced(design, sample, g), 2) for g in noise])
+    return tops.mean() + 3 * tops.std()
+
+
+def _sweep(sums: Tensor, sample: Sample, right: Tensor) -> Factors:
+    def regress(counts: Tensor, sums: Tensor, factor: Tensor) -> Tensor:
+        return (row_solver(counts, factor) @ (sums @ factor)[..., None])[..., 0]
+
+    left = torch.linalg.qr(regress(sample.counts, sums, right)).Q
+    right, triangle = torch.linalg.qr(regress(sample.counts.T, sums.T, left))
+    return Factors(left @ triangle.T, right, sample)
+
+
+def _alternate(design: Entries, y: Tensor, sample: Sample, right: Tensor, tol: float) -> Factors:
+    """Alternating least squares, until a sweep moves the fit by `tol` of the residual."""
+    sums, previous = design.adjoint(y * sample.used), y
+    for _ in range(_SWEEPS):
+        fit = _sweep(sums, sample, right)
+        residual = (y - design(fit.matrix)) * sample.used
+        if (residual - previous).norm() <= tol * residual.norm() + 1e-4 * _EXACT * y.norm():
+            return fit
+        right, previous = fit.right, residual
+    raise ConvergenceError(
+        f"the fit of rank {right.shape[1]} did not settle: the {design.n} observed entries "
+        "barely determine it. Observe more entries, or give a larger lam for a lower rank"
+    )

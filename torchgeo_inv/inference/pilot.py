@@ -1,0 +1,138 @@
+"""The first fit, which de-biasing corrects, and what it says about the noise."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.calibration import Calibrated, degrees_of_freedom
+from torchgeo_inv.inference.errors import apply
+from torchgeo_inv.inference.relaxed import RelaxedLasso
+from torchgeo_inv.inference.scores import each_matrix
+from torchgeo_inv.norms import L1
+from torchgeo_inv.programs import Problem, Program, Solution
+from torchgeo_inv.randomness import gaussian
+from torchgeo_inv.solvers import Solver, solve
+from torchgeo_inv.validation import first_index
+
+_SHARE = 0.6
+_PROBES = 8
+_NUDGE = 0.25
+
+NORMAL = 1e9
+"""Degrees of freedom at which Student's law is the normal one."""
+
+
+@dataclass(frozen=True)
+class Pilot:
+    """The estimate of coordinate j is thetaⱼ + wⱼᵀresidual, with the error wⱼᵀ(spread·noise).
+
+    Attributes:
+        theta: `(*batch, p)`.
+        residual: `(*batch, n)`.
+        spread: `(*batch, n)` for robust errors, and otherwise `(*batch, 1)`.
+        sigma: The estimate of σ, `(*batch,)`.
+        dof: The degrees of freedom left for the noise, `(*batch,)`.
+        lam: The λ of the program, if one was solved.
+    """
+
+    theta: Tensor
+    residual: Tensor
+    spread: Tensor
+    sigma: Tensor
+    dof: Tensor
+    lam: Tensor | None = None
+
+    @classmethod
+    def adjusted(
+        cls, problem: Problem, theta: Tensor, df: Tensor, robust: bool, lam: Tensor | None = None
+    ) -> Pilot:
+        """Bellec and Zhang's form: residuals r/(1 − df/n), whose size is the effective noise."""
+        n = problem.design.n
+        require_room(n - df, n, "Raise lam, or use more samples")
+        raw = problem.y - problem.design.matvec(theta)
+        # An intercept is projected out of the scores too, so it shrinks n and not the residual.
+        rows = n - problem.spent
+        residual = raw * (rows / (n - df))[..., None]
+        size = torch.linalg.vector_norm(residual, dim=-1)
+        spread = residual.abs() * (n / rows) ** 0.5 if robust else size[..., None] / rows**0.5
+        return cls(theta, residual, spread, size * (n - df).sqrt() / rows, (n - df).round(), lam)
+
+    @classmethod
+    def least_squares(cls, problem: Problem, basis: Tensor, robust: bool) -> Pilot:
+        """No first fit: the scores act on y itself. Robust errors are HC3."""
+        n, y = problem.design.n, problem.y.expand(*problem.batch_shape, -1)
+        dof = (n - problem.spent - basis.any(-1).sum(-1)).to(y).expand(problem.batch_shape)
+        require_room(dof, n, "Least squares needs more rows than columns: use method='adjusted'")
+        residual = y - apply(basis.mT, apply(basis, y))
+        sigma = torch.linalg.vector_norm(residual, dim=-1) / dof.sqrt()
+        spread = sigma[..., None]
+        if robust:
+            room = 1 - basis.square().sum(-2) - problem.spent / n
+            # A row that is fitted exactly says nothing of its own noise.
+            spread = (residual.abs() / room.clamp(min=1e-8)).where(room > 1e-8, spread)
+        return cls(y.new_zeros(*problem.batch_shape, problem.design.p), y, spread, sigma, dof)
+
+
+def require_room(dof: Tensor, n: int, remedy: str) -> None:
+    """Raise if a fit leaves no residual from which to judge the noise."""
+    if (dof < 0.5).any():
+        index = first_index(dof < 0.5)
+        raise ValueError(
+            f"the fit{f' of batch item {index}' if index else ''} has {n - dof[index]:.0f} degrees "
+            f"of freedom, a support as large as n = {n}, so no residual is left to measure the "
+            f"noise. {remedy}"
+        )
+
+
+def default_lam(problem: Problem) -> Tensor:
+    """A λ near the one that predicts best, which is also the one of the shortest intervals."""
+    return _SHARE * Calibrated()(problem)
+
+
+def relaxed_fit(problem: Problem, norm: L1) -> tuple[Tensor, Tensor]:
+    """θ̂, `(*batch, p)`, and df of the default ℓ1 pilot. Each design serves all its responses."""
+    design, batch = problem.design, problem.batch_shape
+    y = problem.y.expand(*batch, -1).reshape(-1, design.n)
+    weights = None if norm.weights is None else norm.weights.to(y).flatten()
+    owner = torch.arange(design.batch_shape.numel(), device=y.device).view(design.batch_shape)
+    order = owner.expand(batch).flatten().argsort(stable=True)
+    groups = y[order].unflatten(0, (owner.numel(), -1))
+    fits = [
+        RelaxedLasso(columns, weights, problem.spent)(responses)
+        for columns, responses in zip(each_matrix(design, y), groups, strict=True)
+    ]
+    theta, df = (torch.cat(field)[order.argsort()] for field in zip(*fits, strict=True))
+    return theta.view(*batch, design.p), df.view(batch) + problem.spent
+
+
+@dataclass(frozen=True)
+class Fitter:
+    """A program with its solver's options."""
+
+    kind: type[Program]
+    solver: Solver | None = None
+    tol: float | None = None
+
+    def __call__(self, problem: Problem, lam: Tensor, start: Solution | None = None) -> Solution:
+        """The certified solution at `lam`."""
+        return solve(self.kind, problem, lam, solver=self.solver, tol=self.tol, start=start)
+
+    def df(self, problem: Problem, solution: Solution, smooth: bool) -> Tensor:
+        """tr(∂Xθ̂/∂y): exact and without gradient, or by finite differences, with one.
+
+        On a polytope the exact value is a step function of λ. Its derivative, zero, would tell a
+        training loop that freedom costs nothing. Differences along fixed probes see the steps.
+        """
+        if not smooth:
+            return degrees_of_freedom(self.kind, problem, solution)
+        n, lam = problem.design.n, solution.lam
+        residual = problem.y - problem.design(solution.theta)
+        size = torch.linalg.vector_norm(residual, dim=-1) + 1e-9 * problem.y.norm(dim=-1)
+        nudge = _NUDGE * size.where(size > 0, 1.0) / n**0.5
+        probes = gaussian((_PROBES, *[1] * lam.ndim, n), residual).sign()
+        moved = problem.y + torch.stack([probes, -probes]) * nudge[..., None]
+        up, down = problem.design(self(replace(problem, y=moved), lam, solution).theta)
+        return torch.linalg.vecdot(up - down, probes).mean(0) / (2 * nudge) + problem.spent

@@ -1,0 +1,179 @@
+"""From a problem to its inference: the choice of method, and the steps that each takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.inference.completion import complete
+from torchgeo_inv.inference.estimates import Estimates
+from torchgeo_inv.inference.geometric import Geometric
+from torchgeo_inv.inference.pilot import Fitter, Pilot, default_lam, relaxed_fit
+from torchgeo_inv.inference.result import Inference, Intercept, Provenance
+from torchgeo_inv.inference.scores import (
+    Rows,
+    Scores,
+    fingerprint,
+    for_each_design,
+    least_squares_scores,
+    projected_scores,
+)
+from torchgeo_inv.inference.targets import Coords, Labels, Targets
+from torchgeo_inv.norms import L1, Nuclear
+from torchgeo_inv.operators import Entries
+from torchgeo_inv.programs import DantzigProgram, PenalizedProgram, Problem, Program
+from torchgeo_inv.solvers import Solver
+
+Method = Literal["auto", "adjusted", "least_squares", "geometric"] | Geometric
+
+_PROGRAMS: dict[str, type[Program]] = {"dantzig": DantzigProgram, "penalized": PenalizedProgram}
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """The estimates of the coordinates that `scores` cover, and what led to them."""
+
+    scores: Scores
+    estimates: Estimates
+    robust: bool
+    pilot: Pilot | None
+    lam: Tensor | None
+    rank: Tensor | None = None
+
+    def result(
+        self, labels: Labels, output: Callable[[Tensor], Any], intercept: Intercept | None = None
+    ) -> Inference:
+        """The inference for the targets, with θ's entries named by `labels`."""
+        rows, targets, estimates = self.scores.rows, self.scores.targets, self.estimates
+        eta = None if rows is None or rows.eta is None else rows.eta.amax(-1)
+        n, method = estimates.errors.n, self.scores.method
+        provenance = Provenance(method, n, labels, self.robust, self.lam, eta, self.rank)
+        if targets.mix is not None:
+            estimates = estimates.combine(targets.mix)
+        return Inference(estimates, targets.labels, provenance, output, intercept)
+
+
+@dataclass(frozen=True)
+class Procedure:
+    """The options of `Debias` and `infer`, which describe them."""
+
+    method: Method = "auto"
+    robust: bool = False
+    program: Literal["penalized", "dantzig"] | None = None
+    smooth: bool | None = None
+    solver: Solver | None = None
+    tol: float | None = None
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        named = ("auto", "adjusted", "least_squares", "geometric")
+        if not isinstance(self.method, Geometric) and self.method not in named:
+            raise ValueError(
+                f"method must be one of {named} or a gi.Geometric, but is {self.method!r}"
+            )
+        if self.program is not None and self.program not in _PROGRAMS:
+            raise ValueError(f"program must be 'penalized' or 'dantzig', but is {self.program!r}")
+        if self.solver is not None and not isinstance(self.solver, Solver):
+            raise TypeError(f"solver must be a Solver instance, but is {self.solver!r}")
+        if self.tol is not None and not 0 < self.tol < 1:
+            raise ValueError(f"tol must lie between 0 and 1, but is {self.tol}")
+
+    @property
+    def names_program(self) -> bool:
+        """Whether the options ask for a program to be solved, in place of the default pilot."""
+        chosen = (self.program, self.solver, self.tol)
+        return bool(self.smooth) or any(option is not None for option in chosen)
+
+    def route(self, problem: Problem, has_lam: bool) -> str:
+        """The method for `problem`. Least squares is chosen only where it ignores no option."""
+        if isinstance(self.method, Geometric):
+            return "geometric"
+        if self.method == "least_squares" and has_lam:
+            raise ValueError("lam has no effect on method='least_squares'")
+        completion = isinstance(problem.design, Entries) and isinstance(problem.norm, Nuclear)
+        if completion and self.method in ("auto", "adjusted"):
+            return "completion"
+        if self.method != "auto":
+            return self.method
+        tall = problem.design.n >= 2 * problem.design.p
+        return "least_squares" if tall and not has_lam and not self.names_program else "adjusted"
+
+    def scores(self, problem: Problem, has_lam: bool, coords: Coords, labels: Labels) -> Scores:
+        """All that the inference for `coords` takes from the design alone."""
+        route, design = self.route(problem, has_lam), problem.design
+        targets = Targets.read(coords, labels, problem.y)
+        index = targets.index
+
+        def rows(columns: Tensor) -> Rows:
+            if route == "geometric":
+                return self._paper.scores(problem.norm, columns, index, labels, self.progress)
+            if route == "least_squares":
+                return least_squares_scores(columns, index)
+            return projected_scores(columns, index, self.progress)
+
+        if not problem.batch_shape.numel():
+            raise ValueError(f"X and y hold an empty batch, of shape {tuple(problem.batch_shape)}")
+        found = None if route == "completion" else for_each_design(design, problem.y, rows)
+        return Scores(found, targets, route, fingerprint(design, problem.y))
+
+    def analyse(
+        self,
+        problem: Problem,
+        scores: Scores,
+        lam: Tensor | None,
+        trained: bool,
+        scale: Tensor | None = None,
+    ) -> Analysis:
+        """The estimates of the targets of `scores`, for θ times `scale`, `(p,)`.
+
+        `trained` says that `lam` is being learned.
+        """
+        rows, index = scores.rows, scores.targets.index
+        if rows is None:
+            return self._completion(problem, scores, lam)
+        if rows.basis is not None:
+            pilot = Pilot.least_squares(problem, rows.basis, self.robust)
+        elif scores.method == "geometric":
+            pilot = self._paper.fit(problem, self._fitter("dantzig"), lam, self.robust)
+        else:
+            pilot = self._adjusted(problem, lam, trained)
+        factor = torch.ones_like(index) if scale is None else scale[index]
+        estimates = Estimates.debiased(pilot.theta[..., index], rows, pilot, factor)
+        return Analysis(scores, estimates, self.robust, pilot, pilot.lam)
+
+    def _adjusted(self, problem: Problem, lam: Tensor | None, trained: bool) -> Pilot:
+        if lam is None and isinstance(problem.norm, L1) and not self.names_program:
+            return Pilot.adjusted(problem, *relaxed_fit(problem, problem.norm), self.robust)
+        fitter = self._fitter("penalized")
+        solution = fitter(problem, default_lam(problem) if lam is None else lam)
+        smooth = self.smooth
+        if smooth is None:
+            # On a curved ball df moves with the data, and a gradient without it would be wrong.
+            curved = problem.lift.norm.dimension(solution.latent) is None
+            smooth = trained or (curved and solution.theta.requires_grad)
+        theta, df = solution.theta.flatten(solution.lam.ndim), fitter.df(problem, solution, smooth)
+        return Pilot.adjusted(problem, theta, df, self.robust, solution.lam)
+
+    def _completion(self, problem: Problem, scores: Scores, lam: Tensor | None) -> Analysis:
+        design, ranks = problem.design, None
+        assert isinstance(design, Entries)
+        y = problem.y.expand(*problem.batch_shape, -1)
+        if lam is not None:
+            with torch.no_grad():
+                solution = self._fitter("penalized")(problem, lam)
+                ranks, lam = torch.linalg.matrix_rank(solution.theta, rtol=1e-4), solution.lam
+            y = y.expand(*ranks.shape, -1)
+        index = scores.targets.index
+        estimates, ranks = complete(design, y, index, ranks, self.robust, self.progress)
+        return Analysis(scores, estimates, self.robust, None, lam, ranks)
+
+    @property
+    def _paper(self) -> Geometric:
+        return self.method if isinstance(self.method, Geometric) else Geometric()
+
+    def _fitter(self, default: str) -> Fitter:
+        return Fitter(_PROGRAMS[self.program or default], self.solver, self.tol)

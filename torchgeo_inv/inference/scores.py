@@ -1,0 +1,182 @@
+"""Score vectors: for coordinate j, weights w on the rows with wᵀxⱼ = 1 and wᵀxₖ near 0."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from torchgeo_inv.inference.identity import Flaw, Identification
+from torchgeo_inv.inference.progress import tracked
+from torchgeo_inv.inference.targets import Targets
+from torchgeo_inv.operators import Dense, Gram, Operator, Span
+from torchgeo_inv.randomness import gaussian
+from torchgeo_inv.solvers.greedy import DEPENDENT, forward_residuals
+
+LARGEST = 2**28
+"""The most entries of a design whose columns are read into memory."""
+
+_BLOCK = 2**20
+_LEAK = 0.12
+_TWIN = 0.05
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The scores of one design, or of a batch of them.
+
+    Attributes:
+        weights: wⱼ = zⱼ/zⱼᵀxⱼ, `(*designs, k, n)`.
+        identification: Which coordinates have none that is of use.
+        eta: R°(Gω − eⱼ), `(*designs, k)`, for the paper's method.
+        basis: An orthonormal basis of the columns, `(*designs, r, n)`, for least squares.
+    """
+
+    weights: Tensor
+    identification: Identification
+    eta: Tensor | None = None
+    basis: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Scores:
+    """All that inference takes from the design alone. `Debias.scores` makes it, for reuse.
+
+    Attributes:
+        rows: The scores; `rows.weights` holds one for each coordinate in `targets.index`.
+            None for a completion, which has no scores.
+        targets: The quantities that they serve.
+        method: The method that they serve.
+        fingerprint: A product with the design, by which another design is refused.
+    """
+
+    rows: Rows | None
+    targets: Targets
+    method: str
+    fingerprint: Tensor
+
+    def require_fit(self, design: Operator, method: str) -> None:
+        """Raise unless these are the scores of `design` under `method`."""
+        own = self.fingerprint
+        other = fingerprint(design, own)
+        if own.shape != other.shape or (own - other).norm() > 1e-6 * own.norm():
+            raise ValueError("scores were computed from another X")
+        if method != self.method:
+            raise ValueError(f"scores serve the method {self.method!r}, but this is {method!r}")
+
+
+@torch.no_grad()
+def fingerprint(design: Operator, like: Tensor) -> Tensor:
+    """X times a fixed random vector."""
+    return design.matvec(gaussian((design.p,), like))
+
+
+def each_matrix(design: Operator, like: Tensor) -> Iterator[Tensor]:
+    """The columns of each design of the batch in turn, `(p, n)`."""
+    if design.n * design.p > LARGEST:
+        raise ValueError(
+            f"X has {design.n:,} × {design.p:,} entries, but inference reads its columns into "
+            f"memory and takes at most {LARGEST:,}"
+        )
+    every = torch.arange(design.p, device=like.device)[None]
+    gram = Gram(design, design.batch_shape)
+    for item in range(design.batch_shape.numel()):
+        if isinstance(design, Dense) and not design.batch_shape:
+            yield design.matrix.T.double()
+        else:
+            yield gram.select(every.new_tensor([item])).columns(every)[0]
+
+
+def for_each_design(design: Operator, like: Tensor, scores: Callable[[Tensor], Rows]) -> Rows:
+    """`scores` of the columns of each design, with the design's batch axes in front."""
+    parts = [scores(columns) for columns in each_matrix(design, like)]
+
+    def stack(field: Callable[[Rows], Tensor]) -> Tensor:
+        if not design.batch_shape:
+            return field(parts[0])
+        return torch.stack([field(part) for part in parts]).unflatten(0, design.batch_shape)
+
+    def optional(field: Callable[[Rows], Tensor | None]) -> Tensor | None:
+        return None if field(parts[0]) is None else stack(field)  # type: ignore[arg-type]
+
+    identification = Identification(
+        stack(lambda part: part.identification.flaw),
+        stack(lambda part: part.identification.partner),
+        optional(lambda part: part.identification.drift),
+    )
+    eta, basis = optional(lambda part: part.eta), optional(lambda part: part.basis)
+    return Rows(stack(lambda part: part.weights), identification, eta, basis)
+
+
+def unit_columns(columns: Tensor) -> tuple[Tensor, Tensor]:
+    """The columns at unit length, and their lengths. A zero column stays zero, with length 1."""
+    length = torch.linalg.vector_norm(columns, dim=1)
+    length = length.where(length > 0, 1.0)
+    return columns / length[:, None], length
+
+
+def least_squares_scores(columns: Tensor, index: Tensor) -> Rows:
+    """The rows `index` of a generalised inverse of X, which make the estimates least squares."""
+    unit, length = unit_columns(columns)
+    span = Span.of(unit)
+    weights = span.inverse[index] @ span.basis
+    with torch.no_grad():
+        # Rows of the projector on the null space of X.
+        unseen = -weights @ unit.T
+        own = torch.arange(len(index), device=index.device), index
+        unseen[own] += 1
+        collinear = unseen[own] > 1e-10
+        drift = unseen * (collinear / length[index])[:, None]
+        unseen[own] = 0
+        identification = _identification(unit[index], collinear, unseen.abs().argmax(1), drift)
+    return Rows(weights / length[index, None], identification, basis=span.basis)
+
+
+def projected_scores(columns: Tensor, index: Tensor, progress: bool) -> Rows:
+    """Scores for more columns than rows: each column, freed of what the others say about it.
+
+    Dependence takes two forms. Factors that many columns share show as eigenvalues of XXᵀ above
+    the Marchenko–Pastur edge, and are filtered out. The few columns that still explain xⱼ better
+    than chance, such as its neighbours and twins, are then projected out.
+    """
+    p, n = columns.shape
+    unit, length = unit_columns(columns)
+    # Scores lie in the span of the columns, so the smaller of n and p sets the cost.
+    frame = Span.of(unit).basis if n > p else None
+    inner = unit if frame is None else unit @ frame.T
+    spectrum = inner.T @ inner / (1 + math.sqrt(p / n)) ** 2
+    factor = torch.linalg.cholesky(spectrum @ spectrum + torch.eye(min(n, p)).to(unit))
+    filtered = normalize(torch.linalg.solve_triangular(factor.T, inner, upper=True, left=False))
+    # About one column in two gets a neighbour by chance alone.
+    chance = max(2.0, math.sqrt(2 * math.log(p)) - 0.3)
+    threshold = -math.expm1(-(chance**2) / n)
+
+    def normalised(vectors: Tensor, own: Tensor) -> Tensor:
+        score = torch.linalg.solve_triangular(factor, vectors, upper=False, left=False)
+        reach = (score * own).sum(1, keepdim=True)
+        return score / reach.where(reach > 0, 1.0)
+
+    parts = []
+    for targets in tracked(index.split(max(1, _BLOCK // p)), "scores", progress):
+        residual, partner = forward_residuals(filtered, targets, threshold, max(1, n // 4))
+        left = residual.square().sum(1, keepdim=True)
+        # A step back towards the unprojected column shortens the interval by about its size, and
+        # lets as much of the pilot's error through. Between twins that error is the whole signal.
+        leak = _LEAK * left.square() / (left.square() + _TWIN**2)
+        known, own = left > DEPENDENT, inner[targets]
+        marginal = normalised(filtered[targets], own)
+        weights = normalised(residual * known, own).lerp(marginal, leak) * known
+        parts.append((weights if frame is None else weights @ frame, ~known[:, 0], partner))
+    weights, collinear, partner = (torch.cat(field) for field in zip(*parts, strict=True))
+    return Rows(weights / length[index, None], _identification(unit[index], collinear, partner))
+
+
+def _identification(
+    own: Tensor, collinear: Tensor, partner: Tensor, drift: Tensor | None = None
+) -> Identification:
+    flaw = (collinear * Flaw.COLLINEAR).where(own.any(1), Flaw.EMPTY)
+    return Identification(flaw, partner, drift)

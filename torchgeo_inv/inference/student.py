@@ -1,0 +1,35 @@
+"""Student's t law, which torch lacks. Degrees of freedom carry no gradient."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def on_host(function: Callable[..., Any], *arguments: Tensor) -> Tensor:
+    """A SciPy special function of tensors, without gradient."""
+    values = function(*(argument.detach().cpu().numpy() for argument in arguments))
+    return torch.as_tensor(values).to(arguments[0])
+
+
+def critical_value(alpha: float, dof: Tensor) -> Tensor:
+    """The value that |t| exceeds with probability `alpha`."""
+    from scipy.special import stdtrit
+
+    return -on_host(stdtrit, dof, dof.new_tensor(alpha / 2))
+
+
+def two_sided(statistic: Tensor, dof: Tensor) -> Tensor:
+    """P(|t| > |statistic|), taken from the tail so that it does not round to zero."""
+    from scipy.special import stdtr
+
+    size = statistic.abs()
+    tail = 2 * on_host(stdtr, dof, -size)
+    if not size.requires_grad:
+        return tail
+    size, dof = size.clamp(max=1e150), dof.detach()
+    constant = ((dof + 1) / 2).lgamma() - (dof / 2).lgamma() - (dof * math.pi).log() / 2
+    density = (constant - (dof + 1) / 2 * (size.detach().square() / dof).log1p()).exp()
+    return tail - 2 * density * (size - size.detach())

@@ -1,0 +1,35 @@
+"""A table of estimates, as text."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+_LISTED = 5
+
+
+def table(names: Sequence[Any], columns: Mapping[str, NDArray[Any]]) -> list[str]:
+    """Aligned lines: a header, and one for each name."""
+    width = max((len(str(name)) for name in names), default=0)
+    lines = [" " * width + "".join(f"{title:>11}" for title in columns)]
+    for row, name in enumerate(names):
+        cells = (
+            f"{values[row]:>11.{2 if 'p' in title.split() else 4}g}"
+            for title, values in columns.items()
+        )
+        lines.append(f"{name!s:<{width}}{''.join(cells)}")
+    return lines
+
+
+def unidentified(reasons: Sequence[tuple[Any, str]], count: int) -> list[str]:
+    """Lines that say why `count` quantities have no interval, from (name, reason) pairs."""
+    groups: dict[str, list[str]] = {}
+    for name, reason in reasons:
+        groups.setdefault(reason, []).append(str(name))
+    lines = [f"Not identified, so without a finite interval ({count}):"] if count else []
+    for reason, names in list(groups.items())[: 2 * _LISTED]:
+        more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
+        lines.append(f"  {', '.join(names[:_LISTED])}{more}: {reason}")
+    if len(groups) > 2 * _LISTED:
+        lines.append("  reasons() lists the rest")
+    return lines

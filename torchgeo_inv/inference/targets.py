@@ -1,0 +1,129 @@
+"""Which quantities a user asks about: coordinates by position or name, or linear contrasts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgeo_inv.validation import Values, real_tensor, require_finite
+
+Contrasts = Values | Mapping[Any, float]
+Coords = Contrasts | Iterable[Any] | slice | None
+
+
+@dataclass(frozen=True)
+class Labels:
+    """The names of the entries of an array of quantities, by their flat position."""
+
+    shape: torch.Size
+    names: tuple[Any, ...] | None = None
+
+    def __getitem__(self, position: int) -> Any:
+        if self.names is not None:
+            return self.names[position]
+        return f"θ[{', '.join(str(i) for i in np.unravel_index(position, self.shape))}]"
+
+    def position(self, key: Any, argument: str) -> int:
+        """The flat position of a name or an index. An integer is always a position."""
+        if isinstance(key, int | np.integer):
+            if not -self.shape.numel() <= key < self.shape.numel():
+                raise ValueError(
+                    f"{argument} holds the position {key}, but there are {self.shape.numel()}"
+                )
+            return int(key) % self.shape.numel()
+        count = 0 if self.names is None else self.names.count(key)
+        if self.names is not None and count == 1:
+            return self.names.index(key)
+        if isinstance(key, tuple) and len(key) == len(self.shape) and not count:
+            if not all(-size <= i < size for i, size in zip(key, self.shape, strict=True)):
+                raise ValueError(f"{argument} holds {key}, outside the shape {tuple(self.shape)}")
+            return int(np.ravel_multi_index(key, self.shape, mode="wrap"))
+        raise ValueError(f"{argument} holds {key!r}, which is the name of {count} columns")
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Quantities that are linear in an array of others.
+
+    Attributes:
+        index: The flat positions on which they depend, `(k,)`.
+        mix: Their weights on those, `(m, k)`. None if they are those entries themselves.
+        labels: Their own shape and names.
+    """
+
+    index: Tensor
+    mix: Tensor | None
+    labels: Labels
+
+    @classmethod
+    def read(cls, coords: Coords, among: Labels, like: Tensor, argument: str = "coords") -> Targets:
+        """All entries for None; else positions, names, index tuples, a mask, or contrasts."""
+        every = torch.arange(among.shape.numel(), device=like.device)
+        if coords is None:
+            return cls(every, None, among)
+        if isinstance(coords, Mapping):
+            return cls.contrasts(coords, among, like, argument)
+        given: Any = every[coords] if isinstance(coords, slice) else coords
+        if isinstance(given, Iterable) and not isinstance(given, str) and not hasattr(given, "shape"):
+            given = given if isinstance(given, tuple) else list(given)
+        array = given.detach().cpu().numpy() if isinstance(given, Tensor) else np.asarray(given)
+        if not array.size:
+            raise ValueError(f"{argument} is empty")
+        if array.dtype.kind in "fc" or (array.dtype.kind in "iu" and array.ndim > len(among.shape)):
+            return cls.contrasts(given, among, like, argument)
+        if array.dtype.kind == "b":
+            if array.shape != among.shape:
+                raise ValueError(
+                    f"{argument} as a mask must have shape {tuple(among.shape)}, "
+                    f"but has shape {array.shape}"
+                )
+            return cls.read(np.flatnonzero(array), among, like, argument)
+        single = array.ndim == 0 or (isinstance(given, tuple) and array.ndim < len(among.shape))
+        keys = np.asarray(given if array.dtype.kind == "U" else array, dtype=object).tolist()
+        positions = [
+            among.position(tuple(key) if isinstance(key, list) else key, argument)
+            for key in ([keys] if single else keys)
+        ]
+        shape = torch.Size(() if single else (len(positions),))
+        return cls(every[positions], None, Labels(shape, tuple(among[j] for j in positions)))
+
+    @classmethod
+    def contrasts(cls, v: Contrasts, among: Labels, like: Tensor, argument: str) -> Targets:
+        """⟨v, θ⟩ for `v` shaped like θ, a stack of those, or a mapping from names to weights."""
+        if isinstance(v, Mapping):
+            dense = np.zeros(among.shape)
+            for key, weight in v.items():
+                dense.flat[among.position(key, argument)] += weight
+            v = dense
+        weights = real_tensor(v, argument).to(like)
+        require_finite(weights, argument)
+        if among.shape not in (weights.shape, weights.shape[1:]):
+            raise ValueError(
+                f"{argument} as contrasts must have shape {tuple(among.shape)}, or one more axis "
+                f"in front, but has shape {tuple(weights.shape)}; give positions as integers"
+            )
+        shape = torch.Size(() if weights.shape == among.shape else weights.shape[:1])
+        mix = weights.reshape(shape.numel(), among.shape.numel())
+        if not len(mix) or not mix.any(1).all():
+            raise ValueError(f"{argument} must hold contrasts that each have a non-zero weight")
+        index = (mix.any(0) | mix.requires_grad).nonzero()[:, 0]
+        return cls(index, mix[:, index], Labels(shape, tuple(_spell(row, among) for row in mix)))
+
+    def matrix(self, size: int, like: Tensor) -> Tensor:
+        """The weights on all `size` entries, `(m, size)`."""
+        mix = torch.eye(len(self.index)).to(like) if self.mix is None else self.mix
+        return mix.new_zeros(len(mix), size).index_add(1, self.index, mix)
+
+
+def _spell(weights: Tensor, among: Labels) -> str:
+    used = weights.nonzero()[:, 0].tolist()
+    terms = []
+    for j, weight in zip(used[:3], weights[used[:3]].tolist(), strict=True):
+        factor = "" if abs(weight) == 1 else f"{abs(weight):.3g}·"
+        terms.append(f"{'-' if weight < 0 else '+'} {factor}{among[j]}")
+    return " ".join(terms).removeprefix("+ ") + (" + …" if len(used) > 3 else "")
