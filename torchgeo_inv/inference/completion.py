@@ -45,7 +45,10 @@ class Tangent(Errors):
         self.n = self.design.n
 
     def variance(self) -> Tensor:
-        """That of row i's regression on V plus that of column j's on U, at their own samples."""
+        """That of row i's regression on V plus that of column j's on U, at their own samples.
+
+        Each regression loses the share of its observations that the other one fits.
+        """
         counts, power = (self.design.adjoint(self.used * w) for w in (1, self.spread.square()))
 
         def half(counts: Tensor, power: Tensor, factor: Tensor) -> Tensor:
@@ -53,7 +56,11 @@ class Tangent(Errors):
             sandwich = inverse @ (power @ squares).view_as(inverse) @ inverse
             return sandwich.flatten(-2) @ squares.mT
 
-        total = half(counts, power, self.right) + half(counts.mT, power.mT, self.left).mT
+        by_rows, by_cols = half(counts, counts, self.right), half(counts.mT, counts.mT, self.left)
+        for_rows, for_cols = ((1 - counts * h).clamp(min=0.05) for h in (by_cols.mT, by_rows))
+        rows = half(counts * for_rows, power * for_rows, self.right)
+        cols = half((counts * for_cols).mT, (power * for_cols).mT, self.left).mT
+        total = rows * for_rows + cols * for_cols
         return total.flatten(-2)[..., self.index]
 
     def simulate(self, noise: Tensor) -> Tensor:
@@ -69,20 +76,29 @@ class Tangent(Errors):
 
     def _regress(self, target: Tensor) -> Tensor:
         """The tangent T for which counts∘T − target is normal to the tangent space."""
-        counts = self.design.adjoint(self.used)
-        rows, cols = row_solver(counts, self.right), row_solver(counts.mT, self.left)
-        by_cols = total = torch.zeros_like(target)
+        counts, left, right = self.design.adjoint(self.used), self.left, self.right
+        rows, cols = row_solver(counts, right), row_solver(counts.mT, left)
+        # T = AVᵀ + UBᵀ, by regressions for A and for B in turn.
+        for_a, for_b = target @ right, target.mT @ left
+        b = torch.zeros_like(for_b)
         for _ in range(_SWEEPS):
-            by_rows = _solve(rows, (target - counts * by_cols) @ self.right) @ self.right.mT
-            by_cols = self.left @ _solve(cols, (target - counts * by_rows).mT @ self.left).mT
-            previous, total = total, by_rows + by_cols
-            if (total - previous).norm() <= 1e-5 * total.norm():
+            a = _each_row(rows, for_a - _each_row(_coupling(counts, right, b), left))
+            previous, b = (
+                b,
+                _each_row(cols, for_b - _each_row(_coupling(counts.mT, left, a), right)),
+            )
+            if (b - previous).norm() <= 1e-6 * (a.norm() + b.norm()):
                 break
-        return total
+        return torch.cat([a, left.expand_as(a)], -1) @ torch.cat([right.expand_as(b), b], -1).mT
 
 
-def _solve(inverse: Tensor, right: Tensor) -> Tensor:
-    return torch.einsum("...ir,...isr->...is", right, inverse)
+def _coupling(counts: Tensor, factor: Tensor, change: Tensor) -> Tensor:
+    """For each row i, Σⱼ countsᵢⱼ factorⱼ changeⱼᵀ."""
+    return torch.einsum("...ij,...jsr->...isr", counts, factor[..., None] * change[..., None, :])
+
+
+def _each_row(matrices: Tensor, vectors: Tensor) -> Tensor:
+    return torch.einsum("...isr,...ir->...is", matrices, vectors)
 
 
 def complete(

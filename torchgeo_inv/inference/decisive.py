@@ -7,6 +7,8 @@ from torch import Tensor
 
 from torchgeo_inv.operators import WORKSPACE
 
+_MARGIN = 2
+
 
 @torch.no_grad()
 def decisive(unit: Tensor, y: Tensor, candidates: Tensor) -> Tensor:
@@ -44,6 +46,6 @@ def decisive(unit: Tensor, y: Tensor, candidates: Tensor) -> Tensor:
         best = regained.div_(share.square_().add_(left[:, None])).amax(2)
         margin = (stake[..., 0].square() - best) / residual.square().sum(1, keepdim=True)
         evidence = (n - count[items, None]) * margin.log1p()
-        passed = (on > 0) & (evidence > 2 * math.log(max(p, 100)))
+        passed = (on > 0) & (evidence > _MARGIN * math.log(max(p, 100)))
         result[items] = result[items].scatter(1, index, passed)
     return result

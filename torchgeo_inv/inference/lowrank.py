@@ -12,7 +12,8 @@ from torchgeo_inv.programs import ConvergenceError
 from torchgeo_inv.randomness import gaussian
 
 _EXACT = 1e-9
-_SWEEPS = 2000
+_ROUGH = (1e-2, 500)
+_FINE = (1e-6, 5000)
 _UNROLLED = 60
 _DRAWS = 8
 
@@ -63,19 +64,25 @@ class Factors:
         """The fitted entries."""
         return self.left @ self.right.T
 
+    def residual(self, design: Entries, y: Tensor) -> Tensor:
+        """What the fit leaves of the observations that it used, `(n,)`."""
+        return (y - design(self.matrix)) * self.sample.used
+
 
 def outer(factor: Tensor) -> Tensor:
     """Each row's outer product with itself, flattened."""
     return (factor[..., :, None] * factor[..., None, :]).flatten(-2)
 
 
-def row_solver(counts: Tensor, factor: Tensor) -> Tensor:
+def row_solver(counts: Tensor, factor: Tensor, ridge: Tensor | float = 0.0) -> Tensor:
     """For each row i, the inverse of Σⱼ countsᵢⱼ vⱼvⱼᵀ, where the vⱼ are the rows of `factor`."""
     rank = factor.shape[-1]
     gram = (counts @ outer(factor)).unflatten(-1, (rank, rank))
     # An unobserved row or a padded factor has nothing to solve for.
     diagonal = gram.diagonal(dim1=-2, dim2=-1)
-    return torch.linalg.inv(gram + torch.diag_embed((1e-12 * diagonal).where(diagonal > 0, 1.0)))
+    return torch.linalg.inv(
+        gram + torch.diag_embed((1e-12 * diagonal + ridge).where(diagonal > 0, 1.0))
+    )
 
 
 def fit_rank(design: Entries, y: Tensor, rank: int | None) -> Factors:
@@ -85,26 +92,36 @@ def fit_rank(design: Entries, y: Tensor, rank: int | None) -> Factors:
     with torch.no_grad():
         edge = _noise_edge(design, fit.sample)
         while fit.rank != rank:
-            residual = (y - design(fit.matrix)) * fit.sample.used
-            size = residual.norm()
-            _, values, right = torch.linalg.svd(_balanced(design, fit.sample, residual), False)
-            quiet = values[0] <= edge * size / fit.sample.dof**0.5 or size <= _EXACT * y.norm()
-            if rank is None and quiet:
+            residual = fit.residual(design, y)
+            if residual.norm() <= _EXACT * y.norm():
                 break
-            sample = Sample.of(design, fit.rank + 1, y)
-            if sample.dof < 1:
+            _, values, right = torch.linalg.svd(_balanced(design, fit.sample, residual), False)
+            sample, wider = Sample.of(design, fit.rank + 1, y), fit
+            if sample.dof > 0:
+                start = Factors(fit.left, torch.cat([fit.right, right[:1].T], 1), sample)
+                wider = _alternate(design, y, start, residual, _ROUGH)[0]
+            # The wider fit judges the noise, since a factor that is still missing inflates it.
+            sigma = wider.residual(design, y).norm() / wider.sample.dof**0.5
+            if rank is None and values[0] <= edge * sigma:
+                break
+            if wider is fit:
                 raise ValueError(
                     f"the {design.n} observed entries are too few for the matrix: its rank is "
                     f"above {fit.rank}, and a fit of rank {fit.rank + 1} leaves no residual"
                 )
-            fit = _alternate(design, y, sample, torch.cat([fit.right, right[:1].T], 1), 1e-2)
-        if fit.rank:
-            fit = _alternate(design, y, fit.sample, fit.right, 1e-6)
-    if fit.rank and y.requires_grad:
+            fit = wider
+        if not fit.rank:
+            return fit
+        fit, settled = _alternate(design, y, fit, fit.residual(design, y), _FINE)
+    if not settled:
+        raise ConvergenceError(
+            f"the fit of rank {fit.rank} did not settle: the {design.n} observed entries barely "
+            "determine it. Observe more entries, or give a larger lam for a lower rank"
+        )
+    if y.requires_grad:
         # Sweeps from the fixed point leave its value alone, and build up its derivative.
-        sums = design.adjoint(y * fit.sample.used)
         for _ in range(_UNROLLED):
-            fit = _sweep(sums, fit.sample, fit.right)
+            fit = _sweep(design, y, fit, fit.residual(design, y))
     return fit
 
 
@@ -121,25 +138,32 @@ def _noise_edge(design: Entries, sample: Sample) -> Tensor:
     return tops.mean() + 3 * tops.std()
 
 
-def _sweep(sums: Tensor, sample: Sample, right: Tensor) -> Factors:
+def _sweep(design: Entries, y: Tensor, fit: Factors, residual: Tensor) -> Factors:
+    """Regress the rows, and then the columns.
+
+    The ridge is the noise-to-signal ratio, worth a small part of one observation. It keeps a
+    thinly observed row from running away, and vanishes with the noise.
+    """
+    counts, sums = fit.sample.counts, design.adjoint(y * fit.sample.used)
+    doubt = residual.square().sum() / y.square().sum()
+
     def regress(counts: Tensor, sums: Tensor, factor: Tensor) -> Tensor:
-        return (row_solver(counts, factor) @ (sums @ factor)[..., None])[..., 0]
+        inverse = row_solver(counts, factor, doubt * factor.shape[1] / len(factor))
+        return (inverse @ (sums @ factor)[..., None])[..., 0]
 
-    left = torch.linalg.qr(regress(sample.counts, sums, right)).Q
-    right, triangle = torch.linalg.qr(regress(sample.counts.T, sums.T, left))
-    return Factors(left @ triangle.T, right, sample)
+    left = torch.linalg.qr(regress(counts, sums, fit.right)).Q
+    right, triangle = torch.linalg.qr(regress(counts.T, sums.T, left))
+    return Factors(left @ triangle.T, right, fit.sample)
 
 
-def _alternate(design: Entries, y: Tensor, sample: Sample, right: Tensor, tol: float) -> Factors:
-    """Alternating least squares, until a sweep moves the fit by `tol` of the residual."""
-    sums, previous = design.adjoint(y * sample.used), y
-    for _ in range(_SWEEPS):
-        fit = _sweep(sums, sample, right)
-        residual = (y - design(fit.matrix)) * sample.used
+def _alternate(
+    design: Entries, y: Tensor, fit: Factors, residual: Tensor, effort: tuple[float, int]
+) -> tuple[Factors, bool]:
+    """Sweep until the fit moves by little of the residual, and say whether that came about."""
+    tol, sweeps = effort
+    for _ in range(sweeps):
+        fit = _sweep(design, y, fit, residual)
+        previous, residual = residual, fit.residual(design, y)
         if (residual - previous).norm() <= tol * residual.norm() + 1e-4 * _EXACT * y.norm():
-            return fit
-        right, previous = fit.right, residual
-    raise ConvergenceError(
-        f"the fit of rank {right.shape[1]} did not settle: the {design.n} observed entries "
-        "barely determine it. Observe more entries, or give a larger lam for a lower rank"
-    )
+            return fit, True
+    return fit, False

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from torchgeo_inv.calibration import Calibrated, degrees_of_freedom
+from torchgeo_inv.calibration import degrees_of_freedom
 from torchgeo_inv.inference.errors import apply
 from torchgeo_inv.inference.relaxed import RelaxedLasso
 from torchgeo_inv.inference.scores import each_matrix
@@ -17,7 +17,6 @@ from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.solvers import Solver, solve
 from torchgeo_inv.validation import first_index
 
-_SHARE = 0.6
 _PROBES = 8
 _NUDGE = 0.25
 
@@ -62,7 +61,7 @@ class Pilot:
 
     @classmethod
     def least_squares(cls, problem: Problem, basis: Tensor, robust: bool) -> Pilot:
-        """No first fit: the scores act on y itself. Robust errors are HC3."""
+        """No first fit: the scores act on y itself. Robust errors are HC2."""
         n, y = problem.design.n, problem.y.expand(*problem.batch_shape, -1)
         dof = (n - problem.spent - basis.any(-1).sum(-1)).to(y).expand(problem.batch_shape)
         require_room(dof, n, "Least squares needs more rows than columns: use method='adjusted'")
@@ -72,7 +71,7 @@ class Pilot:
         if robust:
             room = 1 - basis.square().sum(-2) - problem.spent / n
             # A row that is fitted exactly says nothing of its own noise.
-            spread = (residual.abs() / room.clamp(min=1e-8)).where(room > 1e-8, spread)
+            spread = (residual.abs() / room.clamp(min=1e-8).sqrt()).where(room > 1e-8, spread)
         return cls(y.new_zeros(*problem.batch_shape, problem.design.p), y, spread, sigma, dof)
 
 
@@ -85,11 +84,6 @@ def require_room(dof: Tensor, n: int, remedy: str) -> None:
             f"of freedom, a support as large as n = {n}, so no residual is left to measure the "
             f"noise. {remedy}"
         )
-
-
-def default_lam(problem: Problem) -> Tensor:
-    """A λ near the one that predicts best, which is also the one of the shortest intervals."""
-    return _SHARE * Calibrated()(problem)
 
 
 def relaxed_fit(problem: Problem, norm: L1) -> tuple[Tensor, Tensor]:

@@ -9,10 +9,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from torchgeo_inv.calibration import best_fit
 from torchgeo_inv.inference.completion import complete
 from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.geometric import Geometric
-from torchgeo_inv.inference.pilot import Fitter, Pilot, default_lam, relaxed_fit
+from torchgeo_inv.inference.pilot import Fitter, Pilot, relaxed_fit
 from torchgeo_inv.inference.result import Inference, Intercept, Provenance
 from torchgeo_inv.inference.scores import (
     Rows,
@@ -149,7 +150,12 @@ class Procedure:
         if lam is None and isinstance(problem.norm, L1) and not self.names_program:
             return Pilot.adjusted(problem, *relaxed_fit(problem, problem.norm), self.robust)
         fitter = self._fitter("penalized")
-        solution = fitter(problem, default_lam(problem) if lam is None else lam)
+        start = None
+        if lam is None:
+            # Generalised cross-validation minimises ‖r‖/(n − df), and so the intervals' length.
+            start = best_fit(problem)[0]
+            lam = start.lam
+        solution = fitter(problem, lam, start if fitter.kind is PenalizedProgram else None)
         smooth = self.smooth
         if smooth is None:
             # On a curved ball df moves with the data, and a gradient without it would be wrong.

@@ -9,7 +9,7 @@ responses take a few dozen ADMM steps together on one factorisation, and autogra
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,17 +19,18 @@ from torchgeo_inv.inference.scores import unit_columns
 from torchgeo_inv.programs import ConvergenceError
 from torchgeo_inv.randomness import gaussian
 
-_SHARE = 0.7
+_SHARE = 0.55
 """λ as a share of the size of pure noise in the dual norm."""
 _STEPS = 5
 _ROUNDS = 1000
 _TOL = 0.02
 _EXACT = 1e-11
 _CANDIDATE = 1.0
+_HOPEFUL = 2.0
+_PASSES = 3
 
 
-@dataclass(frozen=True)
-class _State:
+class _State(NamedTuple):
     """The items of a batch, in the units of unit columns.
 
     Attributes:
@@ -73,12 +74,27 @@ class RelaxedLasso:
         start = y @ self.ridge
         penalty = self.penalty.expand_as(start)
         state = self._settle(y, _State(start, torch.zeros_like(start), sigma), penalty)
-        size = state.theta.detach().abs()
-        candidates = (size > _CANDIDATE * state.sigma) | (penalty == 0)
-        freed = decisive(self.unit, y, candidates & (candidates.sum(1, True) < self.rows))
-        state = _State(state.theta + state.dual * freed, state.dual * ~freed, state.sigma)
-        state = self._settle(y, state, penalty * ~freed)
+        state = self._relax(y, state, penalty, _PASSES)
         return self._fit(y, state.theta - state.dual) / self.length, self._df(state.theta).round()
+
+    def _relax(self, y: Tensor, state: _State, penalty: Tensor, passes: int) -> _State:
+        """Free the decisive columns and settle again. That can make further columns decisive."""
+        free = penalty == 0
+        candidates = (state.theta.abs() > _CANDIDATE * state.sigma) | free
+        # Only an item with a large coefficient still shrunken has anything to gain.
+        hopeful = ((state.theta.abs() > _HOPEFUL * state.sigma) & ~free).any(1)
+        items = (hopeful & (candidates.sum(1) < self.rows)).nonzero()[:, 0]
+        if not passes or not len(items):
+            return state
+        freed = decisive(self.unit, y[items], candidates[items]) & ~free[items]
+        items, freed = items[freed.any(1)], freed[freed.any(1)]
+        if not len(items):
+            return state
+        theta, dual, sigma = (field[items] for field in state)
+        y, penalty = y[items], penalty[items] * ~freed
+        settled = self._settle(y, _State(theta + dual * freed, dual * ~freed, sigma), penalty)
+        parts = zip(state, self._relax(y, settled, penalty, passes - 1), strict=True)
+        return _State(*(whole.index_copy(0, items, part) for whole, part in parts))
 
     def _fit(self, y: Tensor, center: Tensor) -> Tensor:
         # This half of the iteration fits the stiff directions of X; the sparse half lags there.

@@ -13,7 +13,8 @@ from torch.nn.functional import normalize
 from torchgeo_inv.inference.identity import Flaw, Identification
 from torchgeo_inv.inference.progress import tracked
 from torchgeo_inv.inference.targets import Targets
-from torchgeo_inv.operators import Dense, Gram, Operator, Span
+from torchgeo_inv.norms.singular import shrink
+from torchgeo_inv.operators import Operator, Span
 from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.solvers.greedy import DEPENDENT, forward_residuals
 
@@ -21,6 +22,7 @@ LARGEST = 2**28
 """The most entries of a design whose columns are read into memory."""
 
 _BLOCK = 2**20
+_EDGE = 0.9
 _LEAK = 0.12
 _TWIN = 0.05
 
@@ -82,13 +84,8 @@ def each_matrix(design: Operator, like: Tensor) -> Iterator[Tensor]:
             f"X has {design.n:,} × {design.p:,} entries, but inference reads its columns into "
             f"memory and takes at most {LARGEST:,}"
         )
-    every = torch.arange(design.p, device=like.device)[None]
-    gram = Gram(design, design.batch_shape)
-    for item in range(design.batch_shape.numel()):
-        if isinstance(design, Dense) and not design.batch_shape:
-            yield design.matrix.T.double()
-        else:
-            yield gram.select(every.new_tensor([item])).columns(every)[0]
+    for matrix in design.dense(like).reshape(-1, design.n, design.p):
+        yield matrix.T
 
 
 def for_each_design(design: Operator, like: Tensor, scores: Callable[[Tensor], Rows]) -> Rows:
@@ -148,15 +145,16 @@ def projected_scores(columns: Tensor, index: Tensor, progress: bool) -> Rows:
     # Scores lie in the span of the columns, so the smaller of n and p sets the cost.
     frame = Span.of(unit).basis if n > p else None
     inner = unit if frame is None else unit @ frame.T
-    spectrum = inner.T @ inner / (1 + math.sqrt(p / n)) ** 2
-    factor = torch.linalg.cholesky(spectrum @ spectrum + torch.eye(min(n, p)).to(unit))
-    filtered = normalize(torch.linalg.solve_triangular(factor.T, inner, upper=True, left=False))
+    spectrum = inner.T @ inner / (_EDGE * (1 + math.sqrt(p / n)) ** 2)
+    excess = shrink(spectrum, lambda values: values.new_ones(()))
+    damping = torch.linalg.inv(torch.eye(min(n, p)).to(unit) + 2 * excess)
+    filtered = normalize(inner @ damping)
     # About one column in two gets a neighbour by chance alone.
-    chance = max(2.0, math.sqrt(2 * math.log(p)) - 0.3)
+    chance = 0.65 + 0.75 * math.sqrt(2 * math.log(p))
     threshold = -math.expm1(-(chance**2) / n)
 
     def normalised(vectors: Tensor, own: Tensor) -> Tensor:
-        score = torch.linalg.solve_triangular(factor, vectors, upper=False, left=False)
+        score = vectors @ damping
         reach = (score * own).sum(1, keepdim=True)
         return score / reach.where(reach > 0, 1.0)
 

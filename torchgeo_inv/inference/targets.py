@@ -69,7 +69,11 @@ class Targets:
         if isinstance(coords, Mapping):
             return cls.contrasts(coords, among, like, argument)
         given: Any = every[coords] if isinstance(coords, slice) else coords
-        if isinstance(given, Iterable) and not isinstance(given, str) and not hasattr(given, "shape"):
+        if (
+            isinstance(given, Iterable)
+            and not isinstance(given, str)
+            and not hasattr(given, "shape")
+        ):
             given = given if isinstance(given, tuple) else list(given)
         array = given.detach().cpu().numpy() if isinstance(given, Tensor) else np.asarray(given)
         if not array.size:

@@ -1,0 +1,191 @@
+"""The simulated settings in which inference is measured."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import torchgeo_inv as gi
+
+DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def autoregressive(rho, n=200, shape=(500,)):
+    def design(rng):
+        X = rng.standard_normal((n, int(np.prod(shape))))
+        for j in range(1, X.shape[1]):
+            X[:, j] = rho * X[:, j - 1] + np.sqrt(1 - rho**2) * X[:, j]
+        return X.reshape(n, *shape)
+
+    return design
+
+
+def independent(n=200, shape=(500,)):
+    return autoregressive(0, n, shape)
+
+
+def equicorrelated(rho, block=500):
+    """200 × 500, with the first `block` columns at correlation `rho`."""
+
+    def design(rng):
+        X = rng.standard_normal((200, 500))
+        X[:, :block] = np.sqrt(1 - rho) * X[:, :block] + np.sqrt(rho) * rng.normal(size=(200, 1))
+        return X
+
+    return design
+
+
+def circulant(n, p):
+    """Javanmard and Montanari's design: correlation 0.1 with five neighbours on each side."""
+    distance = np.abs(np.arange(p)[:, None] - np.arange(p))
+    covariance = 0.1 * (np.minimum(distance, p - distance) <= 5) + 0.9 * np.eye(p)
+    return lambda rng: rng.standard_normal((n, p)) @ np.linalg.cholesky(covariance).T
+
+
+def public(name):
+    def design(rng):
+        X = np.load(DATA / f"{name}.npz")["X"]
+        return (X - X.mean(0)) / X.std(0)
+
+    return design
+
+
+def observed(low, high):
+    """Entries of a 100 × 100 matrix, at rates that run from `low` to `high` over its rows."""
+
+    def design(rng):
+        seen = rng.random((100, 100)) < np.linspace(low, high, 100)[:, None]
+        return gi.Entries(*seen.nonzero(), (100, 100))
+
+    return design
+
+
+def sparse(s, size=1.0, signs=(-1, 1), group=1):
+    def signal(rng, shape):
+        theta = np.zeros((shape[0] // group, group))
+        theta[rng.choice(len(theta), s, replace=False)] = size * rng.choice(signs, (s, group))
+        return theta.ravel()
+
+    return signal
+
+
+def first_of_block(block):
+    """Five non-zeros: the first column, and four outside its block."""
+    return lambda rng, shape: np.r_[1.0, np.zeros(block - 1), sparse(4)(rng, (shape[0] - block,))]
+
+
+def low_rank(rank, size=1.0):
+    """Gaussian factors, scaled so that entries have the standard deviation `size`."""
+
+    def signal(rng, shape):
+        left, right = (rng.standard_normal((m, rank)) for m in shape)
+        return size * left @ right.T / np.sqrt(rank)
+
+    return signal
+
+
+def orthogonal(rng, shape):
+    return np.linalg.qr(rng.standard_normal(shape))[0]
+
+
+def signs(rng, shape):
+    return rng.choice([-1.0, 1.0], shape)
+
+
+def gaussian(rng, size, X, theta):
+    return rng.standard_normal(size)
+
+
+def student(rng, size, X, theta):
+    return rng.standard_t(5, size) * np.sqrt(3 / 5)
+
+
+def uneven(rng, size, X, theta):
+    """Noise whose variance follows the square of the largest coefficient's column."""
+    if isinstance(X, gi.Entries):
+        level = 0.2 + X.rows.numpy() / X.shape[0]
+    else:
+        level = np.sqrt(0.25 + X.reshape(len(X), -1)[:, np.abs(theta).argmax()] ** 2)
+    return rng.standard_normal(size) * level / np.sqrt(np.mean(level**2))
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One row of a table. Each design comes with its own θ, and with `draws` noise vectors.
+
+    Coverage and length are counted on the first `block` coordinates, or on all.
+    """
+
+    name: str
+    design: Callable
+    signal: Callable
+    norm: Callable = gi.L1
+    sigma: float = 1.0
+    noise: Callable = gaussian
+    designs: int = 40
+    draws: int = 25
+    block: int | None = None
+    longest: float | None = None
+
+    def sample(self, rng):
+        """X, responses `(draws, n)` and θ."""
+        X = self.design(rng)
+        entries = isinstance(X, gi.Entries)
+        theta = self.signal(rng, tuple(X.shape if entries else X.shape[1:]))
+        mean = theta[X.rows, X.cols] if entries else np.tensordot(X, theta, theta.ndim)
+        y = mean + self.sigma * self.noise(rng, (self.draws, len(mean)), X, theta)
+        return X if entries else torch.tensor(X), torch.tensor(y), torch.tensor(theta)
+
+
+def _other(name, design, signal, norm, noise=gaussian):
+    return Setting(name, design, signal, norm, 0.5, noise, designs=20, draws=15)
+
+
+SPARSE = [
+    Setting("independent, s = 20", independent(), sparse(20), longest=0.54),
+    Setting("AR(0.9), s = 10", autoregressive(0.9), sparse(10), longest=0.92),
+    Setting("equicorrelated 0.8, s = 10", equicorrelated(0.8), sparse(10), longest=0.92),
+    Setting("eyedata's design, s = 5", public("eyedata"), sparse(5), longest=1.0),
+    Setting("AR(0.5), s = 10 of ±0.3", autoregressive(0.5), sparse(10, 0.3)),
+    Setting("the same, t(5) noise", autoregressive(0.5), sparse(10, 0.3), noise=student),
+    Setting("pure noise, 50 × 500", independent(50), sparse(0)),
+]
+TWINS = [
+    Setting(f"{twins} at {rho}", equicorrelated(rho, block), first_of_block(block), block=block)
+    for twins, block in (("one twin", 2), ("nine twins", 10))
+    for rho in (0.99, 0.999)
+]
+STRUCTURED = [
+    _other("rank 2, independent", independent(250, (20, 20)), low_rank(2), gi.Nuclear),
+    _other("rank 2, AR(0.5)", autoregressive(0.5, 250, (20, 20)), low_rank(2), gi.Nuclear),
+    _other("orthogonal", independent(320, (20, 20)), orthogonal, gi.Spectral),
+    _other("signs", independent(120, (150,)), signs, gi.LInf),
+    _other("4 groups of 5", independent(), sparse(4, group=5), lambda: gi.GroupL2(5)),
+    _other("k-support, k = s = 10", independent(), sparse(10), lambda: gi.KSupport(10)),
+    _other("completion, even", observed(0.4, 0.4), low_rank(3), gi.Nuclear),
+    _other("completion, 25% to 70%", observed(0.25, 0.7), low_rank(3), gi.Nuclear),
+    Setting("least squares, 200 × 50, s = 10", autoregressive(0.5, 200, (50,)), sparse(10)),
+]
+ROBUST = [
+    Setting("independent, s = 20", independent(), sparse(20), noise=uneven),
+    Setting("AR(0.9), s = 10", autoregressive(0.9), sparse(10), noise=uneven),
+    Setting("least squares, 200 × 50", autoregressive(0.5, 200, (50,)), sparse(10), noise=uneven),
+    _other("rank 2", independent(250, (20, 20)), low_rank(2), gi.Nuclear, uneven),
+    _other("completion", observed(0.4, 0.4), low_rank(3), gi.Nuclear, uneven),
+]
+HARD = [
+    Setting("AR(0.9), s = 10 of ±0.5", autoregressive(0.9), sparse(10, 0.5)),
+    Setting("equicorrelated 0.8, s = 10 of ±0.5", equicorrelated(0.8), sparse(10, 0.5)),
+    Setting("equicorrelated 0.8, s = 10 of +1", equicorrelated(0.8), sparse(10, signs=(1,))),
+    Setting("eyedata's design, s = 5 of ±0.5", public("eyedata"), sparse(5, 0.5)),
+    Setting("one twin at 0.95", equicorrelated(0.95, 2), first_of_block(2), block=2),
+    Setting("independent, s = 40", independent(), sparse(40)),
+    Setting("AR(0.5), s = 100 of ±0.1", autoregressive(0.5), sparse(100, 0.1)),
+    Setting("independent 50 × 500, s = 4", independent(50), sparse(4)),
+    Setting("independent 71 × 4,088, s = 3", independent(71, (4088,)), sparse(3), designs=20),
+    Setting("riboflavin's design, s = 3", public("riboflavin"), sparse(3), designs=20),
+    _other("rank 2, entries of 0.1", independent(250, (20, 20)), low_rank(2, 0.1), gi.Nuclear),
+    _other("completion, 15% observed", observed(0.15, 0.15), low_rank(3), gi.Nuclear),
+]
