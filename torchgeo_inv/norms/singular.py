@@ -12,6 +12,17 @@ def shrink(matrix: Tensor, threshold: Callable[[Tensor], Tensor]) -> Tensor:
     """U (Σ − τ)₊ Vᵀ for `matrix` = U Σ Vᵀ, where `threshold` maps the singular values to τ."""
     if matrix.shape[-2] < matrix.shape[-1]:
         return shrink(matrix.mT, threshold).mT
+    if not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
+        # MᵀM is twice as quick to decompose, and as accurate unless τ is far below the top value.
+        squares, vectors = torch.linalg.eigh(matrix.mT @ matrix)
+        values = squares.clamp_(min=0).sqrt_()
+        level = threshold(values.flip(-1))[..., None]
+        if (
+            matrix.dtype == torch.float64
+            and ((values[..., -1:] <= 300 * level) | (level == 0)).all()
+        ):
+            factor = (1 - level / values).nan_to_num_(1.0).clamp_(min=0)
+            return (matrix @ vectors).mul_(factor[..., None, :]) @ vectors.mT
     left, values, right = torch.linalg.svd(matrix.detach(), full_matrices=False)
     moving = values
     if tracked(matrix):

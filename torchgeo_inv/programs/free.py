@@ -20,7 +20,7 @@ class FreeCoordinates:
         batch = design.batch_shape
         columns = Gram(design, batch).columns(index.expand(batch.numel(), -1))
         self.span = Span.of(columns.reshape(*batch, len(index), design.n))
-        projected = Residualized(design, self.span.basis)
+        self._projected = projected = Residualized(design, self.span.basis)
         # What projection leaves of a column in the span is rounding error, which a solver would
         # fit at λ = 0. Random probes find those columns without reading each one.
         with torch.no_grad():
@@ -29,6 +29,10 @@ class FreeCoordinates:
             noise = max(1e-11, 8 * torch.finfo(design.dtype or torch.float64).eps)
             kept = (after > noise * before).index_fill(-1, index, False)
         self.reduced = Scaled(projected, columns.new_ones(design.n), kept.to(columns.dtype))
+
+    def remainder(self, y: Tensor) -> Tensor:
+        """What the free columns leave of `y`."""
+        return self._projected.residualize(y)
 
     def complete(self, theta: Tensor, y: Tensor) -> Tensor:
         """`theta`, `(..., p)`, with its free coordinates fitted to what it leaves of `y`."""

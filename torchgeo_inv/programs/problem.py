@@ -94,6 +94,9 @@ class Problem:
         """Xᵀy/n for the reduced design, `(*batch, p)`."""
         center = self.lift.center
         y = self.y if center is None else self.y - self.design.matvec(center.to(self.y))
+        if self.free is not None:
+            # The design projects y again. Twice keeps b in its range even if little of y is left.
+            y = self.free.remainder(y)
         return self.reduced.rmatvec(y) / self.design.n
 
     @cached_property

@@ -61,18 +61,18 @@ def _knots(program: Program) -> tuple[Tensor, Tensor]:
         knots, points, bases = _stretch(work, work.restrict(basis), lam, linear, fine)
         points, bases = work.extend(points * work.scale, p), work.extend(bases, p)
         ends = replace(program, lam=knots)
-        ranks, broken = priorities(ends, points, Basis(*bases[:, :-1]), linear, 100 * fine)
+        ranks, broken = priorities(ends, points, Basis(*bases), linear, 100 * fine)
         good = (broken.cumsum(0) == 0).sum(0)
-        # Piece i uses basis i, and ends at knot i. A piece that fails is followed again.
+        # Piece i uses basis i, and ends at knot i. The next stretch starts on the last good piece.
         step = torch.arange(len(knots), device=lam.device)[:, None]
         knots = knots.where(step < good, lam)
         lams.append(knots.cummin(0).values)
         thetas.append(points[0])
-        basis = Basis(*bases[:, good, item])
+        basis = Basis(*bases[:, (good - 1).clamp(min=0), item])
         nearby = (step >= good - 1) & (step < good + _STRETCH // 4)
         priority = (ranks.nan_to_num_(posinf=1.0) * nearby[:, :, None]).amax(0)
         priority.masked_fill_(basis.primal.logical_or(basis.dual), torch.inf)
-        failed = bool(((good == 0) & unfinished).any())
+        failed = bool(((good <= 1) & (lams[-1][-1] > program.lam)).any())
         idle = idle + 1 if (unfinished & (lams[-1][-1] >= lam)).any() else 0
         if idle > _PATIENCE or (failed and size == p):
             raise ConvergenceError(
@@ -86,11 +86,11 @@ def _knots(program: Program) -> tuple[Tensor, Tensor]:
 def _stretch(
     work: WorkingSet, basis: Basis, lam: Tensor, linear: bool, fine: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The next k knots `(k, b)`, θ and μ there `(2, k, b, m)`, and the bases `(2, k + 1, b, m)`."""
+    """The next k knots `(k, b)`, and θ and μ there with their signs, both `(2, k, b, m)`."""
     tableau = Vertex(work, basis).tableau(fine, along_path=True)
     tableau.cols.hold()
     rows, cols, size = tableau.rows, tableau.cols, work.members.shape[1]
-    knots, points, bases = [], [], [torch.stack(basis_of(tableau, linear))]
+    knots, points, bases = [], [], []
     for _ in range(_STRETCH):
         time, hit = rows.first_to_break()
         moving = time < 0
@@ -98,12 +98,14 @@ def _stretch(
         slack, rate = rows.slack[:, 0], rows.slack[:, 1]
         exact = -slack.gather(1, hit) / rate.gather(1, hit).abs()
         height = exact.where(moving, 0.0).minimum(lam[:, None] - work.lam)
-        lam = torch.minimum(lam, (work.lam + height)[:, 0])
+        # Pivots at one λ, up to rounding, make one knot.
+        knot = (work.lam + height)[:, 0]
+        lam = lam.where(moving[:, 0] & (knot > lam * (1 - 10 * fine)), torch.minimum(lam, knot))
         theta = rows.coefficients(slack + height * rate)[:, :size]
         knots.append(lam)
         points.append(torch.stack([theta, cols.coefficients(cols.slack[:, 0])[:, size:-1]]))
-        (linear_step if linear else quadratic_step)(tableau, time, hit.where(moving, size))
         bases.append(torch.stack(basis_of(tableau, linear)))
         if not moving.any():
             break
+        (linear_step if linear else quadratic_step)(tableau, time, hit.where(moving, size))
     return torch.stack(knots), torch.stack(points, 1), torch.stack(bases, 1)

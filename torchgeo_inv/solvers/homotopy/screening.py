@@ -10,7 +10,7 @@ from torchgeo_inv.solvers.proximal import lasso_steps
 _ROUNDS = 12
 _DESCENT = 0.1
 _LOWEST_LEVEL = 1e-3
-_DEPENDENT = 1e-7
+_DEPENDENT = 1e-5
 
 
 def room_for(support: int) -> int:
@@ -54,10 +54,13 @@ def screen(program: Program) -> tuple[Tensor, Tensor]:
     return theta, priority
 
 
-def independent_support(work: WorkingSet, theta: Tensor) -> Basis:
-    """A basis from the support of `theta`, `(b, m)`, less columns that larger ones span."""
+def independent_support(work: WorkingSet, theta: Tensor, rank: int) -> Basis:
+    """A basis from the support of `theta`, `(b, m)`, less columns that larger ones span.
+
+    It has at most `rank` columns.
+    """
     size, order = (theta / work.scale).abs().sort(dim=1, descending=True)
-    k = max(1, int((size > 0).any(0).sum()))
+    k = min(rank, max(1, int((size > 0).any(0).sum())))
     order = order[:, :k]
     block = work.gram.gather(1, order[:, :, None].expand(-1, -1, theta.shape[1]))
     block = block.gather(2, order[:, None, :].expand(-1, k, -1))
@@ -88,7 +91,9 @@ def priorities(
     products = program.gram(point if linear else point[:1])
     bound = program.lam[..., None] * weights
     residual = (program.b - products[0]).abs_()
-    broken = (residual > bound + precision * (bound + program.b.abs())).any(-1)
+    size = program.b.abs()
+    rounding = precision * (bound + size + 1e-4 * size.amax(-1, keepdim=True))
+    broken = (residual > bound + rounding).any(-1)
     priority = residual.div_(weights)
     # With λ far below the residuals, the worst of them sets the scale for the dual's violations.
     unit = torch.maximum(program.lam[..., None], priority.amax(-1, keepdim=True) / 2)

@@ -92,7 +92,8 @@ class Homotopy(Solver):
                 if guess is None:
                     basis = work.restrict(Basis(*signs[:, items]))
                 else:
-                    basis = independent_support(work, guess[items].gather(1, work.members))
+                    rough = guess[items].gather(1, work.members)
+                    basis = independent_support(work, rough, program.gram.design.n)
                 values, basis, misplaced, used = _optimise(work, basis, linear, fine, limit)
                 found = work.extend(torch.cat([values, torch.stack(basis)]), p)
                 point[:, items], signs[:, items] = found[:2], found[2:]

@@ -39,7 +39,7 @@ class Inclusion:
             return cls(program, sigma.sqrt()[None])
         # θ is of the size of b/curvature, and its subgradient has dual norm 1.
         reach = program.dual_norm(program.b)[:, None]
-        primal = (PRIMAL * reach.where(reach > 0, 1.0) * sigma).sqrt()
+        primal = (0.1 * reach.where(reach > 0, 1.0) * sigma).sqrt()
         return cls(program, torch.stack([primal, sigma / primal]))
 
     def prox(self, z: Tensor) -> Tensor:
@@ -83,6 +83,3 @@ class Inclusion:
     def blocks(self, rows: Tensor, like: Tensor) -> Tensor:
         """The inverse of `flat`."""
         return rows.view(like.transpose(-3, -2).shape).transpose(-3, -2)
-
-
-PRIMAL = 0.3

@@ -5,17 +5,16 @@ from torch import Tensor
 
 from torchgeo_inv.programs import Point, Program
 from torchgeo_inv.solvers.base import Solver
-from torchgeo_inv.solvers.krylov import Anderson
+from torchgeo_inv.solvers.splitting.anderson import Anderson
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
 from torchgeo_inv.solvers.splitting.resolvent import Resolvent, curvature
 from torchgeo_inv.solvers.splitting.sensitivity import differentiable
 from torchgeo_inv.validation import at_least
 
-CHECK = 10
-MEMORY = 10
-GROW = 0.35
-POWER = 0.25
-DEAD = 1.1
+_CHECK_EVERY = 10
+_HARD_FROM = 400
+_SPACING = 0.3
+"""Steps are rebalanced ever more rarely: after this share of the iterations so far."""
 
 
 class Splitting(Solver):
@@ -41,29 +40,31 @@ class Splitting(Solver):
 
     def forward(self, program: Program, tol: float, start: Point | None) -> Point:
         with torch.no_grad():
-            root, z, iterations, valid = self._iterate(program, tol, start)
+            live = (program.lam < program.dual_norm(program.b))[:, None]
+            root, z, iterations, valid = self._iterate(program, live, tol, start)
             inclusion = Inclusion(program, root)
-            theta, dual = inclusion.point(inclusion.prox(z))
+            theta, dual = inclusion.point(inclusion.prox(z) * live)
         if program.tracked:
-            theta = differentiable(program, root, z, valid, tol)
+            theta = differentiable(program, root, z, valid, tol) * live
         return Point(theta, dual, iterations)
 
     def _iterate(
-        self, program: Program, tol: float, start: Point | None
+        self, program: Program, live: Tensor, tol: float, start: Point | None
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Each item's roots of steps, state and iterations, and whether it met `tol`."""
+        """Each item's roots of steps, state and iterations, and whether it met `tol`.
+
+        Items that are not `live` have λ ≥ λ_max, and so the answer zero.
+        """
         inclusion = Inclusion.balanced(program, curvature(program))
         z = torch.zeros_like(inclusion.offset) if start is None else inclusion.state(start)
-        # At λ ≥ λ_max the answer is zero, whose state is known.
-        z = inclusion.offset.where((program.lam >= program.dual_norm(program.b))[:, None], z)
         final_root, final = inclusion.root.clone(), z.clone()
         items = torch.arange(len(program.b), device=z.device)
-        iterations, valid = torch.zeros_like(items), torch.zeros_like(items, dtype=torch.bool)
-        resolvent, anderson = Resolvent(inclusion), Anderson(inclusion.flat(z), MEMORY)
+        iterations, valid = torch.zeros_like(items), ~live[:, 0]
+        resolvent, anderson = Resolvent(inclusion), Anderson(inclusion.flat(z), 1)
         anchor, rebalance_at = None, 0
         for i in range(self.max_iter + 1):
             x = inclusion.prox(z)
-            if i % CHECK == 0 or i == self.max_iter:
+            if i % _CHECK_EVERY == 0 or i == self.max_iter:
                 met = inclusion.program.certify(*inclusion.point(x)).error <= 0.9 * tol
                 waiting = ~valid[items]
                 which = items[waiting]
@@ -73,17 +74,18 @@ class Splitting(Solver):
                 if not waiting.any():
                     break
                 if i >= rebalance_at:
-                    rebalance_at = i + max(CHECK, GROW * i)
+                    rebalance_at = i + _SPACING * i
                     factor = torch.ones_like(inclusion.root)
                     if anchor is not None:
                         factor = _imbalance(x, z, *anchor)
-                    if not waiting.all() or (factor != 1).any():
+                    period = 1 if i < _HARD_FROM else _CHECK_EVERY
+                    if not waiting.all() or (factor != 1).any() or period != anderson.period:
                         items, root = items[waiting], (inclusion.root * factor)[:, waiting]
                         x, z = (x / factor)[:, waiting], (x / factor + (z - x) * factor)[:, waiting]
                         part = program if len(items) == len(valid) else program.select(items)
                         inclusion = Inclusion(part, root)
                         resolvent = Resolvent(inclusion)
-                        anderson = Anderson(inclusion.flat(z), MEMORY)
+                        anderson = Anderson(inclusion.flat(z), period)
                     anchor = x, z
             step = resolvent(inclusion.residual(z, x))
             z = inclusion.blocks(anderson(inclusion.flat(z), inclusion.flat(step)), z)
@@ -95,7 +97,9 @@ class Splitting(Solver):
 
 def _imbalance(x: Tensor, z: Tensor, old_x: Tensor, old_z: Tensor) -> Tensor:
     """A factor on each block's root that evens out how far it and its subgradient have moved."""
-    moved = x - old_x
-    ratio = moved.norm(dim=2, keepdim=True) / (z - old_z - moved).norm(dim=2, keepdim=True)
-    factor = ratio.nan_to_num_(1.0).clamp_(0.02, 50).pow_(POWER)
-    return factor.where((factor.log().abs() > DEAD - 1).any(0), 1.0)
+    own = (x - old_x).norm(dim=2, keepdim=True)
+    other = (z - x - old_z + old_x).norm(dim=2, keepdim=True)
+    # The floor and the power damp the change. A small one is not worth Anderson's history.
+    floor = 0.005 * (own + other)
+    factor = ((own + floor) / (other + floor)).nan_to_num_(1.0).pow_(0.35)
+    return factor.where((factor.log().abs() > 0.2).any(0), 1.0)

@@ -1,0 +1,184 @@
+"""The front door for estimation."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from problems import sparse_problem
+from sklearn.linear_model import Lasso, LinearRegression
+from sklearn.model_selection import KFold, cross_val_predict
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from structures import STRUCTURES
+
+import torchgeo_inv as gi
+
+X, Y, THETA = (t.numpy() for t in sparse_problem(60, 40, 4))
+close = np.testing.assert_allclose
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+def test_weighted_lasso_equals_scikit_learn(intercept):
+    A, weights = X + 1, np.random.default_rng(0).integers(0, 4, 60)
+    theirs = Lasso(0.05, fit_intercept=intercept, tol=1e-13, max_iter=100_000).fit(A, Y, weights)
+    ours = gi.fit(
+        A,
+        Y,
+        lam=0.05,
+        program="penalized",
+        intercept=intercept,
+        standardize=False,
+        sample_weight=weights,
+    )
+    close(ours.coef, theirs.coef_, atol=1e-8)
+    close(ours.predict(A), theirs.predict(A), atol=1e-8)
+
+
+def test_cross_validation_curve_equals_a_pipeline_refitted_in_each_fold():
+    folds, A = KFold(3), X * np.arange(1, 41)
+    fit = gi.fit(A, Y, program="penalized", cv=folds)
+    for i in (0, 10, 25):
+        model = make_pipeline(StandardScaler(), Lasso(fit.cv.lams[i], tol=1e-12, max_iter=100_000))
+        close(fit.cv.errors[i], np.mean((cross_val_predict(model, A, Y, cv=folds) - Y) ** 2))
+    assert fit.lam == fit.cv.lams[fit.cv.errors.argmin()]
+    labels = np.repeat(["a", "b", "c"], 20)
+    for same in (
+        folds.split(A),
+        labels,
+        pd.Series(labels),
+        [(labels != k, labels == k) for k in "abc"],
+    ):
+        close(gi.fit(A, Y, program="penalized", cv=same).cv.errors, fit.cv.errors)
+
+
+def test_integer_weights_equal_repeated_rows():
+    weights, labels = np.random.default_rng(0).integers(0, 3, 60), np.arange(60) % 4
+    rows = np.repeat(np.arange(60), weights)
+    weighted = gi.fit(X, Y, sample_weight=weights, cv=labels)
+    close(weighted.coef, gi.fit(X[rows], Y[rows], cv=labels[rows]).coef, atol=1e-9)
+
+
+def test_rows_of_zero_weight_are_as_if_absent():
+    weights = np.r_[np.ones(45), np.zeros(15)]
+    masked, dropped = gi.fit(X, Y, sample_weight=weights), gi.fit(X[:45], Y[:45])
+    close(masked.coef, dropped.coef, atol=1e-9)
+    assert masked.sigma == pytest.approx(dropped.sigma)
+
+
+def test_results_are_on_the_users_scale():
+    scale, shift = np.logspace(-6, 6, 40), np.logspace(-6, 6, 40) * 1e5
+    plain, moved = gi.fit(X, Y), gi.fit(X * scale + shift, 1e6 * Y + 7)
+    close(moved.coef * scale / 1e6, plain.coef, atol=1e-7)
+    close(moved.predict(X * scale + shift), 1e6 * plain.predict(X) + 7, rtol=1e-6)
+    assert moved.sigma / 1e6 == pytest.approx(plain.sigma) == pytest.approx(0.5, rel=0.35)
+    assert np.linalg.norm(plain.coef - THETA) < 0.6
+
+
+def test_constant_columns_and_a_column_that_is_zero_in_a_fold():
+    rare = np.r_[1.0, np.zeros(59)]
+    fit = gi.fit(np.c_[X, np.full(60, 0.1), np.zeros(60), rare], Y)
+    assert (
+        not fit.coef[40:42].any()
+        and np.isfinite(fit.coef).all()
+        and np.isfinite(fit.cv.errors).all()
+    )
+    close(gi.fit(np.c_[X, np.full(60, 0.1)], Y).coef[:40], gi.fit(X, Y).coef, atol=1e-9)
+
+
+def test_a_constant_response_one_column_and_one_row():
+    flat = gi.fit(X, np.full(60, 0.1))
+    assert not flat.coef.any() and flat.intercept == pytest.approx(0.1) and flat.sigma == 0
+    close(gi.fit(X[:, 0], Y, lam=0).coef, LinearRegression().fit(X[:, :1], Y).coef_)
+    assert gi.fit(X[:1], Y[:1], lam=0.1).intercept == Y[0]
+    with pytest.raises(ValueError, match="at least 2 folds and 2 samples"):
+        gi.fit(X[:1], Y[:1])
+
+
+def test_cross_validation_goes_deep_enough_for_little_noise():
+    A, y, theta = sparse_problem(60, 120, 4, sigma=1e-4)
+    assert (gi.fit(A, y).coef - theta).norm() < 1e-3
+
+
+def test_data_frames_are_matched_by_name():
+    frame = pd.DataFrame(X, columns=[f"gene {j}" for j in range(40)])
+    frame["gene 0"] = (frame["gene 0"] > 0).astype("boolean")
+    fit = gi.fit(frame, pd.Series(Y))
+    assert fit.names == tuple(frame.columns)
+    close(fit.predict(frame.iloc[:, ::-1].assign(note="x")), fit.predict(frame.to_numpy(float)))
+    with pytest.raises(ValueError, match=r"lacks the columns.*gene 3"):
+        fit.predict(frame.drop(columns="gene 3"))
+    with pytest.raises(TypeError, match="column 'city'"):
+        gi.fit(frame.assign(city="Oslo"), Y)
+    with pytest.raises(ValueError, match="column 'gap'"):
+        gi.fit(frame.assign(gap=np.nan), Y)
+    with pytest.raises(ValueError, match="different orders"):
+        gi.fit(frame, pd.Series(Y)[::-1])
+
+
+def test_output_has_the_kind_and_dtype_of_the_input():
+    single = gi.fit(X.astype(np.float32), Y.astype(np.float32))
+    assert single.coef.dtype == single.predict(X).dtype == np.float32
+    tensors = gi.fit(torch.tensor(X, requires_grad=True), torch.tensor(Y))
+    assert tensors.coef.dtype == torch.float64 and isinstance(tensors.predict(X), torch.Tensor)
+    close(single.coef, tensors.coef, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lam": "best"}, "lam must be"),
+        ({"lam": -1}, "lam must be at least 0"),
+        ({"lam": [0.1, 0.2]}, "one number"),
+        ({"program": "ridge"}, "program must be"),
+        ({"sample_weight": -np.ones(60)}, "sample_weight must be at least 0"),
+        ({"sample_weight": np.zeros(60)}, "not all zero"),
+        ({"cv": 1}, "at least 2 folds"),
+        ({"cv": np.zeros(60)}, "rows to train on"),
+        ({"cv": [([0, 1], [60])]}, "positions or masks"),
+        ({"cv": [0, 1]}, "label for each"),
+        ({"y": None}, "y is missing"),
+        ({"y": np.ones((60, 2))}, "y must have shape"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        gi.fit(X, **{"y": Y, **options})
+
+
+@pytest.mark.parametrize("name", STRUCTURES)
+def test_every_structure_is_fitted(name):
+    structure, rng = STRUCTURES[name], np.random.default_rng(0)
+    theta = gi.Penalized(structure.make())(*structure.problem()).detach().numpy()
+    A = rng.standard_normal((80, *structure.shape)) + 1
+    y = 3 + A.reshape(80, -1) @ theta.ravel() + 0.02 * rng.standard_normal(80)
+    fit = gi.fit(A, y, structure.make(), cv=2)
+    close(fit.coef, theta, atol=0.02)
+    assert fit.intercept == pytest.approx(3, abs=0.1)
+    assert fit.sigma == pytest.approx(0.02, rel=0.4)
+
+
+def test_columns_are_scaled_only_where_that_keeps_the_structure():
+    rng = np.random.default_rng(0)
+    A = rng.standard_normal((200, 5, 5)) * rng.uniform(0.5, 2, (5, 5))
+    y = np.tensordot(A, np.outer(*rng.standard_normal((2, 5))))
+    assert np.linalg.matrix_rank(gi.fit(A, y, gi.Nuclear(), lam=0.5).coef, 1e-8) == 1
+    signs = np.sign(rng.standard_normal(25))
+    close(gi.fit(A.reshape(200, 25), A.reshape(200, 25) @ signs, gi.LInf(), refit=True).coef, signs)
+
+
+def test_completion_of_a_matrix_with_holes():
+    rng = np.random.default_rng(0)
+    truth = 5 + rng.standard_normal((30, 2)) @ rng.standard_normal((2, 25))
+    holes = rng.random(truth.shape) < 0.4
+    holes[7] = True
+    seen = np.where(holes, np.nan, truth + 0.05 * rng.standard_normal(truth.shape))
+    fit = gi.fit(seen, norm=gi.Nuclear())
+    error = fit.coef + fit.intercept - truth
+    assert np.isnan(error[7]).all() and np.isnan(error).sum() == 25
+    assert np.nanmean(error[holes] ** 2) < 0.03
+    for same in (
+        np.ma.masked_array(np.nan_to_num(seen), holes),
+        pd.DataFrame(seen).astype("Float64"),
+    ):
+        close(gi.fit(same, norm=gi.Nuclear(), lam=fit.lam).coef, fit.coef)
+    close(fit.predict(gi.Entries([1], [2], truth.shape)), fit.coef[1, 2] + fit.intercept)

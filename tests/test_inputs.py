@@ -1,0 +1,193 @@
+"""What the layers accept and refuse, and how they fail."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+from problems import sparse_problem
+from structures import LAYERS, STRUCTURES, relative_error
+from torch.testing import assert_close
+
+import torchgeo_inv as gi
+
+X, Y, _ = sparse_problem(12, 20)
+
+
+def poisoned(tensor, value):
+    tensor = tensor.clone()
+    tensor.view(-1)[3] = value
+    return tensor
+
+
+@pytest.mark.parametrize("solver", [None, gi.Conic(), gi.Splitting(), gi.Unrolled(3)], ids=repr)
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ((poisoned(X, np.nan), Y, 0.1), ValueError, r"X must be finite.*nan at index \(0, 3\)"),
+        ((poisoned(X, np.inf), 0 * Y, 0.1), ValueError, "X must be finite"),
+        ((scipy.sparse.csr_array(poisoned(X, np.nan)), Y, 0.1), ValueError, "X's stored values"),
+        ((X, poisoned(Y, -np.inf), 0.1), ValueError, "y must be finite"),
+        ((X, Y, np.nan), ValueError, "lam must be finite"),
+        ((X, Y, np.inf), ValueError, "lam must be finite"),
+        ((X, Y, -0.1), ValueError, "lam must be at least 0"),
+        ((X, Y, "cv"), TypeError, "lam must be"),
+        ((X[:0], Y[:0], 0.1), ValueError, "X has no rows"),
+        ((X[:, :0], Y, 0.1), ValueError, "X has no columns"),
+        ((X + 0j, Y, 0.1), TypeError, "X is complex"),
+        ((X, Y.numpy() + 1j, 0.1), TypeError, "y is complex"),
+        ((X, Y[:-1], 0.1), ValueError, "y must have shape"),
+        ((X[0], Y, 0.1), ValueError, "X must have shape"),
+        ((X.expand(2, -1, -1), Y.expand(3, -1), 0.1), ValueError, r"X \(2,\) and y \(3,\)"),
+        ((X, Y.expand(3, -1), torch.ones(2)), ValueError, r"lam \(2,\)"),
+        (([[1, 2], [3]], [1, 2], 0.1), TypeError, "X must be an array"),
+        ((np.ma.masked_less(X.numpy(), -1), Y, 0.1), TypeError, "masked"),
+    ],
+)
+def test_bad_arguments_are_named(solver, arguments, error, message):
+    with pytest.raises(error, match=message):
+        gi.Dantzig(gi.L1(), solver=solver)(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: gi.Dantzig(gi.L1), "norm must be"),
+        (lambda: gi.Dantzig(gi.L1(), solver="conic"), "solver must be"),
+        (lambda: gi.Dantzig(gi.L1(), 0.0, learn_lam=True), "positive to be learned"),
+        (lambda: gi.Dantzig(gi.L1(), tol=0), "tol must"),
+        (lambda: gi.L1([1, -1]), "weights must be at least 0"),
+        (lambda: gi.Dantzig(gi.L1([1, 1]), 0.1)(X, Y), "weights have shape"),
+        (lambda: gi.Dantzig(gi.KSupport(21), 0.1)(X, Y), "k=21"),
+        (lambda: gi.Dantzig(gi.GroupL2(3), 0.1)(X, Y), "do not divide"),
+        (lambda: gi.Dantzig(gi.GroupL2([[0, 1]]), 0.1)(X, Y), "leave out entry 2"),
+        (lambda: gi.Dantzig(gi.GroupL2([range(21)]), 0.1)(X, Y), "reach position 20"),
+        (lambda: gi.Dantzig(gi.GroupL2(5, [1, 1]), 0.1)(X, Y), "each of the 4 groups"),
+        (lambda: gi.GroupL2([[0, 0, 1]]), "repeats"),
+        (lambda: gi.GroupL2.hierarchy([1, 0]), "forest"),
+        (lambda: gi.Dantzig(gi.Dictionary(np.ones((20, 3))), 0.1)(X, Y), "one atom in each row"),
+        (lambda: gi.Dantzig(gi.Birkhoff(), 0.1)(X.view(12, 4, 5), Y), "square"),
+        (lambda: gi.SparsePlusLowRank(0), "gamma must be"),
+        (lambda: gi.Dantzig(gi.LInf(), 0.1, solver=gi.Homotopy())(X, Y), "needs an ℓ1 norm"),
+        (lambda: gi.Dantzig(gi.L1(), 0.1, solver=gi.InteriorPoint())(X, Y), "needs gi.LInf"),
+        (lambda: gi.Dantzig(gi.LInf()).path(X, Y), "needs an ℓ1 norm"),
+        (lambda: gi.Unrolled(0), "steps must be"),
+        (lambda: gi.Calibrated(quantile=95), "quantile"),
+        (lambda: gi.Dantzig(gi.L1(), 0.1, tol=1e-12)(X.float(), Y.float()), "pass float64"),
+    ],
+)
+def test_bad_settings_are_named(build, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        build()
+
+
+def read_only(array):
+    array = array.copy()
+    array.flags.writeable = False
+    return array
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda a: a.astype(int),
+        lambda a: a.astype(bool),
+        lambda a: a.astype(np.uint16),
+        lambda a: a.astype(">f8"),
+        lambda a: a.astype(object),
+        lambda a: a.tolist(),
+        lambda a: a[::-1].copy()[::-1],
+        lambda a: a.reshape(12, -1),
+        lambda a: torch.tensor(a).bool(),
+        np.asfortranarray,
+        read_only,
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_data_in_any_form_gives_the_same_answer(form):
+    A, b = (X > 0).double(), (Y > 0).double()
+    layer = gi.Dantzig(gi.L1(), 0.03)
+    assert_close(layer(form(A.numpy()), form(b.numpy())), layer(A, b))
+    fit = gi.fit(form(A.numpy()), form(b.numpy()), lam=0.03)
+    np.testing.assert_allclose(fit.predict(form(A.numpy())), gi.fit(A, b, lam=0.03).predict(A))
+
+
+@pytest.mark.parametrize("name", STRUCTURES)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_units_of_x_and_y_do_not_matter(name, layer):
+    A, b, lam = STRUCTURES[name].problem()
+    model = layer(STRUCTURES[name].make())
+    theta = model(A, b, lam)
+    for c in (1e-6, 1e6):
+        assert relative_error(model(c * A, c * b, c * c * lam), theta) < 1e-4
+        if name != "birkhoff":
+            assert relative_error(model(A, c * b, c * lam) / c, theta) < 1e-4
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_columns_on_very_different_scales(layer):
+    A, b, _ = sparse_problem(40, 100, 5, "ar")
+    scale = torch.logspace(-6, 6, 100, dtype=torch.float64)
+    assert_close(layer(gi.L1(scale), 0.03)(A * scale, b) * scale, layer(gi.L1(), 0.03)(A, b))
+    scale, tall = scale[20:80:3], A[:, ::5]
+    assert_close(layer(gi.L1(), 0.0)(tall * scale, b) * scale, torch.linalg.lstsq(tall, b).solution)
+
+
+@pytest.mark.parametrize("name", STRUCTURES)
+def test_float32_from_a_linear_layer(name):
+    A, b, lam = STRUCTURES[name].problem()
+    linear = torch.nn.Linear(12, 12, bias=False)
+    torch.nn.init.eye_(linear.weight)
+    layer = gi.Dantzig(STRUCTURES[name].make(), float(lam), learn_lam=True)
+    solution = layer.solve(A.float(), linear(b.float()))
+    solution.theta.square().sum().backward()
+    assert solution.theta.dtype == solution.gap.dtype == linear.weight.grad.dtype == torch.float32
+    assert linear.weight.grad.isfinite().all() and linear.weight.grad.any()
+    assert relative_error(solution.theta, layer(A, b)) < 1e-2
+
+
+@pytest.mark.parametrize("name", STRUCTURES)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_degenerate_data_gives_the_origin(name, layer):
+    A, b, lam = STRUCTURES[name].problem()
+    origin = 0.25 if name == "birkhoff" else 0.0
+    model, b = layer(STRUCTURES[name].make()), b.requires_grad_()
+    at_origin = A.flatten(1).sum(1) * origin + 0 * b
+    for arguments in [(A, b, 4 * lam), (0 * A, b, 0.0), (A, at_origin, lam)]:
+        theta = model(*arguments)
+        assert (theta == origin).all()
+        assert torch.autograd.grad(theta.sum(), b)[0].isfinite().all()
+
+
+def test_an_empty_batch():
+    assert gi.Dantzig(gi.L1(), 0.1)(X, Y.expand(0, -1)).shape == (0, 20)
+
+
+@pytest.mark.parametrize(
+    ("norm", "solver"),
+    [
+        (gi.L1(), gi.Homotopy(0)),
+        (gi.L1(), gi.Conic(2)),
+        (gi.GroupL2(2), gi.Splitting(3)),
+        (gi.LInf(), gi.InteriorPoint(2)),
+    ],
+    ids=repr,
+)
+def test_one_unconverged_item_is_named_and_spares_the_others(norm, solver):
+    y = torch.stack([Y, Y, Y]).requires_grad_()
+    lam = torch.tensor([1e3, 1e-3, 1e3])
+    with pytest.raises(gi.ConvergenceError, match=r"item \(1,\).*max_iter.*strict=False"):
+        gi.Dantzig(norm, solver=solver)(X, y, lam)
+    solution = gi.Dantzig(norm, solver=solver, strict=False).solve(X, y, lam)
+    assert solution.converged.tolist() == [True, False, True]
+    assert not solution.theta[::2].any()
+    assert torch.autograd.grad(solution.theta[::2].sum(), y)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("name", STRUCTURES)
+def test_arguments_and_the_global_generator_are_left_alone(name):
+    A, b, _ = STRUCTURES[name].problem()
+    copies, state = (A.clone(), b.clone()), torch.get_rng_state()
+    layer = gi.Dantzig(STRUCTURES[name].make())
+    assert torch.equal(layer(A, b), layer(A, b))
+    assert torch.equal(A, copies[0]) and torch.equal(b, copies[1])
+    assert torch.equal(state, torch.get_rng_state())

@@ -1,0 +1,130 @@
+"""Operators give the answers of the arrays that they stand for."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+from problems import sparse_problem
+from structures import LAYERS, STRUCTURES, relative_error
+from torch.testing import assert_close
+
+import torchgeo_inv as gi
+
+
+def matrix_free(X, adjoint=True):
+    flat = X.flatten(1)
+    back = (lambda r: (r @ flat).unflatten(1, X.shape[1:])) if adjoint else None
+    return gi.LinearMap(lambda theta: theta.flatten(1) @ flat.T, back, len(X), X.shape[1:])
+
+
+FORMS = {
+    "coo": lambda X: X.to_sparse(),
+    "functions": matrix_free,
+    "derived adjoint": lambda X: matrix_free(X, adjoint=False),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("name", ["l1", "signs", "nuclear", "overlap", "dictionary", "birkhoff"])
+def test_value_and_gradient_equal_the_dense_ones(form, name):
+    X, y, lam = STRUCTURES[name].problem()
+    X, layer = X.requires_grad_(), gi.Dantzig(STRUCTURES[name].make(), lam)
+    found, expected = layer(FORMS[form](X), y), layer(X, y)
+    assert relative_error(found, expected) < 1e-5
+    grads = [torch.autograd.grad(t.square().sum(), X)[0] for t in (found, expected)]
+    assert relative_error(*grads) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        scipy.sparse.csr_array,
+        scipy.sparse.csc_matrix,
+        lambda X: scipy.sparse.lil_array(X.numpy()),
+        torch.Tensor.to_sparse_csr,
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_sparse_formats_in_layers_and_fit(form):
+    X, y, _ = sparse_problem(40, 90, 3, "binary")
+    layer = gi.Penalized(gi.L1([0] + [1] * 89), 0.02)
+    assert_close(layer(form(X), y), layer(X, y))
+    sparse, dense = gi.fit(form(X), y), gi.fit(X, y)
+    assert_close(sparse.predict(form(X)), dense.predict(X))
+    assert sparse.sigma == pytest.approx(dense.sigma)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("norm", [gi.GroupL2(5), gi.L1()], ids=repr)
+def test_a_large_matrix_free_design_is_never_formed(layer, norm):
+    X, y, _ = sparse_problem(400, 700, 5)
+    y, model = y.requires_grad_(), layer(norm, 0.3)
+    operator = matrix_free(X)
+    operator.dense = None
+    found, expected = model(operator, y), model(X, y)
+    assert relative_error(found, expected) < 1e-4
+    assert relative_error(*(torch.autograd.grad(t.sum(), y)[0] for t in (found, expected))) < 1e-3
+    with torch.no_grad():
+        unrolled = layer(norm, 0.3, solver=gi.Unrolled(600))(operator, y)
+    assert relative_error(unrolled, expected) < 1e-2
+
+
+def test_a_float32_module_as_the_design():
+    X, y, _ = sparse_problem(30, 60)
+    linear = torch.nn.Linear(60, 30, bias=False)
+    linear.weight.data = X.float()
+    layer, X = gi.Dantzig(gi.L1(), 0.2), X.requires_grad_()
+    theta = layer(gi.LinearMap(linear, None, 30, 60), y.float())
+    (theta.sum() + layer(X, y).sum()).backward()
+    assert theta.dtype == torch.float32 and relative_error(linear.weight.grad, X.grad) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("forward", "adjoint", "message"),
+    [
+        (lambda t: t.cumsum(1), lambda r: r.cumsum(1), "adjoint does not match"),
+        (lambda t: t + 1, None, "no bias"),
+        (lambda t: t[:, 1:], None, "forward must map shape"),
+        (lambda t: t * np.nan, None, "must be finite"),
+    ],
+)
+def test_a_wrong_linear_map_is_caught(forward, adjoint, message):
+    with pytest.raises(ValueError, match=message):
+        gi.Dantzig(gi.L1(), 0.1)(gi.LinearMap(forward, adjoint, 5, 5), torch.ones(5))
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("solver", [None, gi.Conic(), gi.Unrolled(400)], ids=repr)
+def test_batched_entries_with_repeats_equal_indicator_matrices(layer, solver):
+    rng = np.random.default_rng(0)
+    rows, cols = rng.integers(4, size=(2, 25)), rng.integers(5, size=(2, 25))
+    X = torch.tensor(np.eye(20)[5 * rows + cols]).view(2, 25, 4, 5)
+    y = torch.tensor(rng.standard_normal(25), requires_grad=True)
+    found = layer(gi.Nuclear(), 0.05, solver=solver)(gi.Entries(rows, cols, (4, 5)), y)
+    expected = layer(gi.Nuclear(), 0.05)(X, y)
+    assert relative_error(found, expected) < 1e-3
+    assert relative_error(*(torch.autograd.grad(t.sum(), y)[0] for t in (found, expected))) < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("rows", "cols", "message"),
+    [
+        ([0, 2], [0, 0], "rows must lie"),
+        ([0], [-1], "cols must lie"),
+        ([0.5], [0], "whole"),
+        ([0, 1], [0], "both"),
+    ],
+)
+def test_bad_entries_are_named(rows, cols, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        gi.Entries(rows, cols, (2, 2))
+
+
+@pytest.mark.parametrize("norm", [gi.L1(), gi.GroupL2(4)], ids=repr)
+def test_a_design_shared_along_an_axis_is_not_copied(norm):
+    rng = np.random.default_rng(0)
+    X = torch.tensor(rng.standard_normal((2, 1, 300, 2000)))
+    y = X[..., :4].sum(-1) + torch.tensor(0.1 * rng.standard_normal((2, 24, 300)))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        gi.Penalized(norm, 0.8, tol=1e-2)(X, y)
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < 8 * X.nbytes

@@ -1,0 +1,244 @@
+"""Every norm through every solver."""
+
+import numpy as np
+import pytest
+import torch
+from structures import (
+    LAYERS,
+    STRUCTURES,
+    WITH_CONIC,
+    WITH_PROX,
+    gradients,
+    relative_error,
+    slopes,
+)
+from torch.testing import assert_close
+
+import torchgeo_inv as gi
+
+NEARLY_LINEAR = ["l1", "weighted image", "sparse plus low rank", "dictionary"]
+each_layer = pytest.mark.parametrize("layer", LAYERS)
+
+
+@each_layer
+@pytest.mark.parametrize("name", STRUCTURES)
+@pytest.mark.parametrize("kind", ["gaussian", "ar"])
+def test_default_solver_agrees_with_cvxpy_and_finite_differences(name, layer, kind):
+    structure = STRUCTURES[name]
+    X, y, lam = structure.problem(kind)
+    theta = layer(structure.make())(X, y, lam)
+    assert relative_error(theta, structure.oracle(layer, X, y, lam)) < 5e-4
+    tol = 1e-8 if name == "birkhoff" else 1e-11
+    exact, numeric = slopes(layer(structure.make(), tol=tol, strict=False), X, y, lam, step=1e-4)
+    assert exact == pytest.approx(numeric, rel=1e-3, abs=1e-5)
+
+
+@each_layer
+@pytest.mark.parametrize("name", WITH_CONIC)
+def test_conic_agrees_with_the_default_in_value_support_and_gradient(name, layer):
+    structure = STRUCTURES[name]
+    X, y, lam = structure.problem("ar", seed=1)
+    native, conic = (layer(structure.make(), solver=solver) for solver in (None, gi.Conic()))
+    ours, theirs = native.solve(X, y, lam), conic.solve(X, y, lam)
+    assert relative_error(theirs.theta, ours.theta) < 2e-4
+    assert torch.equal(theirs.latent == 0, ours.latent == 0)
+    assert relative_error(gradients(conic, X, y, lam), gradients(native, X, y, lam)) < 5e-3
+
+
+@each_layer
+@pytest.mark.parametrize("name", WITH_PROX)
+def test_unrolled_values_and_gradients_approach_the_implicit_ones(name, layer):
+    structure = STRUCTURES[name]
+    X, y, lam = structure.problem(seed=2, n=30)
+    exact = layer(structure.make(), tol=1e-9)
+    theta, gradient = exact(X, y, lam), gradients(exact, X, y, lam)
+    errors = []
+    for steps in (5, 4000 if layer is gi.Dantzig and name in NEARLY_LINEAR else 300):
+        model = layer(structure.make(), solver=gi.Unrolled(steps))
+        errors.append(relative_error(gradients(model, X, y, lam), gradient))
+    assert relative_error(model(X, y, lam), theta) < 2e-3
+    assert errors[1] < min(0.1, errors[0] / 5)
+
+
+@each_layer
+@pytest.mark.parametrize("n", [8, 30])
+def test_unrolled_gradient_is_that_of_its_own_steps(layer, n):
+    X, y, lam = STRUCTURES["nuclear"].problem(n=n)
+    model = layer(gi.Nuclear(), solver=gi.Unrolled(6, learn_steps=True)).double()
+    exact, numeric = slopes(model, X, y, lam)
+    assert exact == pytest.approx(numeric, rel=1e-5)
+    solution = model.solve(X, y, lam)
+    assert not solution.converged and max(solution.gap, solution.violation) > 1e-6
+
+
+def test_learned_steps_beat_untrained_ones():
+    X, _, lam = STRUCTURES["groups"].problem()
+    y = torch.tensor(3 * np.random.default_rng(0).standard_normal((64, 12)))
+    target = gi.Dantzig(gi.GroupL2(3), lam)(X, y)
+    layer = gi.Dantzig(gi.GroupL2(3), lam, solver=gi.Unrolled(6, learn_steps=True))
+    before = relative_error(layer(X, y[32:]), target[32:])
+    optimiser = torch.optim.Adam(layer.parameters(), 0.05)
+    for _ in range(50):
+        optimiser.zero_grad()
+        (layer(X, y[:32]) - target[:32]).square().sum().backward()
+        optimiser.step()
+    assert relative_error(layer(X, y[32:]), target[32:]) < 0.8 * before
+
+
+@each_layer
+@pytest.mark.parametrize("name", ["l1", "signs"])
+def test_splitting_also_solves_the_polyhedral_norms(name, layer):
+    X, y, lam = STRUCTURES[name].problem()
+    default, split = (layer(STRUCTURES[name].make(), solver=s) for s in (None, gi.Splitting()))
+    assert relative_error(split(X, y, lam), default(X, y, lam)) < 1e-4
+    assert relative_error(gradients(split, X, y, lam), gradients(default, X, y, lam)) < 1e-3
+
+
+@each_layer
+@pytest.mark.parametrize("name", STRUCTURES)
+def test_batch_axes_broadcast(name, layer):
+    structure = STRUCTURES[name]
+    X, y, lam = (
+        torch.stack(t) for t in zip(*(structure.problem(seed=s) for s in (0, 1)), strict=True)
+    )
+    y, lam = (
+        torch.stack([y[0], y[1], -y[0]])[:, None].requires_grad_(),
+        lam * torch.tensor([1, 0.5]),
+    )
+    model = layer(structure.make())
+    together = model.solve(X, y, lam)
+    assert together.gap.shape == together.iterations.shape == together.converged.shape == (3, 2)
+    apart = torch.stack([model(X[j], y[i, 0], lam[j]) for i in range(3) for j in range(2)])
+    assert relative_error(together.theta.flatten(0, 1), apart) < 1e-4
+    grads = [torch.autograd.grad(t.square().sum(), y)[0] for t in (together.theta, apart)]
+    assert relative_error(*grads) < 1e-3
+
+
+@each_layer
+@pytest.mark.parametrize("solver", [gi.Splitting(), gi.Unrolled(2)], ids=repr)
+def test_warm_start_at_the_solution_stays_there(layer, solver):
+    X, y, lam = STRUCTURES["nuclear"].problem()
+    cold = layer(gi.Nuclear(), lam, tol=1e-9).solve(X, y)
+    warm = layer(gi.Nuclear(), lam, solver=solver).solve(X, y, start=cold)
+    assert warm.converged and warm.iterations <= 2
+    with pytest.raises(ValueError, match="start has shape"):
+        layer(gi.Nuclear(), lam, solver=solver)(X[:, :2], y, start=cold)
+
+
+def truths():
+    rng = np.random.default_rng(0)
+    normal = rng.standard_normal
+    atoms, spike = normal((60, 40)), np.zeros((12, 12))
+    spike[2, 5] = spike[7, 1] = 4
+    return {
+        "sparse": (gi.L1(), np.r_[normal(4), np.zeros(76)], 35),
+        "low rank": (gi.Nuclear(), normal((10, 1)) @ normal((1, 10)), 65),
+        "signs": (gi.LInf(), np.sign(normal(60)), 48),
+        "orthogonal": (gi.Spectral(), np.linalg.qr(normal((8, 8)))[0], 57),
+        "groups": (gi.GroupL2(4), np.r_[normal(8), np.zeros(72)], 40),
+        "k-support": (gi.KSupport(4), np.r_[np.ones(4), np.zeros(76)], 40),
+        "dictionary": (gi.Dictionary(atoms), atoms[3] - 2 * atoms[9], 25),
+        "permutation": (gi.Birkhoff(), np.eye(7)[rng.permutation(7)], 28),
+        "both": (gi.SparsePlusLowRank(), np.ones((12, 12)) + spike, 120),
+    }
+
+
+@pytest.mark.parametrize("name", truths())
+def test_noiseless_recovery_is_exact_above_the_phase_transition(name):
+    norm, theta, n = truths()[name]
+    X = np.random.default_rng(1).standard_normal((n, *theta.shape))
+    y = torch.tensor(X.reshape(n, -1) @ theta.ravel(), requires_grad=True)
+    estimate = gi.Dantzig(norm, 0.0)(X, y)
+    assert relative_error(estimate, torch.tensor(theta)) < 1e-5
+    assert torch.autograd.grad(estimate.sum(), y)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("name", truths())
+def test_refit_recovers_the_structure_from_a_shrunken_estimate(name):
+    norm, theta, n = truths()[name]
+    X = np.random.default_rng(1).standard_normal((4 * n, *theta.shape))
+    y, theta = X.reshape(4 * n, -1) @ theta.ravel(), torch.tensor(theta)
+    layer = gi.Penalized(norm)
+    solution = layer.solve(X, y, 0.05 * layer.lam_max(X, y))
+    bound = {"low rank": 0.1, "both": 0.1, "orthogonal": 0.6}.get(name, 1e-6)
+    error = relative_error(layer.refit(X, y, solution), theta)
+    assert error < bound * relative_error(solution.theta, theta)
+
+
+@pytest.mark.parametrize("name", ["l1", "overlap", "nuclear", "sparse plus low rank"])
+def test_refit_has_the_gradient_of_the_whole_procedure(name):
+    class Refitted(gi.Penalized):
+        def forward(self, X, y, lam):
+            return self.refit(X, y, self.solve(X, y, lam))
+
+    X, y, lam = STRUCTURES[name].problem(n=40)
+    exact, numeric = slopes(Refitted(STRUCTURES[name].make(), tol=1e-11), X, y, 2 * lam, 1e-4)
+    assert exact == pytest.approx(numeric, rel=1e-3)
+
+
+def test_refit_on_a_support_is_least_squares():
+    X, y, lam = STRUCTURES["groups"].problem(n=40)
+    layer = gi.Dantzig(gi.GroupL2(3, [0, 1, 1, 1, 1, 1]), 2 * lam)
+    solution = layer.solve(X, y)
+    support, refitted = solution.theta != 0, layer.refit(X, y, solution)
+    assert support[:3].all() and not support.all() and not refitted[~support].any()
+    assert_close(refitted[support], torch.linalg.lstsq(X[:, support], y).solution)
+
+
+def test_sparse_plus_low_rank_returns_both_parts():
+    norm, theta, _ = truths()["both"]
+    rows, cols = np.divmod(np.arange(144), 12)
+    solution = gi.Dantzig(norm, 0.0).solve(gi.Entries(rows, cols, (12, 12)), theta.ravel())
+    sparse, low_rank = solution.latent
+    np.testing.assert_allclose(low_rank, 1, atol=1e-5)
+    np.testing.assert_allclose(sparse, theta - 1, atol=1e-5)
+
+
+def test_hierarchical_support_holds_its_ancestors():
+    parents = [-1, 0, 0, 1, 1, 2, -1, 6]
+    X = np.random.default_rng(0).standard_normal((200, 8))
+    theta = gi.Penalized(gi.GroupL2.hierarchy(parents), 0.3)(X, 2 * X[:, 4])
+    assert theta.nonzero()[:, 0].tolist() == [0, 1, 4]
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("dictionary", lambda norm: gi.Dictionary(norm.atoms, learn_atoms=True)),
+        (
+            "overlap",
+            lambda norm: gi.GroupL2(
+                [range(i, i + 4) for i in range(0, 13, 2)], np.ones(7), learn_weights=True
+            ),
+        ),
+        ("sparse plus low rank", lambda norm: gi.SparsePlusLowRank(torch.nn.Parameter(norm.gamma))),
+    ],
+)
+@pytest.mark.parametrize("solver", [None, gi.Conic(), gi.Unrolled(10)], ids=repr)
+def test_gradient_in_the_parameters_of_a_norm(name, make, solver):
+    X, y, lam = STRUCTURES[name].problem()
+    tol = 1e-8 if isinstance(solver, gi.Conic) else 1e-11
+    layer = gi.Dantzig(make(STRUCTURES[name].make()), solver=solver, tol=tol, strict=False)
+    exact, numeric = slopes(layer, X, y, lam, step=1e-4)
+    assert exact == pytest.approx(numeric, rel=1e-2, abs=1e-4)
+    assert gradients(layer, X, y, lam)[-1:].isfinite().all()
+
+
+def test_implicit_graph_does_not_grow_with_the_iterations():
+    X, y, lam = STRUCTURES["nuclear"].problem()
+
+    def saved(tol):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), id):
+            solution = gi.Dantzig(gi.Nuclear(), lam, tol=tol).solve(X.requires_grad_(), y)
+        return int(solution.iterations), sum(sizes)
+
+    (few, small), (many, large) = saved(1e-2), saved(1e-11)
+    assert many > 2 * few and large == small
+
+
+def test_a_solution_with_no_derivative_says_so():
+    X, y, _ = STRUCTURES["nuclear"].problem()
+    theta = gi.Penalized(gi.Nuclear(), 0.0)(X, y.requires_grad_())
+    with pytest.raises(gi.ConvergenceError, match="not unique"):
+        theta.sum().backward()
