@@ -140,7 +140,7 @@ class Setting:
 
 
 def _other(name, design, signal, norm, noise=gaussian):
-    return Setting(name, design, signal, norm, 0.5, noise, designs=20, draws=15)
+    return Setting(name, design, signal, norm, 0.5, noise, designs=20, draws=10)
 
 
 SPARSE = [

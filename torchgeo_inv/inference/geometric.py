@@ -143,7 +143,8 @@ def _least_variance(
     trivial = _dual(problem, units)
     _refuse(eta >= trivial, index, eta.expand_as(trivial), trivial, labels)
     program = problem.program(PenalizedProgram, eta.expand(len(index)))
-    program = replace(program, b=_lifted(problem, units))
+    # The old b is zero. Solvers tell from b that X wants a gradient, so it stays in the sum.
+    program = replace(program, b=program.b + _lifted(problem, units))
     point = default_solver(program)(program, _TOL, None)
     with torch.no_grad():
         missed = program.certify(point.theta, point.dual).error > _TOL

@@ -16,18 +16,22 @@ from torch import Tensor
 
 from torchgeo_inv.inference.decisive import decisive
 from torchgeo_inv.inference.scores import unit_columns
+from torchgeo_inv.operators import Span
 from torchgeo_inv.programs import ConvergenceError
 from torchgeo_inv.randomness import gaussian
 
 _SHARE = 0.55
 """λ as a share of the size of pure noise in the dual norm."""
-_STEPS = 5
+_STEPS = 4
+_OVERSHOOT = 1.7
 _ROUNDS = 1000
-_TOL = 0.02
+_ROUGH = 0.2
+_TOL = 0.04
 _EXACT = 1e-11
 _CANDIDATE = 1.0
 _HOPEFUL = 2.0
-_PASSES = 3
+_SPARE = 10
+_PASSES = 2
 
 
 class _State(NamedTuple):
@@ -37,11 +41,13 @@ class _State(NamedTuple):
         theta: The sparse iterate, `(b, p)`.
         dual: The scaled dual iterate, `(b, p)`. The Douglas–Rachford variable is their sum.
         sigma: The noise level that sets λ, `(b, 1)`.
+        residual: What the fit leaves of y, `(b, n)`.
     """
 
     theta: Tensor
     dual: Tensor
     sigma: Tensor
+    residual: Tensor
 
 
 class RelaxedLasso:
@@ -60,12 +66,15 @@ class RelaxedLasso:
         factor = torch.linalg.cholesky(shifted)
         # (UᵀU + ρI)⁻¹Uᵀ, transposed, from the smaller of the two Gram matrices.
         solved = torch.cholesky_solve(unit.T if n <= p else unit, factor)
-        self.ridge = solved if n <= p else solved.T
+        self.ridge = (solved if n <= p else solved.T).contiguous()
         cost = torch.ones_like(self.length) if weights is None else weights / self.length
         noise = gaussian((64, n), unit) @ unit.T
         level = (noise.abs() / cost.where(cost > 0, torch.inf)).amax(1).mean()
         self.penalty = _SHARE * level * cost / self.step
         self.worth = _worth(noise[0].detach())
+        # A step moves a coefficient by about n/p of its way, so a small step proves less.
+        self.pace = min(1.0, 2.5 * n / p)
+        self.span = Span.of(unit) if self.rows >= p + _SPARE else None
 
     def __call__(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """θ̂, `(b, p)`, and its degrees of freedom, `(b,)`, for responses `(b, n)`."""
@@ -73,28 +82,29 @@ class RelaxedLasso:
         sigma = 0.3 * torch.linalg.vector_norm(y, dim=1, keepdim=True) / y.shape[1] ** 0.5
         start = y @ self.ridge
         penalty = self.penalty.expand_as(start)
-        state = self._settle(y, _State(start, torch.zeros_like(start), sigma), penalty)
-        state = self._relax(y, state, penalty, _PASSES)
+        state = _State(start, torch.zeros_like(start), sigma, torch.zeros_like(y))
+        # Freeing some columns sharpens the fit, which can make further ones decisive.
+        items = torch.arange(len(y), device=y.device)
+        for _ in range(_PASSES):
+            part = self._settle(
+                y[items], _State(*(v[items] for v in state)), penalty[items], _ROUGH
+            )
+            freed = self._decisive(y[items], part, penalty[items] == 0)
+            part = part._replace(theta=part.theta + part.dual * freed, dual=part.dual * ~freed)
+            state = _State(
+                *(v.index_copy(0, items, new) for v, new in zip(state, part, strict=True))
+            )
+            penalty = penalty.index_copy(0, items, penalty[items] * ~freed)
+            items = items[freed.any(1) & (_shrunken(part, penalty[items] == 0).any(1))]
+            if not len(items):
+                break
+        state = self._settle(y, state, penalty, _TOL)
         return self._fit(y, state.theta - state.dual) / self.length, self._df(state.theta).round()
 
-    def _relax(self, y: Tensor, state: _State, penalty: Tensor, passes: int) -> _State:
-        """Free the decisive columns and settle again. That can make further columns decisive."""
-        free = penalty == 0
+    def _decisive(self, y: Tensor, state: _State, free: Tensor) -> Tensor:
         candidates = (state.theta.abs() > _CANDIDATE * state.sigma) | free
-        # Only an item with a large coefficient still shrunken has anything to gain.
-        hopeful = ((state.theta.abs() > _HOPEFUL * state.sigma) & ~free).any(1)
-        items = (hopeful & (candidates.sum(1) < self.rows)).nonzero()[:, 0]
-        if not passes or not len(items):
-            return state
-        freed = decisive(self.unit, y[items], candidates[items]) & ~free[items]
-        items, freed = items[freed.any(1)], freed[freed.any(1)]
-        if not len(items):
-            return state
-        theta, dual, sigma = (field[items] for field in state)
-        y, penalty = y[items], penalty[items] * ~freed
-        settled = self._settle(y, _State(theta + dual * freed, dual * ~freed, sigma), penalty)
-        parts = zip(state, self._relax(y, settled, penalty, passes - 1), strict=True)
-        return _State(*(whole.index_copy(0, items, part) for whole, part in parts))
+        hopeful = _shrunken(state, free).any(1) & (candidates.sum(1) < self.rows)
+        return decisive(self.unit, y, candidates & hopeful[:, None]) & ~free
 
     def _fit(self, y: Tensor, center: Tensor) -> Tensor:
         # This half of the iteration fits the stiff directions of X; the sparse half lags there.
@@ -103,47 +113,74 @@ class RelaxedLasso:
     def _df(self, theta: Tensor) -> Tensor:
         return (theta != 0).to(theta) @ self.worth
 
-    def _settle(self, y: Tensor, state: _State, penalty: Tensor) -> _State:
+    def _ceiling(self, y: Tensor) -> Tensor:
+        """Least squares' σ̂, where there is one: unlike the Lasso's, it never includes signal."""
+        if self.span is None:
+            return y.new_full((len(y),), torch.inf)
+        residual = y - y @ self.span.basis.T @ self.span.basis
+        return torch.linalg.vector_norm(residual, dim=1) / (self.rows - self.span.rank).to(y).sqrt()
+
+    def _settle(self, y: Tensor, state: _State, penalty: Tensor, tol: float) -> _State:
         """Iterate each item until its fit and its λ = penalty·σ̂ are both at rest."""
         items, done = torch.arange(len(y), device=y.device), []
-        point, sigma, previous = state.theta + state.dual, state.sigma, torch.zeros_like(y)
+        point, sigma, previous = state.theta + state.dual, state.sigma, state.residual
         gain, trend = torch.ones_like(sigma), torch.zeros_like(sigma)
-        floor = _EXACT * y.detach().norm(dim=1)
+        floor, ceiling = _EXACT * y.detach().norm(dim=1), self._ceiling(y)
+        tol *= self.pace
         for _ in range(_ROUNDS):
             high = penalty * sigma
             low = -high
             for _ in range(_STEPS):
                 dual = point.clamp(low, high)
                 misfit = torch.addmm(y, point.add(dual, alpha=-2), self.unit, alpha=-1)
-                move = torch.addmm(dual, misfit, self.ridge, beta=-1)
-                before, point = point, point.add(move, alpha=1.7)
-            theta = before - dual
+                before, point = point, point.add(dual, alpha=-_OVERSHOOT)
+                point.addmm_(misfit, self.ridge, alpha=_OVERSHOOT)
+            theta, move = before - dual, (point - before).div_(_OVERSHOOT)
             residual = torch.addmm(y, theta + move, self.unit, alpha=-1)
             size = torch.linalg.vector_norm(residual, dim=1)
             room = (self.rows - self._df(theta)).clamp(min=0.2 * self.rows).clamp(min=1)
-            change = (size / room.sqrt())[:, None] - sigma
+            change = (size / room.sqrt()).minimum(ceiling)[:, None] - sigma
             with torch.no_grad():
-                moving = (residual - previous).norm(dim=1) > _TOL * size
-                moving |= self.step * move.abs().amax(1) > 2.5 * _TOL * sigma[:, 0]
+                moving = (residual - previous).norm(dim=1) > tol * size
+                moving |= self.step * move.abs().amax(1) > 2.5 * tol * sigma[:, 0]
                 moving &= size > floor
                 # σ̂ jumps with the support, and would cycle if each reversal did not damp it.
                 gain, trend = gain.where(change * trend >= 0, gain * 0.7), change.sign()
-            done.append([v[~moving] for v in (items, theta, dual, sigma)])
+            if not moving.all():
+                rest = (~moving).nonzero()[:, 0]
+                fields = (items, theta, dual, sigma, residual)
+                done.append([v.index_select(0, rest) for v in fields])
             if not moving.any():
-                order, *fields = (torch.cat(field) for field in zip(*done, strict=True))
-                return _State(*(field[order.argsort()] for field in fields))
+                order, *joined = (torch.cat(field) for field in zip(*done, strict=True))
+                return _State(*(field[order.argsort()] for field in joined))
             step = gain * change / sigma.where(sigma > 0, 1.0)
             dual = point.clamp(low, high)
-            point, sigma, previous = point + step * dual, sigma * (1 + step), residual
+            point, sigma, previous = point.addcmul(step, dual), sigma * (1 + step), residual
             if not moving.all():
-                items, y, point, sigma, previous, gain, trend, floor, penalty = (
+                items, y, point, sigma, previous, gain, trend, floor, ceiling, penalty = (
                     v[moving]
-                    for v in (items, y, point, sigma, previous, gain, trend, floor, penalty)
+                    for v in (
+                        items,
+                        y,
+                        point,
+                        sigma,
+                        previous,
+                        gain,
+                        trend,
+                        floor,
+                        ceiling,
+                        penalty,
+                    )
                 )
         raise ConvergenceError(
             f"the pilot fit of response {int(items[0])} did not settle. Give lam, for instance "
             "gi.Calibrated(), to take the exact Lasso as the pilot"
         )
+
+
+def _shrunken(state: _State, free: Tensor) -> Tensor:
+    """The large coefficients that are still penalised: only they stand to gain from freedom."""
+    return (state.theta.abs() > _HOPEFUL * state.sigma) & ~free
 
 
 @torch.no_grad()

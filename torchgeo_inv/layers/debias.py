@@ -1,6 +1,6 @@
 """Intervals and tests as a module."""
 
-from operator import methodcaller
+from functools import partial
 from typing import Literal
 
 import torch
@@ -109,7 +109,7 @@ class Debias(nn.Module):
         else:
             scores.require_fit(problem.design, self.procedure.route(problem, given is not None))
         analysis = self.procedure.analyse(problem, scores, given, trained)
-        return analysis.result(labels, methodcaller("to", problem.dtype))
+        return analysis.result(labels, partial(_cast, dtype=problem.dtype))
 
     def scores(self, X: Design, coords: Coords = None) -> Scores:
         """What the inference for `coords` takes from X alone, for use with many responses."""
@@ -125,3 +125,7 @@ class Debias(nn.Module):
     def extra_repr(self) -> str:
         default = vars(Procedure())
         return ", ".join(f"{k}={v!r}" for k, v in vars(self.procedure).items() if v != default[k])
+
+
+def _cast(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return values.to(dtype) if values.is_floating_point() else values

@@ -1,0 +1,99 @@
+"""Small simulations of the level. scripts/coverage has the full ones.
+
+Each bound lies at least 3.5 standard errors from the level that long runs give, so that a correct
+method would fail a test on fewer than 1 seed in 1,000.
+"""
+
+import numpy as np
+import pytest
+import torch
+
+import torchgeo_inv as gi
+from tests.problems import design, sparse_problem
+
+
+def covered(inference, truth, simultaneous=False):
+    low, high = inference.conf_int(0.05, simultaneous=simultaneous, draws=500)
+    return ((low <= truth) & (truth <= high)).double()
+
+
+def responses(X, theta, draws, level=1.0):
+    noise = torch.randn(draws, len(X), generator=torch.Generator().manual_seed(0), dtype=X.dtype)
+    return X.flatten(1) @ theta.flatten() + level * noise
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "ar", "equicorrelated"])
+def test_sparse_intervals_and_joint_tests(kind):
+    X, _, theta = sparse_problem(150, 300, s=8, kind=kind)
+    inf, support = gi.Debias(gi.L1())(X, responses(X, theta, 300)), theta.nonzero()[:, 0]
+    hits = covered(inf, theta)
+    assert 0.93 < hits.mean() < 0.975 and hits[:, support].mean() > 0.9
+    assert (inf.adjusted_pvalues()[:, theta == 0] < 0.05).any(1).double().mean() < 0.1
+    assert covered(inf, theta, simultaneous=True).amin(1).mean() > 0.89
+    assert (inf.wald(support[:3], theta[support[:3]]).pvalue > 0.05).double().mean() > 0.87
+
+
+def test_clear_signals_get_intervals_near_the_oracle_length():
+    X, _, theta = sparse_problem(200, 500, s=20)
+    low, high = gi.Debias(gi.L1())(X, responses(X, theta, 20)).conf_int()
+    assert (high - low).mean() < 1.15 * 2 * 1.96 / np.sqrt(200 - 20)
+
+
+@pytest.mark.parametrize("twins", [1, 9])
+@pytest.mark.parametrize("rho", [0.99, 0.999])
+def test_twins_widen_the_interval_and_are_not_called_significant(twins, rho):
+    X, block = sparse_problem(120, 200)[0], slice(twins + 1)
+    X[:, block] = rho**0.5 * X[:, -1:].roll(1, 0) + (1 - rho) ** 0.5 * X[:, block]
+    theta = torch.zeros(200, dtype=X.dtype).index_fill(0, torch.tensor([0, 50, 60]), 1.0)
+    inf = gi.Debias(gi.L1())(X, responses(X, theta, 400))
+    assert covered(inf, theta)[:, block].mean() > 0.9
+    assert inf.stderr[:, 0].mean() > 5 * inf.stderr[:, 50].mean()
+    assert (inf.adjusted_pvalues()[:, 1 : twins + 1] < 0.05).double().mean() < 0.02
+    total = inf.contrast(dict.fromkeys(range(twins + 1), 1))
+    assert covered(total, 1).mean() > 0.88
+
+
+def test_robust_errors_cover_where_plain_ones_do_not():
+    X, _, theta = sparse_problem(200, 250, s=4)
+    j = int(theta.abs().argmax())
+    Y = responses(X, theta, 400, X[:, j].abs())
+    plain, robust = (gi.Debias(gi.L1(), robust=on)(X, Y, coords=j) for on in (False, True))
+    assert covered(plain, theta[j]).mean() < 0.85 < 0.89 < covered(robust, theta[j]).mean()
+
+
+def structured(name, rng):
+    sparse = np.r_[rng.choice([-1.0, 1.0], 6), np.zeros(94)]
+    low_rank = np.outer(*rng.standard_normal((2, 10)))
+    return {
+        "rank": (gi.Nuclear(), low_rank),
+        "orthogonal": (gi.Spectral(), np.linalg.qr(rng.standard_normal((10, 10)))[0]),
+        "signs": (gi.LInf(), rng.choice([-1.0, 1.0], 100)),
+        "groups": (gi.GroupL2(2), sparse),
+        "k-support": (gi.KSupport(6), sparse),
+        "both": (gi.SparsePlusLowRank(), low_rank + 3 * np.diag(sparse[3:13])),
+        "permutation": (gi.Birkhoff(), rng.permutation(np.eye(10))),
+        "dictionary": (
+            gi.Dictionary(np.tri(100).T / np.sqrt(np.arange(100, 0, -1))[:, None]),
+            np.repeat([0.0, 1, -1, 0], 25),
+        ),
+    }[name]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["rank", "orthogonal", "signs", "groups", "k-support", "both", "permutation", "dictionary"],
+)
+def test_every_structure_is_covered_with_fewer_rows_than_unknowns(name):
+    rng = np.random.default_rng(0)
+    norm, theta = structured(name, rng)
+    X, theta = torch.tensor(design("gaussian", 90, 100, rng)), torch.tensor(theta)
+    inf = gi.Debias(norm)(X.view(90, *theta.shape), responses(X, theta, 8, 0.5))
+    assert 0.88 < covered(inf, theta).mean() < 0.995
+
+
+def test_completion_covers_under_uneven_sampling():
+    rng = np.random.default_rng(0)
+    truth = torch.tensor(rng.standard_normal((60, 2)) @ rng.standard_normal((2, 50)))
+    X = gi.Entries(*(rng.random((60, 50)) < np.linspace(0.3, 0.8, 60)[:, None]).nonzero(), (60, 50))
+    inf = gi.Debias(gi.Nuclear())(X, X(truth) + 0.5 * torch.tensor(rng.standard_normal((20, X.n))))
+    assert (inf.rank == 2).all() and 0.93 < covered(inf, truth).mean() < 0.975
