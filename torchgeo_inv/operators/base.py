@@ -28,6 +28,7 @@ class Operator(ABC):
         dtype: The precision of the products. None if they are exact in any dtype.
         device: Where the map's tensors live. None if it follows its argument.
         stored: Whether the entries are held in an array, so that factorising them is in scale.
+        matrix_free: Whether reading a column costs a whole product.
         diagonal: Whether XᵀWX is diagonal for every diagonal W.
     """
 
@@ -37,6 +38,7 @@ class Operator(ABC):
     dtype: torch.dtype | None = None
     device: torch.device | None = None
     stored: bool = False
+    matrix_free: bool = False
     diagonal: bool = False
 
     @abstractmethod
@@ -79,15 +81,16 @@ class Operator(ABC):
         The default multiplies unit vectors. A subclass that stores its columns reads them.
         """
         own = locate(items, self.batch_shape)
-        pieces = []
-        for part in index.T.split(max(1, WORKSPACE // 4 // (len(index) * self.p))):
-            units = part.new_zeros((*part.shape, self.p), dtype=torch.float64)
-            units.scatter_(-1, part[..., None], 1.0)
+        row = torch.arange(len(index), device=index.device)
+        columns = index.new_empty((*index.shape, self.n), dtype=torch.float64)
+        step = max(1, WORKSPACE // 16 // (len(index) * max(self.p, self.n)))
+        for first in range(0, index.shape[1], step):
+            part = index[:, first : first + step]
+            units = columns.new_zeros((*part.T.shape, self.p)).scatter_(-1, part.T[..., None], 1.0)
             # Each unit vector meets every map of the batch; keep its own item's.
-            spread = units.view(*part.shape, *[1] * len(own), self.p)
-            row = torch.arange(len(index), device=index.device)
-            pieces.append(self.matvec(spread).movedim(0, -2)[row, *own])
-        return torch.cat(pieces, 1)
+            images = self.matvec(units.view(*part.T.shape, *[1] * len(own), self.p))
+            columns[:, first : first + step] = images.movedim(0, -2)[row, *own]
+        return columns
 
     def squares(self, weights: Tensor) -> Tensor:
         """Σᵢ weightsᵢ Xᵢⱼ², from `(..., n)` to `(..., p)`. The default takes n products."""

@@ -15,7 +15,7 @@ class Derived(Operator):
         self.base = base
         self.n, self.shape = base.n, base.shape
         self.dtype, self.device = base.dtype, base.device
-        self.stored = base.stored
+        self.stored, self.matrix_free = base.stored, base.matrix_free
         self.batch_shape = broadcast(X=base.batch_shape, adjustment=batch_shape)
 
 

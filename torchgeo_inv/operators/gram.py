@@ -88,23 +88,19 @@ class Gram:
         return self.own(self.cache.matrix, 2)
 
     @torch.no_grad()
-    def block(self, rows: Tensor, cols: Tensor) -> Tensor:
-        """G[rows, cols] for each item, from `(b, k)` indices to `(b, k, k)`, without gradient."""
+    def block(self, index: Tensor) -> Tensor:
+        """G[index, index] for each item, from `(b, k)` indices to `(b, k, k)`, without gradient."""
         n, p = self.design.n, self.design.p
-        count, k = rows.shape
+        count, k = index.shape
         # Gathering a column costs about as much as 64 inner products with it.
         if self.shared and (self.cache.matrix is not None or p * (p + 64) <= count * k * (k + 64)):
-            formed = self.formed(rows.new_zeros((), dtype=torch.float64))
-            return formed.take(rows[:, :, None] * p + cols[:, None, :])
+            formed = self.formed(index.new_zeros((), dtype=torch.float64))
+            return formed.take(index[:, :, None] * p + index[:, None, :])
         if count > 1 and count * k * n > WORKSPACE:
-            parts = torch.arange(count, device=rows.device).split(max(1, WORKSPACE // (k * n)))
-            blocks = []
-            for part in parts:
-                index = rows[part]
-                blocks.append(self.select(part).block(index, index if cols is rows else cols[part]))
-            return torch.cat(blocks)
-        left = self.columns(rows)
-        return (left @ (left if cols is rows else self.columns(cols)).mT).div_(n)
+            parts = torch.arange(count, device=index.device).split(max(1, WORKSPACE // (k * n)))
+            return torch.cat([self.select(part).block(index[part]) for part in parts])
+        columns = self.columns(index)
+        return (columns @ columns.mT).div_(n)
 
     @torch.no_grad()
     def eigen(self, like: Tensor) -> tuple[Tensor, Gram]:

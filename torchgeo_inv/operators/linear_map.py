@@ -31,6 +31,8 @@ class LinearMap(Operator):
         tensor([3., 2., 1.])
     """
 
+    matrix_free = True
+
     def __init__(
         self, forward: Map, adjoint: Map | None, n: int, shape: int | Sequence[int]
     ) -> None:

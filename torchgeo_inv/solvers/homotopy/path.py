@@ -9,11 +9,10 @@ from torchgeo_inv.programs import ConvergenceError, DantzigProgram, Path, Proble
 from torchgeo_inv.solvers.homotopy.screening import priorities, room_for
 from torchgeo_inv.solvers.homotopy.solver import require_l1
 from torchgeo_inv.solvers.homotopy.tableau import linear_step, quadratic_step
+from torchgeo_inv.solvers.homotopy.vertex import Vertex, basis_of
 from torchgeo_inv.solvers.homotopy.working_set import (
     Basis,
-    Vertex,
     WorkingSet,
-    basis_of,
     precision,
     weights_of,
 )

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
-from torchgeo_inv.programs import Point, Program
+from torchgeo_inv.programs import PenalizedProgram, Point, Program
 from torchgeo_inv.solvers.homotopy.working_set import Basis, WorkingSet, pieces, weights_of
 from torchgeo_inv.solvers.proximal import lasso_steps
+from torchgeo_inv.solvers.splitting import Splitting
 
 _ROUNDS = 12
+_MOST_PRODUCTS = 256
 _DESCENT = 0.1
 _LOWEST_LEVEL = 1e-3
 _DEPENDENT = 1e-5
@@ -24,23 +26,20 @@ def screen(program: Program) -> tuple[Tensor, Tensor]:
     The Lasso meets the Dantzig constraint with equality on its support, so its support is a nearly
     feasible basis of either program.
     """
-    weights, p = weights_of(program), program.b.shape[1]
+    weights = weights_of(program)
     theta, priority = torch.zeros_like(program.b), program.b.abs() / weights
     reach = priority.amax(1)
     goal = torch.maximum(program.lam, _LOWEST_LEVEL * reach)
-    everyone = torch.arange(len(theta), device=theta.device)
-    size = 48
+    size, support = 48, torch.zeros_like(reach, dtype=torch.long)
     for _ in range(_ROUNDS):
-        # Lowering λ by stages keeps each fit sparse.
-        level = torch.maximum(goal, _DESCENT * reach)
-        for items in pieces(everyone, min(size, p)):
-            part = program if len(items) == len(theta) else program.select(items)
-            work = WorkingSet.of(part, priority[items], size)
-            start = theta[items].gather(1, work.members) / work.scale
-            bound = level[items, None] * work.cost
-            steps = 20 + work.members.shape[1] // 4
-            fit = lasso_steps(work.gram, work.b[:, None], bound[:, None], start[:, None], steps)
-            theta[items] = work.extend(fit[:, 0].nan_to_num_(0, 0, 0) * work.scale, p)
+        # Without stored columns, a large working set costs more products than a first-order method.
+        by_products = size > _MOST_PRODUCTS and not program.gram.design.stored
+        if by_products:
+            lasso = PenalizedProgram(program.norm, program.gram, program.b, goal)
+            theta = Splitting(max_iter=200)(lasso, 1e-3, Point(theta, theta, support)).theta
+        else:
+            # Lowering λ by stages keeps each fit sparse.
+            _improve(program, theta, priority, torch.maximum(goal, _DESCENT * reach), size)
         priority = (program.b - program.gram(theta)).abs_().div_(weights)
         reach, selected = priority.amax(1), theta != 0
         priority.masked_fill_(selected, torch.inf)
@@ -48,10 +47,23 @@ def screen(program: Program) -> tuple[Tensor, Tensor]:
         missing = (priority > goal[:, None]).sum(1) - support
         counts = torch.stack([support, missing, missing - support // 16])
         most, most_missing, excess = counts.amax(1).tolist()
-        if excess <= 2 or most > program.gram.design.n:
+        if by_products or excess <= 2 or most > program.gram.design.n:
             break
         size = max(size, room_for(most) + min(most_missing, most) // 2)
     return theta, priority
+
+
+def _improve(program: Program, theta: Tensor, priority: Tensor, lam: Tensor, size: int) -> None:
+    """Take `theta`, in place, towards the Lasso at `lam` on the `size` most urgent columns."""
+    count, p = theta.shape
+    for items in pieces(torch.arange(count, device=theta.device), min(size, p)):
+        part = program if len(items) == count else program.select(items)
+        work = WorkingSet.of(part, priority[items], size)
+        start = theta[items].gather(1, work.members) / work.scale
+        bound = lam[items, None] * work.cost
+        steps = 12 + work.members.shape[1] // 4
+        fit = lasso_steps(work.gram, work.b[:, None], bound[:, None], start[:, None], steps)
+        theta[items] = work.extend(fit[:, 0].nan_to_num_(0, 0, 0) * work.scale, p)
 
 
 def independent_support(work: WorkingSet, theta: Tensor, rank: int) -> Basis:

@@ -15,16 +15,15 @@ from torchgeo_inv.solvers.homotopy.screening import (
     screen,
 )
 from torchgeo_inv.solvers.homotopy.tableau import Tableau, linear_step, quadratic_step, walk
+from torchgeo_inv.solvers.homotopy.vertex import Slope, Vertex, basis_of
 from torchgeo_inv.solvers.homotopy.working_set import (
     Basis,
-    Vertex,
     WorkingSet,
-    basis_of,
-    padded,
     pieces,
     precision,
     weights_of,
 )
+from torchgeo_inv.solvers.splitting import Splitting, spectrum_is_known
 from torchgeo_inv.validation import at_least
 
 _ROUNDS = 200
@@ -35,6 +34,7 @@ class Homotopy(Solver):
 
     It relaxes the constraints that a guessed vertex breaks, and follows the solution as they
     tighten again. Columns outside the working set are checked, and join it if they must.
+    On a large matrix-free design, `Penalized` first tries `Splitting`, which needs no columns.
 
     Args:
         max_iter: The most pivots for an item. By default there is no limit beyond one that
@@ -55,29 +55,33 @@ class Homotopy(Solver):
     def forward(self, program: Program, tol: float, start: Point | None) -> Point:
         require_l1(program)
         linear = isinstance(program, DantzigProgram)
+        if program.gram.design.matrix_free and not linear and not spectrum_is_known(program):
+            # Each column would cost a product, and the Lasso is often certified in fewer.
+            quick = Splitting(max_iter=300)(program, tol, start)
+            if (program.certify(quick.theta, quick.dual).error <= tol).all():
+                return quick
+        tracked = program.tracked
         with torch.no_grad():
-            point, basis, pivots = self._search(program, start, linear)
-            theta = point[0]
-            dual = point[1] if linear else program.b - program.gram(theta)
-        if program.tracked:
-            theta = _differentiable(program, theta, basis)
+            (theta, dual, tight), pivots, slopes = self._search(program, start, linear, tracked)
+            dual = dual if linear else program.b - program.gram(theta)
+        if tracked:
+            theta = _differentiable(program, theta, tight, slopes)
         return Point(theta, dual, pivots)
 
     def _search(
-        self, program: Program, start: Point | None, linear: bool
-    ) -> tuple[Tensor, Basis, Tensor]:
+        self, program: Program, start: Point | None, linear: bool, tracked: bool
+    ) -> tuple[Tensor, Tensor, list[tuple[Tensor, Slope]]]:
+        """θ, μ and the tight rows' signs, stacked; the pivots; and if `tracked`, θ's slopes."""
         count, p = program.b.shape
-        fine = precision(program)
-        guess = None
+        fine, guess = precision(program), None
+        state = program.b.new_zeros(4, count, p)  # θ, μ, and the signs of each.
         if start is None:
             guess, priority = screen(program)
-            signs = guess.new_zeros(2, count, p)
         else:
             resumed, priority = resume(program, start, linear)
-            signs = torch.stack(resumed)
-        point = torch.zeros_like(signs)
-        todo = torch.arange(count, device=point.device)
-        pivots, size = torch.zeros_like(todo), 0
+            state[2:] = torch.stack(resumed)
+        todo = torch.arange(count, device=state.device)
+        pivots, size, slopes = torch.zeros_like(todo), 0, []
         for attempt in range(_ROUNDS):
             held = int(priority.isinf().sum(1).amax())
             size = min(p, max(room_for(held), size + size // 16))
@@ -90,23 +94,26 @@ class Homotopy(Solver):
                 part = program if len(items) == count else program.select(items)
                 work = WorkingSet.of(part, ranks, size)
                 if guess is None:
-                    basis = work.restrict(Basis(*signs[:, items]))
+                    basis = work.restrict(Basis(*state[2:, items]))
                 else:
                     rough = guess[items].gather(1, work.members)
                     basis = independent_support(work, rough, program.gram.design.n)
-                values, basis, misplaced, used = _optimise(work, basis, linear, fine, limit)
-                found = work.extend(torch.cat([values, torch.stack(basis)]), p)
-                point[:, items], signs[:, items] = found[:2], found[2:]
+                vertex, used = _optimise(Vertex(work, basis), linear, fine, limit)
+                values, misplaced = vertex.point(fine)
+                state[:, items] = found = work.extend(values, p)
                 pivots[items] += used
                 ranks, broken = priorities(part, found[:2], Basis(*found[2:]), linear, fine)
+                broken |= misplaced.any(0) if linear else misplaced[0]
                 # If the worst columns were in the set and called for no pivot, it is rounding.
-                again = (broken | misplaced) & ((used > 0) | (attempt == 0))
+                again = broken & ((used > 0) | (attempt == 0)) & (attempt + 1 < _ROUNDS)
                 unfinished.append(items[again])
                 upcoming.append(ranks[again])
+                if tracked and not again.all():
+                    slopes.append((items, vertex.slope()))
             todo, priority, guess = torch.cat(unfinished), torch.cat(upcoming), None
             if not len(todo):
                 break
-        return point, Basis(*signs), pivots
+        return state[[0, 1, 3]], pivots, slopes
 
     def extra_repr(self) -> str:
         return "" if self.max_iter is None else f"max_iter={self.max_iter}"
@@ -118,29 +125,22 @@ def require_l1(program: Program) -> None:
         raise TypeError(f"the homotopy needs an ℓ1 norm, not {type(program.norm).__name__}")
 
 
-def _optimise(
-    work: WorkingSet, basis: Basis, linear: bool, fine: float, limit: int
-) -> tuple[Tensor, Basis, Tensor, Tensor]:
-    """The working set's optimal θ and μ, their basis, whether a sign is off, and the pivots."""
-    vertex = Vertex(work, basis)
+def _optimise(vertex: Vertex, linear: bool, fine: float, limit: int) -> tuple[Vertex, Tensor]:
+    """The working set's optimal vertex, and the pivots that led there from `vertex`."""
     tableau = vertex.tableau(fine)
     _drive(tableau, linear, limit)
-    if linear:
+    if linear and tableau.cols.broken():
         tableau = tableau.transposed()
         _drive(tableau, linear, limit - int(tableau.pivots.amax()))
         tableau = tableau._replace(rows=tableau.cols, cols=tableau.rows)
-    basis = basis_of(tableau, linear)
     pivots = tableau.pivots[:, 0]
-    if pivots.any():
-        vertex = Vertex(work, basis)
-    values, misplaced = vertex.point(fine)
-    return values, basis, misplaced.any(0) if linear else misplaced[0], pivots
+    return Vertex(vertex.work, basis_of(tableau, linear)) if pivots.any() else vertex, pivots
 
 
 def _drive(tableau: Tableau, linear: bool, limit: int) -> None:
     """Make the side in the rows feasible, while the other is held feasible by force."""
     rows = tableau.rows
-    if not (rows.slack[:, 0] < -rows.tol).any():
+    if not rows.broken():
         return
     # Intervals widen at unequal, unrelated rates, so that no two break at the same t.
     numbers = torch.arange(rows.width.shape[2], device=rows.width.device, dtype=rows.width.dtype)
@@ -152,20 +152,17 @@ def _drive(tableau: Tableau, linear: bool, limit: int) -> None:
     walk(tableau, linear_step if linear else quadratic_step, limit)
 
 
-def _differentiable(program: Program, theta: Tensor, basis: Basis) -> Tensor:
+def _differentiable(
+    program: Program, theta: Tensor, tight: Tensor, slopes: list[tuple[Tensor, Slope]]
+) -> Tensor:
     """θ with the gradient of the tight rows' equations, (b − Gθ)_T = λ(wz)_T."""
-    bound = program.lam[:, None] * weights_of(program) * basis.dual
-    residual = program.b - program.gram(theta) - bound
-    k = max(1, int(basis.primal.abs().sum(1).amax()))
-    used, support = basis.primal.abs().topk(k)
-    tight = basis.dual.abs().topk(k).indices
-    block = padded(program.gram.block(tight, support), used)
-    scale = block.abs().amax(2).reciprocal()
-    lu, order, _ = torch.linalg.lu_factor_ex(block.mul_(scale[:, :, None]))
+    residual = program.b - program.gram(theta) - program.lam[:, None] * weights_of(program) * tight
 
     def pullback(grad: Tensor) -> list[Tensor]:
-        right = (grad.gather(1, support) * used)[:, :, None]
-        solved = torch.linalg.lu_solve(lu, order, right, adjoint=True)[:, :, 0]
-        return [torch.zeros_like(grad).scatter(1, tight, solved * scale)]
+        result = torch.zeros_like(grad)
+        # An item's last slope is that of its final vertex, and overwrites any before it.
+        for items, slope in slopes:
+            result[items] = slope(grad[items])
+        return [result]
 
     return attach(theta, [residual], pullback)

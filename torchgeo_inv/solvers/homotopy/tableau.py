@@ -24,6 +24,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchgeo_inv.solvers.homotopy.matrix import Matrix
+
 FAR = 1e150
 """Stands for an interval's infinite end, and unlike infinity survives a product with zero."""
 
@@ -54,6 +56,10 @@ class Side(NamedTuple):
         """Minus the largest t at which an interval fails (0 if none does), and which end."""
         score = (self.slack[:, 0] + self.tol).div_(self.slack[:, 1].clamp(min=_TINY))
         return score.min(1, keepdim=True)
+
+    def broken(self) -> bool:
+        """Whether any item has a variable outside its interval."""
+        return bool((self.slack[:, 0] < -self.tol).any())
 
     def hold(self) -> None:
         """Ready this side to be kept feasible while the other is driven."""
@@ -93,28 +99,27 @@ class Move(NamedTuple):
 
 
 class Tableau(NamedTuple):
-    """The matrix A, `(b, M, M)`, the side being driven in its rows, and the other side."""
+    """The matrix A, the side being driven in its rows, the other side, and the pivots so far."""
 
-    matrix: Tensor
+    matrix: Matrix
     rows: Side
     cols: Side
     pivots: Tensor
 
+    @property
+    def size(self) -> int:
+        """M, the number of slots."""
+        return self.rows.variable.shape[1]
+
     def transposed(self) -> Tableau:
         """The same tableau, set to drive the other side."""
-        return Tableau(self.matrix.mT.contiguous().neg_(), self.cols, self.rows, self.pivots)
+        return Tableau(
+            Matrix(self.matrix.settled().mT.contiguous().neg_()), self.cols, self.rows, self.pivots
+        )
 
     def tensors(self) -> list[Tensor]:
         """All state, each with the batch axis first."""
-        return [self.matrix, *self.rows, *self.cols, self.pivots]
-
-    def row(self, slot: Tensor) -> Tensor:
-        """A copy of one row of A for each item."""
-        return self.matrix.gather(1, slot[:, None].expand(-1, 1, self.matrix.shape[2]))[:, 0]
-
-    def column(self, slot: Tensor) -> Tensor:
-        """A copy of one column of A for each item."""
-        return self.matrix.gather(2, slot[:, None].expand(-1, self.matrix.shape[1], 1))[:, :, 0]
+        return [self.matrix.settled(), *self.rows, *self.cols, self.pivots]
 
     def exchange(self, hit: Tensor, col: Tensor, down: Tensor, row: Tensor, pivot: Tensor) -> None:
         """Exchange the row variable that reached `hit` for the one in slot `col`.
@@ -124,15 +129,13 @@ class Tableau(NamedTuple):
         size = row.shape[1]
         slot = hit % size
         leaving = self.rows.variable.gather(1, slot)
-        motion = self.column(col).neg_()
+        motion = self.matrix.column(col).neg_()
         entering = Move(self.cols.variable.gather(1, col), down)
         self.rows.turn(hit, slot, pivot.where(hit >= size, -pivot), entering, motion)
         self.rows.variable.scatter_(1, slot, entering.variable)
         self.cols.variable.scatter_(1, col, leaving)
         row[:, -1] = 0
-        self.matrix.scatter_(1, slot[:, None].expand(-1, 1, size), 0.0)
-        self.matrix.scatter_(2, col[:, None].expand(-1, size, 1), 0.0)
-        self.matrix.addcmul_(motion.div_(pivot)[:, :, None], row[:, None])
+        self.matrix.update(slot, col, motion.div_(pivot), row)
 
     def give_up(self, stuck: Tensor) -> None:
         """Stop the items marked in `stuck`, `(b, 1)`, where they are."""
@@ -144,12 +147,12 @@ Step = Callable[[Tableau, Tensor, Tensor], None]
 
 def linear_step(tableau: Tableau, time: Tensor, hit: Tensor) -> None:
     """One pivot of the linear program: the other side moves until one of its ends is reached."""
-    cols, size = tableau.cols, tableau.matrix.shape[1]
+    cols, size = tableau.cols, tableau.size
     slot, down = hit % size, hit >= size
     leaving = tableau.rows.variable.gather(1, slot)
     spare = cols.slack[:, :, size - 1 :: size]
     spare.copy_(cols.width.gather(2, _layers(leaving)))
-    row = tableau.row(slot)
+    row = tableau.matrix.row(slot)
     row[:, -1] = 1
     motion = row.where(down, -row)
     # Adding the tolerance prefers the largest pivot among near ties, as in Harris's ratio test.
@@ -170,16 +173,16 @@ def linear_step(tableau: Tableau, time: Tensor, hit: Tensor) -> None:
 
 def quadratic_step(tableau: Tableau, time: Tensor, hit: Tensor) -> None:
     """One pivot of the Lasso: θⱼ and rⱼ change places, so rows and columns stay paired."""
-    size = tableau.matrix.shape[1]
+    size = tableau.size
     slot, down = hit % size, hit >= size
-    row = tableau.row(slot)
+    row = tableau.matrix.row(slot)
     row[:, -1] = 1
     pivot = row.gather(1, slot)
     col = slot
     if (pivot < _FLAT).any():
         # The new column lies in the span of the support. It enters along the direction in which
         # the fit stands still, until another coefficient reaches zero and makes room.
-        motion = tableau.column(slot)
+        motion = tableau.matrix.column(slot)
         motion = motion.where(down, -motion)
         motion *= (motion.abs() > _FLAT) & (tableau.rows.variable < size - 1)
         slack = tableau.rows.slack
@@ -197,7 +200,7 @@ def quadratic_step(tableau: Tableau, time: Tensor, hit: Tensor) -> None:
 
 
 def _exchange_at(tableau: Tableau, hit: Tensor, col: Tensor, down: Tensor) -> None:
-    row = tableau.row(hit % tableau.matrix.shape[1])
+    row = tableau.matrix.row(hit % tableau.size)
     row[:, -1] = 1
     pivot = row.gather(1, col)
     tableau.exchange(hit, col, down, row.scatter_(1, col, 1.0), pivot)
@@ -205,7 +208,7 @@ def _exchange_at(tableau: Tableau, hit: Tensor, col: Tensor, down: Tensor) -> No
 
 def walk(tableau: Tableau, step: Step, limit: int) -> None:
     """Lower t to zero on the side in the rows, with at most `limit` pivots."""
-    count, size, _ = tableau.matrix.shape
+    count, size = tableau.rows.variable.shape
     for done in range(limit):
         time, hit = tableau.rows.first_to_break()
         moving = time < 0
@@ -215,9 +218,9 @@ def walk(tableau: Tableau, step: Step, limit: int) -> None:
         if 2 * left <= count and count * size * size >= _COMPACT_FROM:
             items = moving.nonzero()[:, 0]
             state = [tensor[items] for tensor in tableau.tensors()]
-            rest = Tableau(state[0], Side(*state[1:5]), Side(*state[5:9]), state[9])
+            rest = Tableau(Matrix(state[0]), Side(*state[1:5]), Side(*state[5:9]), state[9])
             walk(rest, step, limit - done)
-            for whole, part in zip(tableau.tensors(), state, strict=True):
+            for whole, part in zip(tableau.tensors(), rest.tensors(), strict=True):
                 whole[items] = part
             return
         tableau.pivots.add_(moving)

@@ -1,22 +1,18 @@
-"""An ℓ1 program cut down to a few columns, and its vertices."""
+"""An ℓ1 program cut down to a few columns."""
 
 from __future__ import annotations
 
 from typing import NamedTuple, cast
 
-import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from torchgeo_inv.norms import L1
 from torchgeo_inv.programs import Program
-from torchgeo_inv.solvers.homotopy.tableau import FAR, Side, Tableau
 
 MOST_COLUMNS = 2**14
 """The largest working set. Its few square arrays take 2 GiB each."""
 
 _BATCH_ENTRIES = 2**23
-_SINGULAR = 1e-14
 
 
 def weights_of(program: Program) -> Tensor:
@@ -63,7 +59,7 @@ class WorkingSet(NamedTuple):
                 f"the solution needs more than {MOST_COLUMNS} working columns, which is the "
                 "homotopy's limit: raise lam"
             )
-        gram = program.gram.block(index, index)
+        gram = program.gram.block(index)
         scale = gram.diagonal(dim1=1, dim2=2).rsqrt().nan_to_num_(posinf=1.0)
         gram.mul_(scale[:, :, None]).mul_(scale[:, None, :])
         b, cost = program.b.gather(1, index), weights_of(program)[index]
@@ -77,127 +73,3 @@ class WorkingSet(NamedTuple):
         """`(..., b, m)` on these columns, as `(..., b, p)` with zeros elsewhere."""
         whole = values.new_zeros((*values.shape[:-1], p))
         return whole.scatter_(-1, self.members.expand_as(values), values)
-
-
-class Vertex:
-    """The primal and dual point of a basis: θ_S = G_TS⁻¹(b − λz)_T and μ_T = G_TS⁻ᵀ s.
-
-    Its vectors are in slot order, with T first among the rows and S first among the columns. The
-    first k slots are factorised; an item with a smaller basis pads them with the identity. An item
-    whose basis is singular falls back to the empty one.
-    """
-
-    def __init__(self, work: WorkingSet, basis: Basis) -> None:
-        self.work = work
-        self._factorise(basis)
-        sound = self.lu.diagonal(dim1=1, dim2=2).abs().amin(1, keepdim=True) > _SINGULAR
-        if not sound.all():
-            self._factorise(Basis(basis.primal * sound, basis.dual * sound))
-        self.b = work.b.gather(1, self.rows)
-        self.row_cost = work.cost.gather(1, self.rows)
-        self.col_cost = work.cost.gather(1, self.cols)
-        self.theta = self._solve(self.b - work.lam * self.row_cost * self.z)
-        self.dual = self._solve(self.col_cost * self.s, adjoint=True)
-
-    def _factorise(self, basis: Basis) -> None:
-        size = basis.primal.shape[1]
-        used, self.cols = basis.primal.abs().sort(dim=1, descending=True, stable=True)
-        self.rows = basis.dual.abs().argsort(dim=1, descending=True, stable=True)
-        self.s, self.z = basis.primal.gather(1, self.cols), basis.dual.gather(1, self.rows)
-        self.used, self.k = used, max(1, int(used.any(0).sum()))
-        top = self.work.gram.gather(1, self.rows[:, : self.k, None].expand(-1, -1, size))
-        block = top.gather(2, self.cols[:, None, : self.k].expand(-1, self.k, -1))
-        self.lu, self.order, _ = torch.linalg.lu_factor_ex(padded(block, used[:, : self.k]))
-
-    def _solve(self, right: Tensor, adjoint: bool = False) -> Tensor:
-        head = (right * self.used)[:, : self.k, None]
-        solved = torch.linalg.lu_solve(self.lu, self.order, head, adjoint=adjoint)[:, :, 0]
-        return pad(solved, (0, right.shape[1] - self.k))
-
-    def point(self, precision: float) -> tuple[Tensor, Tensor]:
-        """θ and μ, `(2, b, m)` in the user's scale, and whether any has the wrong sign, `(b,)`."""
-        values = torch.stack([self.theta, self.dual])
-        margin = values * torch.stack([self.s, self.z])
-        # A degenerate vertex has basic coefficients that are zero but for rounding.
-        noise = torch.stack(self._tolerances(precision))
-        values *= values.abs() > noise / 10
-        point = torch.zeros_like(values).scatter_(2, torch.stack([self.cols, self.rows]), values)
-        return point.mul_(self.work.scale), (margin < -2 * noise).any(2)
-
-    def _tolerances(self, precision: float) -> tuple[Tensor, Tensor]:
-        primal = precision * self.b.abs().amax(1, keepdim=True)
-        dual = precision * self.col_cost.amin(1, keepdim=True)
-        return (
-            primal.add_(self.theta.abs().sum(1, keepdim=True), alpha=1e-15).add_(1 / FAR),
-            dual.add_(self.dual.abs().sum(1, keepdim=True), alpha=1e-15),
-        )
-
-    def tableau(self, precision: float, along_path: bool = False) -> Tableau:
-        """The tableau of this basis, driving the primal. On the path, t is the distance in λ."""
-        work, k = self.work, self.k
-        size = self.used.shape[1]
-        gram = work.gram.gather(1, self.rows[:, :, None].expand(-1, -1, size))
-        gram = gram.gather(2, self.cols[:, None, :].expand(-1, size, -1))
-        basic = self.used > 0
-        residual = self.b - (self.theta[:, None] @ gram.mT)[:, 0]
-        slope = (self.dual[:, None] @ gram)[:, 0]
-        primal_tol, dual_tol = self._tolerances(precision)
-        coefficient, constraint = self.cols, self.rows + size
-        far = torch.full_like(work.cost, FAR)
-        rows = _side(
-            coefficient.where(basic, constraint),
-            self.theta.where(basic, residual),
-            self.s,
-            work.lam * self.row_cost * ~basic,
-            torch.cat([far, 2 * work.lam * work.cost], 1),
-            primal_tol,
-        )
-        cols = _side(
-            constraint.where(basic, coefficient),
-            self.dual.where(basic, slope),
-            self.z,
-            self.col_cost * ~basic,
-            torch.cat([2 * work.cost, far], 1),
-            dual_tol,
-        )
-        if along_path:
-            rate = self._solve(-self.row_cost * self.z)
-            rate = rate.where(basic, -(rate[:, None] @ gram.mT)[:, 0])
-            bound = self.row_cost * ~basic
-            rows.slack[:, 1] = pad(torch.stack([bound - rate, bound + rate], 1), (0, 1)).flatten(1)
-            rows.width[:, 1, size:-1] = 2 * work.cost
-        # The block form of k exchanges: A = G − (G_·S − I) G_TS⁻¹ (G_T· + I).
-        used = self.used[:, :k]
-        left, right = gram[:, :, :k] * used[:, None], gram[:, :k] * used[:, :, None]
-        left.diagonal(dim1=1, dim2=2).sub_(used)
-        right.diagonal(dim1=1, dim2=2).add_(used)
-        gram.baddbmm_(left, torch.linalg.lu_solve(self.lu, self.order, right), alpha=-1)
-        return Tableau(pad(gram, (0, 1, 0, 1)), rows, cols, torch.zeros_like(self.rows[:, :1]))
-
-
-def padded(block: Tensor, used: Tensor) -> Tensor:
-    """`block`, `(b, k, k)`, with the identity in the rows and columns where `used` is 0."""
-    block = block * used[:, :, None] * used[:, None, :]
-    block.diagonal(dim1=1, dim2=2).add_(1 - used)
-    return block
-
-
-def _side(
-    variable: Tensor, value: Tensor, sign: Tensor, bound: Tensor, width: Tensor, tol: Tensor
-) -> Side:
-    size = variable.shape[1]
-    ends = torch.stack([sign, -sign], 1).clamp_(min=0).mul_(FAR).add_(bound[:, None])
-    slack = pad(ends.add_(torch.stack([-value, value], 1))[:, None], (0, 1, 0, 0, 0, 1))
-    return Side(
-        pad(variable, (0, 1), value=2 * size),
-        slack.flatten(2),
-        pad(width[:, None], (0, 1, 0, 1)),
-        pad(tol[:, None].expand(-1, 2, size), (0, 1)).flatten(1),
-    )
-
-
-def basis_of(tableau: Tableau, linear: bool) -> Basis:
-    """The basis of a tableau that drives the primal. The Lasso's tight rows are its support."""
-    size = tableau.matrix.shape[1] - 1
-    primal = tableau.rows.signs()[:, :size]
-    return Basis(primal, tableau.cols.signs()[:, size:-1] if linear else primal)

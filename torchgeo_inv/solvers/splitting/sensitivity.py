@@ -20,7 +20,7 @@ class Sensitivity:
     def __init__(self, inclusion: Inclusion, z: Tensor) -> None:
         self.inclusion, self.z = inclusion, z
         # torch.func differentiates the prox whether or not autograd is switched on.
-        _, self._pullback = torch.func.vjp(inclusion.prox, z)
+        self._pullback = torch.func.vjp(inclusion.prox, z)[1]
 
     def slope(self, direction: Tensor) -> Tensor:
         """J times `direction`."""

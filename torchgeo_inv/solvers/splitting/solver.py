@@ -61,7 +61,7 @@ class Splitting(Solver):
         items = torch.arange(len(program.b), device=z.device)
         iterations, valid = torch.zeros_like(items), ~live[:, 0]
         resolvent, anderson = Resolvent(inclusion), Anderson(inclusion.flat(z), 1)
-        anchor, rebalance_at = None, 0
+        anchor, rebalance_at = None, 0.0
         for i in range(self.max_iter + 1):
             x = inclusion.prox(z)
             if i % _CHECK_EVERY == 0 or i == self.max_iter:

@@ -1,0 +1,110 @@
+"""Problems that no generic layer can take: a large completion, and matrix-free imaging."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import scipy.fft
+import torch
+from scipy.sparse.linalg import LinearOperator
+from torch import Tensor
+
+import torchgeo_inv as gi
+from benchmarks.cases import SIGMA, Case, low_rank, sparse
+from benchmarks.measure import SEEDS, duration, header, in_child, megabytes, row, timed
+
+SIDE, MEASUREMENTS, IMAGES = 128, 6000, 8
+
+
+def _completion() -> Iterator[Any]:
+    instance = Case("completion", 100_000, low_rank(1000, 10)).draw(SEEDS[0])
+    svd, _ = timed(lambda: torch.linalg.svd(instance.truth + torch.eye(1000)), budget=2)
+    yield None
+    start = time.perf_counter()
+    solution = gi.Dantzig(gi.Nuclear(), instance.lam, tol=1e-3).solve(instance.X, instance.y)
+    yield time.perf_counter() - start, svd, int(solution.iterations), megabytes("VmHWM")
+
+
+def _imaging() -> Iterator[Any]:
+    rng, p = np.random.default_rng(SEEDS[0]), SIDE**2
+    truth = torch.from_numpy(np.array([sparse(p, 1000)(rng) for _ in range(IMAGES)]))
+    kept = torch.from_numpy(np.sort(rng.choice(p, MEASUREMENTS, replace=False)))
+    # Scaled so that the columns have unit mean square, like the Gaussian designs.
+    cosines = torch.from_numpy(scipy.fft.dct(np.eye(SIDE), axis=0, norm="ortho")) * SIDE**0.5
+    products = [0]
+
+    def forward(images: Tensor) -> Tensor:
+        products[0] += len(images)
+        return (cosines @ images @ cosines.T).flatten(1).index_select(1, kept)
+
+    def adjoint(values: Tensor) -> Tensor:
+        products[0] += len(values)
+        full = values.new_zeros(len(values), p).index_copy(1, kept, values)
+        return cosines.T @ full.view(-1, SIDE, SIDE) @ cosines
+
+    X, truth = (
+        gi.LinearMap(forward, adjoint, MEASUREMENTS, (SIDE, SIDE)),
+        truth.view(-1, SIDE, SIDE),
+    )
+    y = X(truth) + SIGMA * torch.from_numpy(rng.standard_normal((IMAGES, MEASUREMENTS)))
+    lam = gi.Dantzig(gi.L1(ndim=2), gi.Calibrated(SIGMA)).solve(X, 0 * y[0]).lam
+    yield None
+    for kind in (gi.Penalized, gi.Dantzig):
+        layer = kind(gi.L1(ndim=2), lam, learn_lam=True, tol=1e-4)
+        products[0], start = 0, time.perf_counter()
+        theta = layer(X, y.detach().requires_grad_())
+        (theta - truth).square().sum().backward()
+        seconds, error = time.perf_counter() - start, _error(theta.detach(), truth)
+        memory = f"{megabytes('VmHWM'):.0f} MB"
+        yield f"`{kind.__name__}`, forward + backward", seconds, products[0], error, memory
+    yield _spgl1(kept.numpy(), y.numpy(), truth)
+
+
+def _spgl1(kept: Any, y: Any, truth: Tensor) -> tuple[Any, ...]:
+    from spgl1 import spg_bpdn
+
+    products = [0]
+
+    def forward(image: Any) -> Any:
+        products[0] += 1
+        return SIDE * scipy.fft.dctn(image.reshape(SIDE, SIDE), norm="ortho").ravel()[kept]
+
+    def adjoint(values: Any) -> Any:
+        products[0] += 1
+        full = np.zeros(SIDE**2)
+        full[kept] = values
+        return SIDE * scipy.fft.idctn(full.reshape(SIDE, SIDE), norm="ortho").ravel()
+
+    X = LinearOperator((MEASUREMENTS, SIDE**2), forward, adjoint, dtype=float)
+    start = time.perf_counter()
+    found = [spg_bpdn(X, values, SIGMA * MEASUREMENTS**0.5, opt_tol=1e-4)[0] for values in y]
+    seconds, theta = time.perf_counter() - start, torch.from_numpy(np.array(found)).view_as(truth)
+    return (
+        "spgl1's basis pursuit denoising, forward",
+        seconds,
+        products[0],
+        _error(theta, truth),
+        "",
+    )
+
+
+def _error(theta: Tensor, truth: Tensor) -> float:
+    return float((theta - truth).norm() / truth.norm())
+
+
+def completion_rows() -> None:
+    """Print the table."""
+    title = "Completion of 1000 × 1000, rank 10, from 10% of the entries, to 1e-3"
+    header(title, "time", "iterations", "in full SVDs", "peak memory", "target")
+    ((seconds, svd, iterations, memory),) = in_child(_completion, limit=900)
+    cells = duration(seconds), str(iterations), f"{seconds / svd:.0f}", f"{memory:.0f} MB"
+    row(*cells, "300 SVDs, 2 GB")
+
+
+def imaging_rows() -> None:
+    """Print the table."""
+    title = "8 images of 128 × 128 with 1,000 non-zeros, from 6,000 cosine measurements, to 1e-4"
+    header(title, "solver", "time", "products per image", "error in θ", "peak memory (target 1 GB)")
+    for name, seconds, products, error, memory in in_child(_imaging, limit=900):
+        row(name, duration(seconds), f"{products / IMAGES:,.0f}", f"{error:.3f}", memory)
