@@ -1,0 +1,74 @@
+"""The code in the README, the docs and the examples runs."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from problems import sparse_problem
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in page.read_text("utf-8")
+]
+
+# The largest relative error that each example may print first.
+EXAMPLES = {
+    "sparse_regression": 25,
+    "trace_regression": 5,
+    "matrix_completion": 20,
+    "sign_vector": 20,
+    "orthogonal_matrix": 30,
+    "demixing": 3,
+    "covariance": 20,
+}
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs an example in an empty folder, and returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "examples")
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_code_in_a_page(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+            exec(block, names)
+    assert "gi" in names
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_example_recovers_its_truth_and_draws_it(name, run):
+    assert float(re.search(r"error ([\d.]+)%", run(name))[1]) < EXAMPLES[name]
+    assert Path(f"{name}.png").stat().st_size > 1000
+
+
+def test_demo_lowers_the_error_and_finds_body_mass(run):
+    printed = run("demo")
+    errors = [float(error) for error in re.findall(r"step.*error (\S+)", printed)]
+    assert errors[-1] < 0.85 * errors[0]
+    assert re.search(r"Holm p\nbmi ", printed)
+
+
+def test_demo_reads_a_file(run):
+    X, y, theta = sparse_problem(60, 90, 2)
+    np.savez("data.npz", X=X, y=y, X_cols=[f"gene{j}" for j in range(90)])
+    table = run("demo", "data.npz").split("Holm p\n")[1].splitlines()
+    assert {line.split()[0] for line in table[:2]} == {f"gene{j}" for j in theta.nonzero()[:, 0]}
