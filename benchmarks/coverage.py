@@ -13,7 +13,7 @@ import torchgeo_inv as gi
 from benchmarks import inference_settings as settings
 from benchmarks.inference_settings import DATA, Setting
 
-SEED = 1000
+SEED = 2000
 JOINT = ("contrast", "dense contrast", "Wald", "simultaneous")
 MAIN = ("coverage", "on support", "length", "Holm error", "power", "Holm power")
 

@@ -161,7 +161,7 @@ STRUCTURED = [
     _other("rank 2, independent", independent(250, (20, 20)), low_rank(2), gi.Nuclear),
     _other("rank 2, AR(0.5)", autoregressive(0.5, 250, (20, 20)), low_rank(2), gi.Nuclear),
     _other("orthogonal", independent(320, (20, 20)), orthogonal, gi.Spectral),
-    _other("signs", independent(120, (150,)), signs, gi.LInf),
+    Setting("signs", independent(120, (150,)), signs, gi.LInf, 0.5, draws=15),
     _other("4 groups of 5", independent(), sparse(4, group=5), lambda: gi.GroupL2(5)),
     _other("k-support, k = s = 10", independent(), sparse(10), lambda: gi.KSupport(10)),
     _other("completion, even", observed(0.4, 0.4), low_rank(3), gi.Nuclear),

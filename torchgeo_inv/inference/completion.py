@@ -19,6 +19,8 @@ from torchgeo_inv.inference.progress import tracked
 from torchgeo_inv.operators import Entries
 
 _SWEEPS = 200
+_ALLOWANCE = 1.2
+"""Noise in the fitted factors hides how small the true ones can be. Set by simulation."""
 
 
 @dataclass
@@ -29,6 +31,7 @@ class Tangent(Errors):
         design: The observed positions.
         left: U, `(*batch, rows, r)`, with orthonormal or zero columns.
         right: V, `(*batch, cols, r)`, likewise.
+        core: Uᵀθ̂V, `(*batch, r, r)`.
         used: 1 for each observation that the fit used and else 0, `(*batch, n)`.
         spread: The noise's standard deviation, `(*batch, n)` or `(*batch, 1)`.
         index: Flat positions, `(k,)`.
@@ -37,6 +40,7 @@ class Tangent(Errors):
     design: Entries
     left: Tensor
     right: Tensor
+    core: Tensor
     used: Tensor
     spread: Tensor
     index: Tensor
@@ -65,20 +69,35 @@ class Tangent(Errors):
 
     def simulate(self, noise: Tensor) -> Tensor:
         noise = noise.view(len(noise), *[1] * (self.used.ndim - 1), self.n)
-        errors = self._regress(self.design.adjoint(noise * self.used * self.spread))
-        return errors.flatten(-2)[..., self.index]
+        a, b = self._regress(self.design.adjoint(noise * self.used * self.spread))
+        # Where noise shrinks both factors of an entry, it shrinks the standard error with them.
+        # That decides the far tail, so each draw is judged by the error that it would report.
+        inverse = torch.linalg.pinv(self.core)
+        shifts = a @ inverse, b @ inverse.mT
+        counts = self.design.adjoint(self.used)
+        rows, cols = row_solver(counts, self.right), row_solver(counts.mT, self.left)
+
+        def leverage(left: Tensor, right: Tensor) -> Tensor:
+            terms = _product(rows.flatten(-2), outer(right), outer(left), cols.flatten(-2))
+            return terms.clamp(min=1e-300)
+
+        moved = leverage(self.left + _ALLOWANCE * shifts[0], self.right + _ALLOWANCE * shifts[1])
+        errors = _product(a, self.right + shifts[1], self.left, b)
+        return (errors * (leverage(self.left, self.right) / moved).sqrt()).flatten(-2)[
+            ..., self.index
+        ]
 
     def combine(self, mix: Tensor) -> Weighted:
         dense = mix.new_zeros(len(mix), self.design.p).index_add(1, self.index, mix)
         dense = dense.view(len(mix), *[1] * (self.used.ndim - 1), *self.design.shape)
-        weights = self.design(self._regress(dense)) * self.used
+        a, b = self._regress(dense)
+        weights = self.design(_product(a, self.right, self.left, b)) * self.used
         return Weighted(weights.movedim(0, -2), self.spread)
 
-    def _regress(self, target: Tensor) -> Tensor:
-        """The tangent T for which counts∘T − target is normal to the tangent space."""
+    def _regress(self, target: Tensor) -> tuple[Tensor, Tensor]:
+        """A and B for which counts∘(AVᵀ + UBᵀ) − target is normal to the tangent space."""
         counts, left, right = self.design.adjoint(self.used), self.left, self.right
         rows, cols = row_solver(counts, right), row_solver(counts.mT, left)
-        # T = AVᵀ + UBᵀ, by regressions for A and for B in turn.
         for_a, for_b = target @ right, target.mT @ left
         b = torch.zeros_like(for_b)
         for _ in range(_SWEEPS):
@@ -89,7 +108,13 @@ class Tangent(Errors):
             )
             if (b - previous).norm() <= 1e-6 * (a.norm() + b.norm()):
                 break
-        return torch.cat([a, left.expand_as(a)], -1) @ torch.cat([right.expand_as(b), b], -1).mT
+        return a, b
+
+
+def _product(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
+    """abᵀ + cdᵀ, as one product."""
+    rows, cols = (torch.cat(torch.broadcast_tensors(*pair), -1) for pair in ((a, c), (b, d)))
+    return rows @ cols.mT
 
 
 def _coupling(counts: Tensor, factor: Tensor, change: Tensor) -> Tensor:
@@ -125,16 +150,19 @@ def complete(
     matrix, used = stack([fit.matrix for fit in fits]), stack([fit.sample.used for fit in fits])
     left = padded([torch.linalg.qr(fit.left).Q for fit in fits])
     right = padded([fit.right for fit in fits])
+    core = left.mT @ matrix @ right
     dof = y.new_tensor([fit.sample.dof for fit in fits]).view(batch)
     residual = (y - design(matrix)) * used
     sigma = torch.linalg.vector_norm(residual, dim=-1) / dof.sqrt()
     spread = sigma[..., None]
     if robust:
         every = torch.arange(design.p, device=y.device)
-        leverage = Tangent(design, left, right, used, torch.ones_like(spread), every).variance()
+        leverage = Tangent(
+            design, left, right, core, used, torch.ones_like(spread), every
+        ).variance()
         spread = residual.abs() / (1 - design.matvec(leverage)).clamp(min=0.1)
     flaw = stack([_flaws(fit) for fit in fits]).flatten(-2)[..., index]
-    errors = Tangent(design, left, right, used, spread, index)
+    errors = Tangent(design, left, right, core, used, spread, index)
     identification = Identification(flaw, torch.zeros_like(flaw))
     estimates = Estimates(matrix.flatten(-2)[..., index], errors, identification, sigma, dof)
     return estimates, index.new_tensor([fit.rank for fit in fits]).view(batch)

@@ -24,7 +24,10 @@ class Errors(ABC):
 
     @abstractmethod
     def simulate(self, noise: Tensor) -> Tensor:
-        """The errors `(draws, *batch, k)` that standard `noise`, `(draws, n)`, would cause."""
+        """The errors `(draws, *batch, k)` that standard `noise`, `(draws, n)`, would cause.
+
+        Each is scaled so that its ratio to the standard error is that draw's own t statistic.
+        """
 
     @abstractmethod
     def combine(self, mix: Tensor) -> Weighted:

@@ -31,6 +31,7 @@ from torchgeo_inv.solvers import Solver
 
 Method = Literal["auto", "adjusted", "least_squares", "geometric"] | Geometric
 
+_ABOVE = 1.4
 _PROGRAMS: dict[str, type[Program]] = {"dantzig": DantzigProgram, "penalized": PenalizedProgram}
 
 
@@ -153,8 +154,9 @@ class Procedure:
         start = None
         if lam is None:
             # Generalised cross-validation minimises ‖r‖/(n − df), and so the intervals' length.
+            # Its minimum is flat and falls on a lucky dip, so the pilot stands a little above it.
             start = best_fit(problem)[0]
-            lam = start.lam
+            lam = _ABOVE * start.lam
         solution = fitter(problem, lam, start if fitter.kind is PenalizedProgram else None)
         smooth = self.smooth
         if smooth is None:
