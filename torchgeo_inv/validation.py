@@ -17,10 +17,12 @@ def real_tensor(values: Values, name: str) -> Tensor:
         try:
             if np.ma.is_masked(values):
                 raise ValueError("it has masked entries")
+            if values is None:
+                raise ValueError("it is None")
             array = np.asarray(values)
             if array.dtype.kind not in "biufcO":
                 raise ValueError(f"its dtype is {array.dtype}")
-            if array.dtype.kind == "O" or not array.dtype.isnative:
+            if array.dtype.char in "Og" or not array.dtype.isnative:
                 array = array.astype(np.float64)
         except (TypeError, ValueError) as error:
             raise TypeError(f"{name} must be an array of real numbers: {error}") from None

@@ -3,11 +3,13 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 
 from torchgeo_inv.calibration.noise import noise_level
 from torchgeo_inv.calibration.sigma import estimate_sigma
 from torchgeo_inv.programs import Problem
+from torchgeo_inv.validation import at_least
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,13 @@ class Calibrated:
     seed: int = 0
 
     def __post_init__(self) -> None:
+        if self.sigma is not None and np.ndim(self.sigma):
+            raise ValueError("sigma must be one number; for one in each item, pass lam as a tensor")
         if self.sigma is not None and not 0 <= self.sigma < math.inf:
             raise ValueError(f"sigma must be finite and at least 0, but is {self.sigma}")
         if self.quantile is not None and not 0 < self.quantile < 1:
             raise ValueError(f"quantile must lie between 0 and 1, but is {self.quantile}")
-        if self.draws < 1:
-            raise ValueError(f"draws must be at least 1, but is {self.draws}")
+        at_least(self.draws, 1, "draws")
 
     def __call__(self, problem: Problem) -> Tensor:
         """λ for each item of `problem`, with its gradient in X, y and the norm's parameters."""

@@ -12,7 +12,7 @@ from torchgeo_inv.front.data import Array, Dataset, Output, read_features
 from torchgeo_inv.front.folds import Folds, fold_weights
 from torchgeo_inv.front.standardize import Standardized
 from torchgeo_inv.norms import L1, Norm
-from torchgeo_inv.operators import Design, Entries, as_operator
+from torchgeo_inv.operators import Design, Entries, Operator, as_operator
 from torchgeo_inv.programs import DantzigProgram, PenalizedProgram, Program
 from torchgeo_inv.solvers import Solver, solve
 from torchgeo_inv.solvers import refit as refit_on_face
@@ -32,6 +32,7 @@ class Fit:
         lam: The λ used. It applies to the centred columns, standardised if they were.
         sigma: The noise's standard deviation, for a sample of average weight.
         latent: The coefficients on a `Dictionary`'s atoms, or the two parts of `SparsePlusLowRank`.
+            None for other norms.
         names: The columns' names, if X was a data frame.
         cv: The cross-validation curve, if λ came from one.
     """
@@ -40,13 +41,19 @@ class Fit:
     intercept: float
     lam: float
     sigma: float
-    latent: Array = field(repr=False)
+    latent: Array | None = field(repr=False)
     names: tuple[Any, ...] | None = field(repr=False)
     cv: Curve | None = field(repr=False)
 
     def predict(self, X: Design) -> Array:
         """X·coef + intercept for new rows. A data frame's columns are matched by name."""
         coef = real_tensor(self.coef, "coef")
+        if (
+            len(coef) > 1
+            and getattr(X, "shape", None) == coef.shape
+            and not isinstance(X, Operator)
+        ):
+            raise ValueError(f"X has the shape {tuple(coef.shape)} of one sample: pass X[None]")
         design, _ = as_operator(read_features(X, coef.ndim, self.names), coef.ndim, coef)
         if design.shape != coef.shape:
             raise ValueError(
@@ -84,7 +91,8 @@ def fit(
         program: The Dantzig selector, or the penalised (Lasso) form.
         intercept: Whether to fit an unpenalised intercept.
         standardize: Whether to give columns unit variance, where that keeps the structure.
-        sample_weight: `(n,)`. A weight of 2 counts as the row twice, and 0 as no row.
+        sample_weight: `(n,)`. Weights on the rows' squared errors; 0 drops a row. For σ and a λ
+            set from it, they are read as inverse variances.
         cv: The number of shuffled folds, a fold label for each row, (train, test) pairs, or a
             scikit-learn splitter.
         refit: Whether to step back to the structure, as the layers' `refit` does.
@@ -129,7 +137,7 @@ def fit(
         intercept=float(constant),
         lam=float(chosen),
         sigma=float(sigma / inflation),
-        latent=data.output(latent),
+        latent=data.output(latent) if problem.lift.atoms and not problem.norm.rescalable else None,
         names=data.names,
         cv=curve,
     )

@@ -34,12 +34,18 @@ def fold_weights(cv: Folds, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]
     elif isinstance(cv, Iterable) and not isinstance(cv, str):
         splits = cv.tolist() if isinstance(cv, Tensor) else list(cv)
     elif hasattr(cv, "split") and not isinstance(cv, str):
-        splits = list(cv.split(np.zeros((n, 1)), y.cpu().numpy()))
+        try:
+            splits = list(cv.split(np.zeros((n, 1)), y.cpu().numpy()))
+        except ValueError as error:
+            raise ValueError(
+                f"cv cannot split these rows: {error} A splitter that needs groups goes in as "
+                "cv=splitter.split(X, y, groups)"
+            ) from None
     else:
         raise TypeError(
             f"cv must be a count, fold labels, (train, test) pairs or a splitter: {cv!r}"
         )
-    if splits and np.isscalar(splits[0]):
+    if splits and not isinstance(splits[0], tuple | list | np.ndarray):
         if len(splits) != n:
             raise ValueError(
                 f"cv must hold a fold label for each of {n} rows, but has {len(splits)}"

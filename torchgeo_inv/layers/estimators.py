@@ -16,7 +16,7 @@ from torchgeo_inv.programs import (
     Program,
     Solution,
 )
-from torchgeo_inv.solvers import Solver, refit, solve, trace_path
+from torchgeo_inv.solvers import Solver, refit, require_solver, solve, trace_path
 from torchgeo_inv.validation import Values, nonnegative
 
 
@@ -47,10 +47,7 @@ class Estimator(nn.Module):
         super().__init__()
         if not isinstance(norm, Norm):
             raise TypeError(f"norm must be a Norm instance such as gi.L1(), but is {norm!r}")
-        if solver is not None and not isinstance(solver, Solver):
-            raise TypeError(
-                f"solver must be a Solver instance such as gi.Conic(), but is {solver!r}"
-            )
+        require_solver(solver)
         if tol is not None and not 0 < tol < 1:
             raise ValueError(f"tol must lie between 0 and 1, but is {tol}")
         self.norm = norm

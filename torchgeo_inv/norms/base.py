@@ -25,6 +25,7 @@ class Norm(nn.Module, ABC):
         rescalable: Whether θ keeps its structure when each entry is given its own unit, as a
             support does and a rank does not. The front doors standardise columns only then.
         conic_only: Whether the norm has no `project`, so that only `gi.Conic` solves with it.
+            It must then be polyhedral, and `face` must give a projector.
     """
 
     ndim: int = 1
@@ -64,6 +65,14 @@ class Norm(nn.Module, ABC):
 
     def round(self, theta: Tensor) -> Tensor | None:
         """The atom nearest to θ, if the structure is to be one atom, and otherwise None."""
+        return None
+
+    def restrict(self, index: Tensor) -> Norm | None:
+        """For a norm whose prox is sparse, a vector norm on the flat coordinates `index`, `(b, m)`.
+
+        Its prox on `(..., b, m)` must equal this norm's wherever that is zero outside `index`. The
+        splitting solver then finishes by Newton's method, and solves directly for the gradient.
+        """
         return None
 
     def dimension(self, theta: Tensor) -> Tensor | None:
@@ -124,6 +133,11 @@ class ConicForm:
 def per_item(values: Tensor, ndim: int) -> Tensor:
     """`(*batch,)` with `ndim` axes of length 1 added, to broadcast against θ."""
     return values.reshape(values.shape + (1,) * ndim)
+
+
+def may_branch() -> bool:
+    """Whether a shortcut may look at values: nothing is being differentiated or compiled."""
+    return not (torch.is_grad_enabled() or torch.compiler.is_compiling())
 
 
 def root(squares: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ class Blocks(Norm):
 
     def lengths(self, v: Tensor) -> Tensor:
         """‖v_g‖₂ for each block, `(*batch, blocks)`."""
-        squares = v.new_zeros((*v.shape[:-1], len(self.weights)))
+        squares = v.new_zeros((*v.shape[:-1], self.weights.shape[-1]))
         return root(squares.scatter_add(-1, self.labels.to(v.device).expand_as(v), v.square()))
 
     def forward(self, theta: Tensor) -> Tensor:
@@ -34,6 +34,12 @@ class Blocks(Norm):
 
     def face(self, theta: Tensor) -> Tensor:
         return self._spread(self.lengths(theta) > 0)
+
+    def restrict(self, index: Tensor) -> Norm:
+        labels = self.labels.to(index.device)[index]
+        # Each block is renumbered by the place of its first entry.
+        first = (labels[:, :, None] == labels[:, None, :]).byte().argmax(2)
+        return Blocks(first, self.weights.to(index.device)[labels])
 
     def _spread(self, values: Tensor) -> Tensor:
         return values.gather(-1, self.labels.to(values.device).expand(*values.shape[:-1], -1))

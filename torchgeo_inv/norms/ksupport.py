@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchgeo_inv.norms.base import ConicForm, Norm, root
+from torchgeo_inv.norms.base import ConicForm, Norm, may_branch, root
 from torchgeo_inv.validation import at_least
 
 _NEWTON_STEPS = 7
@@ -70,9 +70,12 @@ class KSupport(Norm):
             shrunk = pull * total.rsqrt()
             return level + (pool - (places + shrunk) * level) / (places + shrunk * energy / total)
 
+        impatient = may_branch()
         with torch.no_grad():
             for _ in range(_NEWTON_STEPS):
-                level = newton(level)
+                level, previous = newton(level), level
+                if impatient and (level <= previous * (1 + 1e-4)).all():
+                    break
         level = newton(level)  # One step from the root carries the root's gradient.
         total = energy.addcmul(places, level.square()).clamp(min=tiny)
         factor = (radius * total.rsqrt()).clamp(max=1)
@@ -82,6 +85,9 @@ class KSupport(Norm):
 
     def face(self, theta: Tensor) -> Tensor:
         return theta != 0
+
+    def restrict(self, index: Tensor) -> Norm:
+        return KSupport(min(self.k, index.shape[1]))
 
     def conic(self, shape: torch.Size) -> ConicForm:
         import cvxpy as cp

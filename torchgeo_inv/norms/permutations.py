@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgeo_inv.norms.base import ConicForm, Norm
+from torchgeo_inv.norms.base import ConicForm, Map, Norm
 
-_TIE = 1e-6
+_TIE = 1e-5
 
 
 class CentredPermutations(Norm):
@@ -49,14 +49,24 @@ class CentredPermutations(Norm):
 
         return ConicForm((), torch.ones(1), value, ball)
 
+    def face(self, theta: Tensor) -> Map:
+        projector = _face_projector(theta.detach())
+        return lambda v: torch.einsum("...i,...ij->...j", v.flatten(-2), projector).unflatten(
+            -1, v.shape[-2:]
+        )
+
     def dimension(self, theta: Tensor) -> Tensor:
-        floor = theta.amin((-2, -1), keepdim=True)
-        edges = (theta > (1 - _TIE) * floor).to(theta.dtype)
-        # Line sums bind the entries above the floor by the rank of their graph's Laplacian.
-        rows = torch.cat([edges.sum(-1).diag_embed(), -edges], -1)
-        cols = torch.cat([-edges.mT, edges.sum(-2).diag_embed()], -1)
-        bound = torch.linalg.matrix_rank(torch.cat([rows, cols], -2), hermitian=True)
-        return edges.sum((-2, -1)) - bound + (floor[..., 0, 0] < 0)
+        return _face_projector(theta).diagonal(dim1=-2, dim2=-1).sum(-1).round()
+
+
+def _face_projector(theta: Tensor) -> Tensor:
+    """On the matrices whose lines sum to zero, and whose entries are equal where θ is least."""
+    flat, m = theta.flatten(-2), theta.shape[-1]
+    floor = (flat <= (1 - _TIE) * flat.amin(-1, keepdim=True)).to(theta.dtype)
+    eye = torch.eye(m * m, dtype=theta.dtype, device=theta.device)
+    unequal = floor.diag_embed() - floor[..., :, None] * (floor / floor.sum(-1, True))[..., None, :]
+    values, vectors = torch.linalg.eigh(unequal + eye - centred(eye.view(-1, m, m)).flatten(1))
+    return vectors * (values < 1e-9)[..., None, :] @ vectors.mT
 
 
 def centred(matrix: Tensor) -> Tensor:

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.implicit import attach, tracked
+from torchgeo_inv.norms.base import may_branch
 
 
 def shrink(matrix: Tensor, threshold: Callable[[Tensor], Tensor]) -> Tensor:
     """U (Σ − τ)₊ Vᵀ for `matrix` = U Σ Vᵀ, where `threshold` maps the singular values to τ."""
     if matrix.shape[-2] < matrix.shape[-1]:
         return shrink(matrix.mT, threshold).mT
-    if not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
+    if may_branch():
         # MᵀM is twice as quick to decompose, and as accurate unless τ is far below the top value.
         squares, vectors = torch.linalg.eigh(matrix.mT @ matrix)
         values = squares.clamp_(min=0).sqrt_()

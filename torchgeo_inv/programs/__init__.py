@@ -8,7 +8,7 @@ from torchgeo_inv.programs.program import (
     Point,
     Program,
 )
-from torchgeo_inv.programs.solution import ConvergenceError, Path, Solution
+from torchgeo_inv.programs.solution import ConvergenceError, Path, Solution, require_solution
 
 __all__ = [
     "Certificate",
@@ -20,4 +20,5 @@ __all__ = [
     "Problem",
     "Program",
     "Solution",
+    "require_solution",
 ]

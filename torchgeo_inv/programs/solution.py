@@ -47,6 +47,14 @@ class Solution:
         return replace(self, **cast)
 
 
+def require_solution(solution: object, name: str) -> None:
+    """Raise unless `solution` is one."""
+    if not isinstance(solution, Solution):
+        raise TypeError(
+            f"{name} must be the Solution that layer.solve returns, not a {type(solution).__name__}"
+        )
+
+
 @dataclass(frozen=True)
 class Path:
     """The piecewise linear solution path of an ℓ1 program, by its breakpoints.

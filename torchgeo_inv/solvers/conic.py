@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from torchgeo_inv.implicit import attach
 from torchgeo_inv.norms import ConicForm
+from torchgeo_inv.norms.base import Map
 from torchgeo_inv.programs import DantzigProgram, Point, Program
 from torchgeo_inv.solvers.base import Solver
+from torchgeo_inv.solvers.splitting import differentiable_at
 from torchgeo_inv.validation import at_least
 
 _MOST_DESIGN_ENTRIES = 2_000_000
@@ -25,6 +28,9 @@ class Conic(Solver):
     It is a cross-check on the native solvers, and far slower. It works on the CPU in float64, and
     returns to the input's device. A shape is compiled once; the eight latest are kept. It refuses
     designs of more than 2 million entries, and matrix norms with rows + cols above 123.
+
+    The gradient is that of the optimality conditions at its answer. The backward pass of
+    cvxpylayers is not used: it is regularised, and silently far off on uncentred columns.
 
     Args:
         max_iter: The most interior-point iterations.
@@ -42,25 +48,32 @@ class Conic(Solver):
         self.max_iter = at_least(max_iter, 1, "max_iter")
 
     def forward(self, program: Program, tol: float, start: Point | None) -> Point:
+        with torch.no_grad():
+            point = self._solve(program, tol)
+        if not program.tracked:
+            return point
+        if program.norm.conic_only:
+            return point._replace(theta=_along_faces(program, point))
+        return point._replace(theta=differentiable_at(program, point, tol))
+
+    def _solve(self, program: Program, tol: float) -> Point:
         design, paired = program.gram.design, isinstance(program, DantzigProgram)
         form = program.norm.conic(program.shape)
         if design.n * design.p > _MOST_DESIGN_ENTRIES or form.entries > _MOST_CONE_ENTRIES:
             raise ValueError(
                 f"n = {design.n} with θ of shape {tuple(program.shape)} is too large for gi.Conic, "
                 f"which takes up to {_MOST_DESIGN_ENTRIES:,} design entries, and matrices with "
-                "rows + cols ≤ 123. Leave solver out to use the native one."
+                "rows + cols ≤ 123. Leave solver out to use the native one, if the norm has one."
             )
         accuracy = max(1e-13, min(1e-10, 1e-4 * tol))
         key = (type(program.norm), form.key, program.shape)
         layer = _compile(_Layout(key, design.n, design.p, paired, self.max_iter, accuracy, form))
         # The solver's tolerances are absolute, so X, b and the weights are scaled to size 1.
         X = program.gram.own(design.dense(program.b), 2) / design.n**0.5
-        size = _positive(X.detach().square().sum(1).mean(1, keepdim=True))
-        reach = _positive(program.b.detach().abs().amax(1, keepdim=True))
-        weights = form.weights.to(program.b)
-        unit = weights.detach().amax()
-        lam_max = program.dual_norm(program.b).detach()
-        lam = torch.minimum(program.lam, 2 * lam_max)[:, None]
+        size = _positive(X.square().sum(1).mean(1, keepdim=True))
+        reach = _positive(program.b.abs().amax(1, keepdim=True))
+        weights, lam_max = form.weights.to(program.b), program.dual_norm(program.b)
+        lam, unit = torch.minimum(program.lam, 2 * lam_max)[:, None], weights.amax()
         data = [X / size[:, :, None].sqrt(), program.b / reach, lam * weights / reach]
         data += [weights[None] / unit] * paired
         solved = [
@@ -69,11 +82,10 @@ class Conic(Solver):
         theta, *dual = (torch.stack(field).to(program.b) for field in zip(*solved, strict=True))
         live = (program.lam < lam_max)[:, None]
         theta = theta * live * reach / size
-        with torch.no_grad():
-            slope = dual[0] * live * unit / size if paired else program.b - program.gram(theta)
-            cleaned = _on_face(program, theta, slope, tol)
+        slope = dual[0] * live * unit / size if paired else program.b - program.gram(theta)
+        # cvxpylayers does not say how many iterations it took.
         iterations = torch.zeros_like(live[:, 0], dtype=torch.long)
-        return Point(cleaned + (theta - theta.detach()), slope, iterations)
+        return Point(_on_face(program, theta, slope, tol), slope, iterations)
 
     def extra_repr(self) -> str:
         return f"max_iter={self.max_iter}"
@@ -90,10 +102,10 @@ def _on_face(program: Program, theta: Tensor, dual: Tensor, tol: float) -> Tenso
     hardly moves the rest.
     """
     if program.norm.conic_only:
-        return theta.detach()
+        return theta
     paired = isinstance(program, DantzigProgram)
     subgradient = program.gram(dual) if paired else dual
-    cleaned = theta.detach()
+    cleaned = theta
     for share in (1e-7, 1e-5, 1e-3):
         step = share * theta.norm(dim=1) / _positive(subgradient.norm(dim=1))
         trial = program.prox(
@@ -101,6 +113,22 @@ def _on_face(program: Program, theta: Tensor, dual: Tensor, tol: float) -> Tenso
         )
         cleaned = trial.where(program.certify(trial, dual).error[:, None] <= tol / 10, cleaned)
     return cleaned
+
+
+def _along_faces(program: Program, point: Point) -> Tensor:
+    """θ with its gradient, for a polyhedral norm that has faces but no prox.
+
+    θ stays on its face, and the residual stays tight along the face of μ (of θ, if penalised).
+    """
+    theta, shape = point.theta, program.shape
+    dual = point.dual if isinstance(program, DantzigProgram) else theta
+    eye = torch.eye(theta.shape[1], dtype=theta.dtype, device=theta.device)
+    faces = cast(Map, program.norm.face(torch.stack([theta, dual]).unflatten(-1, shape)))
+    free, tight = faces(eye.view(-1, 1, 1, *shape)).flatten(3).movedim(0, 2)
+    inverse = torch.linalg.pinv(tight @ program.gram.formed(theta) @ free, rtol=1e-11)
+    normal = torch.func.grad(lambda v: program.value(v).sum())(dual)
+    residual = program.b - program.gram(theta) - program.lam[:, None] * normal
+    return attach(theta, [residual], lambda grad: [(grad[:, None] @ inverse)[:, 0]])
 
 
 @dataclass(frozen=True)
@@ -125,7 +153,7 @@ def _compile(layout: _Layout) -> Any:
     n, p, form = layout.n, layout.p, layout.form
     X, b = cp.Parameter((n, p)), cp.Parameter(p)
     bound, weights = (cp.Parameter(len(form.weights), nonneg=True) for _ in range(2))
-    # XᵀXθ is a product of parameters, which cvxpy cannot differentiate; Xθ gets its own variable.
+    # XᵀXθ is a product of parameters, which cvxpy cannot compile; Xθ gets its own variable.
     theta, fitted = cp.Variable(p), cp.Variable(n)
     if layout.paired:
         residual = cp.Variable(p)

@@ -4,7 +4,14 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.norms import L1, LInf
-from torchgeo_inv.programs import ConvergenceError, Point, Problem, Program, Solution
+from torchgeo_inv.programs import (
+    ConvergenceError,
+    Point,
+    Problem,
+    Program,
+    Solution,
+    require_solution,
+)
 from torchgeo_inv.solvers.base import Solver
 from torchgeo_inv.solvers.conic import Conic
 from torchgeo_inv.solvers.homotopy import Homotopy
@@ -25,6 +32,12 @@ def default_solver(program: Program) -> Solver:
     return Conic() if norm.conic_only else Splitting()
 
 
+def require_solver(solver: object) -> None:
+    """Raise unless `solver` is a solver or None."""
+    if solver is not None and not isinstance(solver, Solver):
+        raise TypeError(f"solver must be a Solver instance such as gi.Conic(), but is {solver!r}")
+
+
 def solve(
     kind: type[Program],
     problem: Problem,
@@ -40,6 +53,7 @@ def solve(
     Raises:
         ConvergenceError: If an item misses `tol` and `strict` holds.
     """
+    require_solver(solver)
     tol = _tolerance(tol, problem.dtype)
     program = problem.program(kind, lam)
     solver = default_solver(program) if solver is None else solver
@@ -79,6 +93,7 @@ def _tolerance(tol: float | None, dtype: torch.dtype) -> float:
 
 
 def _flatten(start: Solution, program: Program) -> Point:
+    require_solution(start, "start")
     size = program.gram.batch_shape + program.shape
     try:
         theta, dual = (
@@ -96,9 +111,10 @@ def _report(solution: Solution, solver: Solver, tol: float) -> str:
     missed = ~solution.converged
     index = first_index(missed)
     who = f"batch item {index} ({int(missed.sum())} of {missed.numel()} failed)" if index else "it"
+    spent = f" after {solution.iterations[index]} iterations" if solution.iterations[index] else ""
     return (
         f"{type(solver).__name__} did not reach tol={tol:g}: {who} has gap "
-        f"{solution.gap[index]:.1e} and violation {solution.violation[index]:.1e} after "
-        f"{solution.iterations[index]} iterations. {solver.advice} "
+        f"{solution.gap[index]:.1e} and violation {solution.violation[index]:.1e}{spent}. "
+        f"{solver.advice} "
         "With strict=False the answer is returned, with converged set for each item."
     )

@@ -18,18 +18,22 @@ from torchgeo_inv.implicit import attach
 from torchgeo_inv.norms import LInf
 from torchgeo_inv.programs import DantzigProgram, Point, Program
 from torchgeo_inv.solvers.base import Solver
+from torchgeo_inv.solvers.splitting import Splitting
 from torchgeo_inv.validation import at_least
 
 MOST_UNKNOWNS = 4096
 _BATCH_ENTRIES = 2**22
-_GOAL = 1e-11
+_GOAL = 1e-10
+_FULL_RUN = 100
 
 
 class InteriorPoint(Solver):
     """Mehrotra's predictor-corrector method: the default for `LInf`, up to p = 4,096.
 
+    An item too ill-conditioned for it is handed to `Splitting`.
+
     Args:
-        max_iter: The most Newton steps.
+        max_iter: The most Newton steps. Below the default, nothing is handed over.
 
     Example:
         >>> layer = gi.Dantzig(gi.LInf(), 0.0, solver=gi.InteriorPoint())
@@ -39,28 +43,34 @@ class InteriorPoint(Solver):
 
     advice = "Raise max_iter or tol, or put the columns of X on similar scales."
 
-    def __init__(self, max_iter: int = 100) -> None:
+    def __init__(self, max_iter: int = _FULL_RUN) -> None:
         super().__init__()
         self.max_iter = at_least(max_iter, 1, "max_iter")
 
     def forward(self, program: Program, tol: float, start: Point | None) -> Point:
         count, p = program.b.shape
         if not isinstance(program.norm, LInf):
-            raise TypeError(f"InteriorPoint needs gi.LInf, not {type(program.norm).__name__}")
+            raise TypeError("InteriorPoint needs gi.LInf as the norm")
         if p > MOST_UNKNOWNS:
             raise ValueError(f"InteriorPoint takes p ≤ {MOST_UNKNOWNS}, not {p}: use gi.Splitting")
         parts = torch.arange(count, device=program.b.device).split(max(1, _BATCH_ENTRIES // p**2))
-        points = [self._solve(program.select(items)) for items in parts]
+        points = [self._solve(program.select(items), tol) for items in parts]
         return Point(*(torch.cat(field) for field in zip(*points, strict=True)))
 
-    def _solve(self, program: Program) -> Point:
+    def _solve(self, program: Program, tol: float) -> Point:
         with torch.no_grad():
             box = _Box(program)
-            x, slack, price, iterations = _mehrotra(box, self.max_iter)
+            x, slack, price, iterations, error = _mehrotra(program, box, self.max_iter)
             theta, dual = box.point(x, price)
         if program.tracked:
             theta = _differentiable(program, theta, dual, (price / slack).clamp(max=1e10))
-        return Point(theta, dual, iterations)
+        point = Point(theta, dual, iterations)
+        # Newton's matrix has the condition of G², which can be past float64 when λ is near zero.
+        lost = ((error > tol) & (self.max_iter >= _FULL_RUN)).nonzero()[:, 0]
+        if not len(lost):
+            return point
+        again = Splitting()(program.select(lost), tol, None)
+        return Point(*(old.index_copy(0, lost, new) for old, new in zip(point, again, strict=True)))
 
     def extra_repr(self) -> str:
         return f"max_iter={self.max_iter}"
@@ -171,8 +181,8 @@ class _Box:
         return theta * self.reach / self.curvature, dual
 
 
-def _mehrotra(box: _Box, limit: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Each item's best x, slacks and prices, and the step at which it had them."""
+def _mehrotra(program: Program, box: _Box, limit: int) -> tuple[Tensor, ...]:
+    """Each item's best x, slacks and prices, the step at which it had them, and their error."""
     x = torch.zeros_like(box.q)
     slack, price = box.h.abs() + 1, torch.ones_like(box.h)
     best, least = [x, slack, price], torch.full_like(x[:, :1], torch.inf)
@@ -182,13 +192,13 @@ def _mehrotra(box: _Box, limit: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         dual = box.q + box.curve(x) + box.adjoint(price)
         product = slack * price
         mean = product.mean(1, keepdim=True)
-        error = torch.cat([primal, dual / box.p**0.5, 10 * mean], 1).abs().amax(1, keepdim=True)
+        error = program.certify(*box.point(x, price)).error[:, None]
         better = (error < least) & (least > _GOAL)
         best = [new.where(better, old) for new, old in zip((x, slack, price), best, strict=True)]
         least, found = error.where(better, least), found.masked_fill(better, i)
         # Close to the solution, an item that has stopped gaining has met the limit of rounding.
-        patience = torch.where(least < 1e-7, 1, 10)
-        if i == limit or ((least <= _GOAL) | (i - found > patience)).all():
+        spent = ((least < 1e-8) & (i - found > 1)) | error.isinf()
+        if i == limit or ((least <= _GOAL) | spent).all():
             break
         weight = price / slack
         solve = box.factorise(weight)
@@ -211,7 +221,7 @@ def _mehrotra(box: _Box, limit: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
             centring = ((ahead[0] * ahead[1]).mean(1, keepdim=True) / mean) ** 3
             target = product + d_slack * d_price - centring * mean
         x, (slack, price) = x + along * move, ahead
-    return best[0], best[1], best[2], found[:, 0]
+    return *best, found[:, 0], least[:, 0]
 
 
 def _differentiable(program: Program, theta: Tensor, dual: Tensor, weight: Tensor) -> Tensor:
@@ -235,4 +245,11 @@ def _differentiable(program: Program, theta: Tensor, dual: Tensor, weight: Tenso
         _, _, over, under, budget = box.rows(change / box.curvature)
         return [under - over, budget[:, 0], move[:, : box.p] * box.p * box.reach / box.curvature]
 
-    return attach(theta, inputs, pullback)
+    # An item that was given up has no finite solve, and must not spoil the others' gradients.
+    return attach(
+        theta,
+        inputs,
+        lambda grad: [
+            g.where(grad.any(1).view(-1, *[1] * (g.ndim - 1)), 0.0) for g in pullback(grad)
+        ],
+    )

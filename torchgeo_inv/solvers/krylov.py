@@ -28,10 +28,17 @@ def conjugate_gradients(apply: Map, right: Tensor, tol: float, limit: int) -> tu
 
 
 def conjugate_residuals(
-    apply: Map, precondition: Map, right: Tensor, start: Tensor, tol: float, limit: int, memory: int
+    apply: Map,
+    search: Callable[[Tensor], tuple[Tensor, Tensor]],
+    right: Tensor,
+    start: Tensor,
+    tol: float,
+    limit: int,
+    memory: int,
 ) -> tuple[Tensor, Tensor]:
     """Solve a nonsymmetric system for `(b, size)`; also give each item's relative residual.
 
+    `search` maps a residual to a preconditioned direction and its image under `apply`.
     While the directions fit in `memory` these are the iterates of GMRES. After that the oldest is
     dropped at each step, so there is no restart.
     """
@@ -42,8 +49,7 @@ def conjugate_residuals(
         waiting = residual[:, 0].norm(dim=1) > tol * unit
         if not waiting.any():
             break
-        direction = precondition(residual[:, 0])
-        direction, image = direction[:, None], apply(direction)[:, None]
+        direction, image = (v[:, None] for v in search(residual[:, 0]))
         if i:
             overlap = image @ images[:, :i].mT
             image = image.baddbmm(overlap, images[:, :i], alpha=-1)

@@ -7,64 +7,94 @@ from torch import Tensor
 
 from torchgeo_inv.implicit import attach
 from torchgeo_inv.operators import Span
-from torchgeo_inv.programs import ConvergenceError, PenalizedProgram, Problem, Program, Solution
+from torchgeo_inv.programs import (
+    ConvergenceError,
+    PenalizedProgram,
+    Problem,
+    Program,
+    Solution,
+    require_solution,
+)
+from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.solvers.krylov import conjugate_gradients
 
+Map = Callable[[Tensor], Tensor]
+
 _DIRECT_ENTRIES = 2**24
-_LIMIT = 20_000
+_MOST_INFLATION = 10.0
+_DAMPING = 0.1
+_LIMIT = 5000
 
 
 def refit(problem: Problem, solution: Solution) -> tuple[Tensor, Tensor]:
     """θ and its latent variable, rounded to an atom or fitted by least squares on their face.
 
-    Where the face has more dimensions than the data fix, the answer is the least-squares fit
-    nearest to the solution.
+    Where the data barely determine θ on the face, a ridge holds the fit near the solution.
     """
+    require_solution(solution, "solution")
     atom = problem.norm.round(solution.theta.double())
     if atom is not None:
         return atom, atom
     program = problem.program(PenalizedProgram, solution.lam.detach())
-    batch, shape = program.gram.batch_shape, program.shape
+    batch, shape, n = program.gram.batch_shape, program.shape, problem.design.n
     if solution.latent.shape != batch + shape:
         raise ValueError(
             f"solution has shape {tuple(solution.latent.shape)}, but X and y give "
             f"{tuple(batch + shape)}"
         )
+    if not batch.numel():
+        return solution.theta, solution.latent
     start = solution.latent.double().reshape_as(program.b)
     face = program.norm.face(start.unflatten(1, shape))
 
     def project(v: Tensor) -> Tensor:
-        shaped = v.unflatten(1, shape)
-        return (shaped * face if isinstance(face, Tensor) else face(shaped)).flatten(1)
+        shaped = v.unflatten(-1, shape)
+        return (shaped * face if isinstance(face, Tensor) else face(shaped)).flatten(-len(shape))
 
-    size = int(face.flatten(1).sum(1).amax()) if isinstance(face, Tensor) else _DIRECT_ENTRIES
-    if isinstance(face, Tensor) and size * len(start) * problem.design.n <= _DIRECT_ENTRIES:
-        used, index = face.flatten(1).double().topk(max(1, size))
+    size = int(face.flatten(1).sum(1).amax()) if isinstance(face, Tensor) else None
+    if size is not None and size * len(start) * n <= _DIRECT_ENTRIES:
+        used, index = project(torch.ones_like(start)).topk(max(1, size))
         span = Span.of(program.gram.columns(index) * used[:, :, None])
         y = problem.y.expand(*batch, -1).reshape(len(start), -1)
-        start = start.detach()
         latent = start.scatter_add(1, index, span.coefficients(y - program.gram.matvec(start)))
+        room = n - problem.spent - (0 if problem.free is None else len(problem.free.index))
+        crowded = (span.rank >= room) & (used.sum(1) > span.rank)
+        if crowded.any():
+            latent = _on_subspace(program, project, start).where(crowded[:, None], latent)
     else:
-        latent = _on_subspace(program, project, start.detach())
+        latent = _on_subspace(program, project, start)
     latent = latent.reshape(*batch, -1)
     return problem.restore(latent), latent.unflatten(-1, shape)
 
 
-def _on_subspace(program: Program, project: Callable[[Tensor], Tensor], start: Tensor) -> Tensor:
+def _on_subspace(program: Program, project: Map, start: Tensor) -> Tensor:
+    """argmin ½θᵀGθ − bᵀθ + ½·ridge·‖θ − start‖² on the range of `project`.
+
+    The ridge is zero unless least squares would inflate the noise's variance more than tenfold.
+    """
+    probes = project(gaussian((4, 1, start.shape[1]), start).expand(-1, len(start), -1))
+    length = probes.square().sum((0, 2)).clamp(min=1e-300)
+    curvature = (probes * program.gram(probes)).sum((0, 2)) / length
+    with torch.no_grad():
+        solved, met = conjugate_gradients(lambda v: project(program.gram(v)), probes, 1e-3, 300)
+        inflation = curvature * (probes * solved).sum((0, 2)) / length
+    exact = met.all(0) & (inflation <= _MOST_INFLATION)
+    ridge = (_DAMPING * curvature * ~exact)[:, None]
+
     def solve(right: Tensor) -> Tensor:
         tol = max(1e-10, 100 * program.gram.eps)
         solved, met = conjugate_gradients(
-            lambda v: project(program.gram(v)), project(right), tol, _LIMIT
+            lambda v: project(program.gram(v)) + ridge * v, project(right), tol, _LIMIT
         )
-        if not met.all():
+        if not (met | ~right.isfinite().all(1)).all():
             raise ConvergenceError(
-                "the refit's least squares did not converge: the data barely determine θ on its "
-                "face. Raise lam, so that the face is smaller."
+                "the refit's least squares did not converge: put the columns of X on similar scales"
             )
         return solved
 
+    def pull(theta: Tensor) -> Tensor:
+        return project(program.b - program.gram(theta) - ridge * (theta - start))
+
     with torch.no_grad():
-        start = project(start)
-        fitted = start + solve(program.b - program.gram(start))
-    residual = project(program.b - program.gram(project(fitted)))
-    return project(attach(fitted, [residual], lambda grad: [solve(grad)]))
+        fitted = project(start) + solve(pull(project(start)))
+    return project(attach(fitted, [pull(project(fitted))], lambda grad: [solve(grad)]))

@@ -19,6 +19,7 @@ from torchgeo_inv.solvers.homotopy.working_set import (
 
 _STRETCH = 32
 _PATIENCE = 100
+_MOST_SLACK = 2e-7
 
 
 @torch.no_grad()
@@ -53,15 +54,15 @@ def _knots(program: Program) -> tuple[Tensor, Tensor]:
     basis = Basis(theta, theta)
     lams, thetas = [lam[None]], [theta[None]]
     item = torch.arange(len(lam), device=lam.device)
-    size, idle = 0, 0
+    size, idle, slack = 0, 0, 10 * fine
     while (unfinished := lam > program.lam).any():
         size = min(p, max(size, room_for(int(priority.isinf().sum(1).amax()) + _STRETCH)))
         work = WorkingSet.of(program, priority, size)
         knots, points, bases = _stretch(work, work.restrict(basis), lam, linear, fine)
         points, bases = work.extend(points * work.scale, p), work.extend(bases, p)
         ends = replace(program, lam=knots)
-        ranks, broken = priorities(ends, points, Basis(*bases), linear, 100 * fine)
-        good = (broken.cumsum(0) == 0).sum(0)
+        ranks, broken = priorities(ends, points, Basis(*bases), linear, slack)
+        good = (broken.any(-1).cumsum(0) == 0).sum(0)
         # Piece i uses basis i, and ends at knot i. The next stretch starts on the last good piece.
         step = torch.arange(len(knots), device=lam.device)[:, None]
         knots = knots.where(step < good, lam)
@@ -73,7 +74,9 @@ def _knots(program: Program) -> tuple[Tensor, Tensor]:
         priority.masked_fill_(basis.primal.logical_or(basis.dual), torch.inf)
         failed = bool(((good <= 1) & (lams[-1][-1] > program.lam)).any())
         idle = idle + 1 if (unfinished & (lams[-1][-1] >= lam)).any() else 0
-        if idle > _PATIENCE or (failed and size == p):
+        # With every column in the set, a fault is rounding: allow more of it, up to a point.
+        slack *= 10 if failed and size == p else 1
+        if idle > _PATIENCE or slack > max(_MOST_SLACK, 10 * fine):
             raise ConvergenceError(
                 f"the path cannot be followed below lam={lam[unfinished].amax():.3g}, where X is "
                 "too ill-conditioned: raise lam_min"

@@ -93,9 +93,9 @@ def resume(program: Program, start: Point, linear: bool) -> tuple[Basis, Tensor]
 
 
 def priorities(
-    program: Program, point: Tensor, basis: Basis, linear: bool, precision: float = 0.0
+    program: Program, point: Tensor, basis: Basis, linear: bool, precision: Tensor | float = 0.0
 ) -> tuple[Tensor, Tensor]:
-    """How near each column is to breaking a constraint at `point`, and whether any does.
+    """How near each column is to breaking a constraint at `point`, and whether it does.
 
     `point` holds θ and μ as `(2, ..., b, p)`. The columns of the basis come first.
     """
@@ -105,7 +105,7 @@ def priorities(
     residual = (program.b - products[0]).abs_()
     size = program.b.abs()
     rounding = precision * (bound + size + 1e-4 * size.amax(-1, keepdim=True))
-    broken = (residual > bound + rounding).any(-1)
+    broken = residual > bound + rounding
     priority = residual.div_(weights)
     # With λ far below the residuals, the worst of them sets the scale for the dual's violations.
     unit = torch.maximum(program.lam[..., None], priority.amax(-1, keepdim=True) / 2)
@@ -113,6 +113,6 @@ def priorities(
     if linear:
         slope = products[1].abs_().div_(weights)
         steepest = slope.amax(-1, keepdim=True)
-        broken |= steepest[..., 0] > 1 + 10 * precision
+        broken |= slope > 1 + 100 * precision
         priority = torch.maximum(priority, slope.div_((steepest / 2).clamp(min=1)))
     return priority.masked_fill_(basis.primal.logical_or(basis.dual), torch.inf), broken

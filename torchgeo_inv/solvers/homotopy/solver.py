@@ -27,6 +27,7 @@ from torchgeo_inv.solvers.splitting import Splitting, spectrum_is_known
 from torchgeo_inv.validation import at_least
 
 _ROUNDS = 200
+_RETRIES = 3
 
 
 class Homotopy(Solver):
@@ -73,7 +74,7 @@ class Homotopy(Solver):
     ) -> tuple[Tensor, Tensor, list[tuple[Tensor, Slope]]]:
         """θ, μ and the tight rows' signs, stacked; the pivots; and if `tracked`, θ's slopes."""
         count, p = program.b.shape
-        fine, guess = precision(program), None
+        strikes, guess = torch.zeros_like(program.b[:, :1]), None
         state = program.b.new_zeros(4, count, p)  # θ, μ, and the signs of each.
         if start is None:
             guess, priority = screen(program)
@@ -93,6 +94,7 @@ class Homotopy(Solver):
             for items, ranks in zip(parts, priority.split(len(parts[0])), strict=True):
                 part = program if len(items) == count else program.select(items)
                 work = WorkingSet.of(part, ranks, size)
+                fine = precision(program) * 30 ** strikes[items]
                 if guess is None:
                     basis = work.restrict(Basis(*state[2:, items]))
                 else:
@@ -103,12 +105,14 @@ class Homotopy(Solver):
                 state[:, items] = found = work.extend(values, p)
                 pivots[items] += used
                 ranks, broken = priorities(part, found[:2], Basis(*found[2:]), linear, fine)
-                broken |= misplaced.any(0) if linear else misplaced[0]
-                # If the worst columns were in the set and called for no pivot, it is rounding.
-                again = broken & ((used > 0) | (attempt == 0)) & (attempt + 1 < _ROUNDS)
+                # A fault inside the working set is rounding. It earns a retry, less finely.
+                inside = broken.gather(1, work.members).any(1) | misplaced[: 1 + linear].any(0)
+                strikes[items] += inside[:, None]
+                again = (inside | broken.any(1)) & (strikes[items, 0] <= _RETRIES)
+                again &= (used > 0) | (attempt == 0)
                 unfinished.append(items[again])
                 upcoming.append(ranks[again])
-                if tracked and not again.all():
+                if tracked and not (again.all() and attempt + 1 < _ROUNDS):
                     slopes.append((items, vertex.slope()))
             todo, priority, guess = torch.cat(unfinished), torch.cat(upcoming), None
             if not len(todo):
@@ -122,10 +126,10 @@ class Homotopy(Solver):
 def require_l1(program: Program) -> None:
     """Raise unless the homotopy applies."""
     if not isinstance(program.norm, L1):
-        raise TypeError(f"the homotopy needs an ℓ1 norm, not {type(program.norm).__name__}")
+        raise TypeError("the homotopy and the path need an ℓ1 norm: gi.L1 or gi.Dictionary")
 
 
-def _optimise(vertex: Vertex, linear: bool, fine: float, limit: int) -> tuple[Vertex, Tensor]:
+def _optimise(vertex: Vertex, linear: bool, fine: Tensor, limit: int) -> tuple[Vertex, Tensor]:
     """The working set's optimal vertex, and the pivots that led there from `vertex`."""
     tableau = vertex.tableau(fine)
     _drive(tableau, linear, limit)

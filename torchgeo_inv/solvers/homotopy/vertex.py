@@ -52,7 +52,7 @@ class Vertex:
         solved = torch.linalg.lu_solve(self.lu, self.order, head, adjoint=adjoint)[:, :, 0]
         return pad(solved, (0, right.shape[1] - self.k))
 
-    def point(self, precision: float) -> tuple[Tensor, Tensor]:
+    def point(self, precision: Tensor | float) -> tuple[Tensor, Tensor]:
         """θ, μ and their signs, `(4, b, m)`, and whether either has a wrong sign, `(2, b)`."""
         values, signs = torch.stack([self.theta, self.dual]), torch.stack([self.s, self.z])
         noise = torch.stack(self._tolerances(precision))
@@ -77,7 +77,7 @@ class Vertex:
 
         return apply
 
-    def _tolerances(self, precision: float) -> tuple[Tensor, Tensor]:
+    def _tolerances(self, precision: Tensor | float) -> tuple[Tensor, Tensor]:
         primal = precision * self.b.abs().amax(1, keepdim=True)
         dual = precision * self.col_cost.amin(1, keepdim=True)
         return (
@@ -85,7 +85,7 @@ class Vertex:
             dual.add_(self.dual.abs().sum(1, keepdim=True), alpha=1e-15),
         )
 
-    def tableau(self, precision: float, along_path: bool = False) -> Tableau:
+    def tableau(self, precision: Tensor | float, along_path: bool = False) -> Tableau:
         """The tableau of this basis, driving the primal. On the path, t is the distance in λ."""
         work, k = self.work, self.k
         size = self.used.shape[1]

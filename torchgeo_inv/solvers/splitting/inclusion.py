@@ -42,6 +42,10 @@ class Inclusion:
         primal = (0.1 * reach.where(reach > 0, 1.0) * sigma).sqrt()
         return cls(program, torch.stack([primal, sigma / primal]))
 
+    def select(self, items: Tensor) -> Inclusion:
+        """The inclusion of `items`."""
+        return Inclusion(self.program.select(items), self.root[:, items])
+
     def prox(self, z: Tensor) -> Tensor:
         """x, for any leading axes."""
         return self.program.prox(z, self.radius)

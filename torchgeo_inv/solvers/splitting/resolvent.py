@@ -10,6 +10,9 @@ from torchgeo_inv.solvers.splitting.inclusion import Inclusion
 
 _FACTORISE_UP_TO = 4096
 _SMALL = 2**18
+_STIFF = 1e4
+"""The σ·eigenvalue above which rounding in the eigenvectors would move the fixed point."""
+
 _INNER_TOL = 1e-3
 _INNER_LIMIT = 200
 
@@ -45,17 +48,18 @@ def curvature(program: Program) -> Tensor:
 class Resolvent:
     """(I + σM)⁻¹: on the eigenvectors of G where they are known, and else by conjugate gradients.
 
-    It is applied to the residual F, so an inexact solve costs iterations and not accuracy.
+    Applied to the residual F, an inexact solve costs iterations and not accuracy.
     """
 
     def __init__(self, inclusion: Inclusion) -> None:
         program = inclusion.program
         self.inclusion, self.basis = inclusion, None
-        self.direct = spectrum_is_known(program)
+        self.direct, self.stiff = spectrum_is_known(program), True
         if not self.direct:
             return
         values = eigenvalues(program)
         scaled = inclusion.sigma * values
+        self.stiff = bool((scaled > _STIFF).any())
         # For two blocks, (I + σM)⁻¹ = (I − σM)/(I + σ²G²).
         self.keep = (1 + (scaled.square() if inclusion.paired else scaled)).reciprocal()
         self.cross = values * self.keep
@@ -73,6 +77,15 @@ class Resolvent:
         if inclusion.paired:
             solved -= inclusion.turn(self.cross * coordinates, transposed)
         return solved if self.basis is None else right + self.basis.rmatvec(solved)
+
+    def step(self, z: Tensor, x: Tensor, careful: bool) -> Tensor:
+        """The Douglas–Rachford step (I + σM)⁻¹F(z), given the prox x of z.
+
+        Unless `careful` or stiff, known eigenvectors stand in for G, which halves the products.
+        """
+        if not (careful or self.stiff):
+            return x - self(2 * x - z + self.inclusion.offset)
+        return self(self.inclusion.residual(z, x))
 
     def _normal(self, x: Tensor) -> Tensor:
         image = self.inclusion.couple(x)

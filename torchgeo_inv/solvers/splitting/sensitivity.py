@@ -1,4 +1,4 @@
-"""Jacobian products at a solution, for any norm, from the Jacobian J of its prox."""
+"""Derivatives of a solution, for any norm."""
 
 import torch
 from torch import Tensor
@@ -7,6 +7,7 @@ from torchgeo_inv.implicit import attach
 from torchgeo_inv.programs import ConvergenceError, Point, Program
 from torchgeo_inv.solvers.krylov import conjugate_residuals
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
+from torchgeo_inv.solvers.splitting.jacobian import Jacobian, Restricted
 from torchgeo_inv.solvers.splitting.resolvent import Resolvent, curvature
 
 _SHORT_MEMORY, _SHORT_LIMIT = 5, 120
@@ -14,55 +15,52 @@ _LONG_MEMORY, _LONG_LIMIT = 1000, 5000
 _HISTORY_ENTRIES = 2**23
 
 
-class Sensitivity:
-    """Products with J, which is symmetric, and solves with (∂F/∂z)ᵀ = I − J + JσMᵀ, at `z`."""
+def _solve(jacobian: Jacobian, right: Tensor, tol: float) -> tuple[Tensor, Tensor]:
+    """(∂F/∂z)⁻ᵀ `right`, and each item's relative residual.
 
-    def __init__(self, inclusion: Inclusion, z: Tensor) -> None:
-        self.inclusion, self.z = inclusion, z
-        # torch.func differentiates the prox whether or not autograd is switched on.
-        self._pullback = torch.func.vjp(inclusion.prox, z)[1]
-
-    def slope(self, direction: Tensor) -> Tensor:
-        """J times `direction`."""
-        return self._pullback(direction)[0]
-
-    def solve(self, right: Tensor, tol: float) -> tuple[Tensor, Tensor]:
-        """(∂F/∂z)⁻ᵀ `right`, and each item's relative residual.
-
-        A short memory is as good as a long one on most problems, and far cheaper. The items that
-        it leaves unfinished go on with a long one, a few at a time.
-        """
-        solved, error = self._iterate(
-            right, torch.zeros_like(right), tol, _SHORT_LIMIT, _SHORT_MEMORY
-        )
+    A sparse solution has a direct solve. Otherwise a short Krylov memory is as good as a long one
+    on most problems, and far cheaper; the items that it leaves unfinished go on with a long one.
+    """
+    start = torch.zeros_like(right)
+    restricted = Restricted.of(jacobian.inclusion, jacobian.z, jacobian.x)
+    if restricted is not None:
+        direct = restricted.solve_transposed(right).nan_to_num_(0, 0, 0)
+        missed = (right - jacobian.transposed(direct)).norm(dim=(-3, -1), keepdim=True)
+        sound = missed <= tol * right.norm(dim=(-3, -1), keepdim=True)
+        if sound.all():
+            return direct, right.new_zeros(right.shape[-2])
+        start = direct * sound
+    solved, error = _iterate(jacobian, right, start, tol, _SHORT_LIMIT, _SHORT_MEMORY)
+    hard = (error > 2 * tol).nonzero()[:, 0]
+    if len(hard):
         size = right[..., 0, :].numel()
         memory = min(_LONG_MEMORY, size, max(20, _HISTORY_ENTRIES // size))
-        hard = (error > 2 * tol).nonzero()[:, 0]
-        for items in hard.split(max(1, _HISTORY_ENTRIES // (memory * size))) if len(hard) else ():
-            inclusion = Inclusion(
-                self.inclusion.program.select(items), self.inclusion.root[:, items]
+        for items in hard.split(max(1, _HISTORY_ENTRIES // (memory * size))):
+            part, start = right[..., items, :], solved[..., items, :]
+            solved[..., items, :], error[items] = _iterate(
+                jacobian.select(items), part, start, tol, _LONG_LIMIT, memory
             )
-            solved[..., items, :], error[items] = Sensitivity(
-                inclusion, self.z[..., items, :]
-            )._iterate(right[..., items, :], solved[..., items, :], tol, _LONG_LIMIT, memory)
-        return solved, error
+    return solved, error
 
-    def _iterate(
-        self, right: Tensor, start: Tensor, tol: float, limit: int, memory: int
-    ) -> tuple[Tensor, Tensor]:
-        inclusion, resolvent = self.inclusion, Resolvent(self.inclusion)
 
-        def apply(rows: Tensor) -> Tensor:
-            v = inclusion.blocks(rows, right)
-            return inclusion.flat(v + self.slope(inclusion.couple(v, True) - v))
+def _iterate(
+    jacobian: Jacobian, right: Tensor, start: Tensor, tol: float, limit: int, memory: int
+) -> tuple[Tensor, Tensor]:
+    inclusion, resolvent = jacobian.inclusion, Resolvent(jacobian.inclusion)
 
-        def precondition(rows: Tensor) -> Tensor:
-            return inclusion.flat(resolvent(inclusion.blocks(rows, right), True))
+    def apply(rows: Tensor) -> Tensor:
+        return inclusion.flat(jacobian.transposed(inclusion.blocks(rows, right)))
 
-        solved, error = conjugate_residuals(
-            apply, precondition, inclusion.flat(right), inclusion.flat(start), tol, limit, memory
-        )
-        return inclusion.blocks(solved, right), error.view(-1, right.shape[-2]).amax(0)
+    def search(rows: Tensor) -> tuple[Tensor, Tensor]:
+        residual = inclusion.blocks(rows, right)
+        v = resolvent(residual, True)
+        coupled = inclusion.couple(v, True) if resolvent.stiff else residual - v
+        return inclusion.flat(v), inclusion.flat(v + jacobian.slope(coupled - v))
+
+    solved, error = conjugate_residuals(
+        apply, search, inclusion.flat(right), inclusion.flat(start), tol, limit, memory
+    )
+    return inclusion.blocks(solved, right), error.view(-1, right.shape[-2]).amax(0)
 
 
 def differentiable(program: Program, root: Tensor, z: Tensor, valid: Tensor, tol: float) -> Tensor:
@@ -71,7 +69,11 @@ def differentiable(program: Program, root: Tensor, z: Tensor, valid: Tensor, tol
     residual = inclusion.residual(z, inclusion.prox(z))
 
     def pullback(grad: Tensor) -> list[Tensor]:
-        solved, error = Sensitivity(inclusion, z).solve(grad * valid[:, None], tol)
+        # A gradient that arrives as NaN or infinity passes on as NaN, for its item alone.
+        finite = grad.isfinite().all(dim=(0, 2))[:, None]
+        solved, error = _solve(
+            Jacobian(inclusion, z), grad.where(finite & valid[:, None], 0.0), tol
+        )
         if not (error <= 100 * tol).all():
             item = int(error.argmax())
             raise ConvergenceError(
@@ -79,17 +81,35 @@ def differentiable(program: Program, root: Tensor, z: Tensor, valid: Tensor, tol
                 f"{item} of the flattened batch: its solution is not unique or is nearly so, and "
                 "has no derivative. Raise lam, remove duplicate columns, or use gi.Unrolled."
             )
-        return [-solved]
+        return [-solved.where(finite, torch.nan)]
 
     return root[0] * program.prox(attach(z, [residual], pullback)[0], inclusion.radius[0])
+
+
+def differentiable_at(program: Program, point: Point, tol: float) -> Tensor:
+    """The θ of a `point` that another solver found, with its implicit gradient."""
+    with torch.no_grad():
+        inclusion = _inclusion_at(program, point)
+        z, live = inclusion.state(point), program.lam < program.dual_norm(program.b)
+        valid = live & (program.certify(point.theta, point.dual).error <= tol)
+    theta = differentiable(program, inclusion.root, z, valid, tol) * live[:, None]
+    return point.theta + (theta - theta.detach())
+
+
+def _inclusion_at(program: Program, point: Point) -> Inclusion:
+    """With steps that bring each block of `point` and its subgradient near one size."""
+    inclusion = Inclusion.balanced(program, curvature(program))
+    x = inclusion.scaled(point)
+    ratio = x.norm(dim=2, keepdim=True) / (inclusion.state(point) - x).norm(dim=2, keepdim=True)
+    factor = ratio.where(ratio > 0, 1.0).clamp(1e-4, 1e4).sqrt()
+    return Inclusion(program, inclusion.root * factor)
 
 
 @torch.no_grad()
 def response(program: Program, point: Point, directions: Tensor, tol: float) -> Tensor:
     """(∂θ/∂b)ᵀ times each of `directions`, `(k, b, p)`, at the optimal `point` of `program`."""
-    inclusion = Inclusion.balanced(program, curvature(program))
-    z = inclusion.state(point).expand(len(directions), -1, -1, -1)
-    sensitivity = Sensitivity(inclusion, z)
-    seed = torch.zeros_like(z)
+    inclusion = _inclusion_at(program, point)
+    jacobian = Jacobian(inclusion, inclusion.state(point))
+    seed = directions.new_zeros((len(directions), *jacobian.z.shape))
     seed[:, 0] = inclusion.root[0] * directions
-    return inclusion.root[-1] * sensitivity.solve(sensitivity.slope(seed), tol)[0][:, -1]
+    return inclusion.root[-1] * _solve(jacobian, jacobian.slope(seed), tol)[0][:, -1]

@@ -5,14 +5,14 @@ from torch import Tensor
 
 from torchgeo_inv.programs import Point, Program
 from torchgeo_inv.solvers.base import Solver
-from torchgeo_inv.solvers.splitting.anderson import Anderson
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
-from torchgeo_inv.solvers.splitting.resolvent import Resolvent, curvature
+from torchgeo_inv.solvers.splitting.resolvent import curvature
+from torchgeo_inv.solvers.splitting.run import Run
 from torchgeo_inv.solvers.splitting.sensitivity import differentiable
 from torchgeo_inv.validation import at_least
 
 _CHECK_EVERY = 10
-_HARD_FROM = 400
+_POLISH_FROM = 20
 _SPACING = 0.3
 """Steps are rebalanced ever more rarely: after this share of the iterations so far."""
 
@@ -20,6 +20,7 @@ _SPACING = 0.3
 class Splitting(Solver):
     """Douglas–Rachford splitting with Anderson acceleration: the default for curved norms.
 
+    Sparse solutions are finished by Newton's method.
     It needs only the norm's projection. The gradient is implicit, so its memory does not depend on
     the number of iterations.
 
@@ -56,50 +57,29 @@ class Splitting(Solver):
         Items that are not `live` have λ ≥ λ_max, and so the answer zero.
         """
         inclusion = Inclusion.balanced(program, curvature(program))
-        z = torch.zeros_like(inclusion.offset) if start is None else inclusion.state(start)
-        final_root, final = inclusion.root.clone(), z.clone()
-        items = torch.arange(len(program.b), device=z.device)
+        run = Run(
+            inclusion,
+            torch.zeros_like(inclusion.offset) if start is None else inclusion.state(start),
+        )
+        roots, states = inclusion.root.clone(), run.z.clone()
+        items = torch.arange(len(program.b), device=live.device)
         iterations, valid = torch.zeros_like(items), ~live[:, 0]
-        resolvent, anderson = Resolvent(inclusion), Anderson(inclusion.flat(z), 1)
-        anchor, rebalance_at = None, 0.0
-        for i in range(self.max_iter + 1):
-            x = inclusion.prox(z)
-            if i % _CHECK_EVERY == 0 or i == self.max_iter:
-                met = inclusion.program.certify(*inclusion.point(x)).error <= 0.9 * tol
-                waiting = ~valid[items]
-                which = items[waiting]
-                final_root[:, which], final[:, which] = inclusion.root[:, waiting], z[:, waiting]
-                iterations[which], valid[which] = i, met[waiting]
-                waiting &= ~met
-                if not waiting.any():
-                    break
-                if i >= rebalance_at:
-                    rebalance_at = i + _SPACING * i
-                    factor = torch.ones_like(inclusion.root)
-                    if anchor is not None:
-                        factor = _imbalance(x, z, *anchor)
-                    period = 1 if i < _HARD_FROM else _CHECK_EVERY
-                    if not waiting.all() or (factor != 1).any() or period != anderson.period:
-                        items, root = items[waiting], (inclusion.root * factor)[:, waiting]
-                        x, z = (x / factor)[:, waiting], (x / factor + (z - x) * factor)[:, waiting]
-                        part = program if len(items) == len(valid) else program.select(items)
-                        inclusion = Inclusion(part, root)
-                        resolvent = Resolvent(inclusion)
-                        anderson = Anderson(inclusion.flat(z), period)
-                    anchor = x, z
-            step = resolvent(inclusion.residual(z, x))
-            z = inclusion.blocks(anderson(inclusion.flat(z), inclusion.flat(step)), z)
-        return final_root, final, iterations, valid
+        rebalance_at, polish_at = 0.0, _POLISH_FROM
+        for i in [*range(0, self.max_iter, _CHECK_EVERY), self.max_iter]:
+            run.advance(i)
+            waiting, error = ~valid[items], run.error()
+            if i >= polish_at and (waiting & (error > 10 * tol)).any() and run.polish(tol):
+                polish_at, error = 2 * i, run.error()
+            met, which = error <= 0.9 * tol, items[waiting]
+            roots[:, which], states[:, which] = run.inclusion.root[:, waiting], run.z[:, waiting]
+            iterations[which], valid[which] = i, met[waiting]
+            waiting &= ~met
+            if not waiting.any():
+                break
+            if i >= rebalance_at:
+                rebalance_at, items = (1 + _SPACING) * i, items[waiting]
+                run.rebalance(waiting)
+        return roots, states, iterations, valid
 
     def extra_repr(self) -> str:
         return f"max_iter={self.max_iter}"
-
-
-def _imbalance(x: Tensor, z: Tensor, old_x: Tensor, old_z: Tensor) -> Tensor:
-    """A factor on each block's root that evens out how far it and its subgradient have moved."""
-    own = (x - old_x).norm(dim=2, keepdim=True)
-    other = (z - x - old_z + old_x).norm(dim=2, keepdim=True)
-    # The floor and the power damp the change. A small one is not worth Anderson's history.
-    floor = 0.005 * (own + other)
-    factor = ((own + floor) / (other + floor)).nan_to_num_(1.0).pow_(0.35)
-    return factor.where((factor.log().abs() > 0.2).any(0), 1.0)

@@ -1,0 +1,97 @@
+"""The Jacobian of the inclusion's equation: ∂F/∂z = I − J + σMJ, where J is that of the prox."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.norms import Norm
+from torchgeo_inv.solvers.splitting.inclusion import Inclusion
+
+_MOST_ACTIVE = 200
+_ENTRIES = 2**22
+
+
+class Jacobian:
+    """∂F/∂z at `z`, by products. Vectors are `(blocks, b, p)`, or a stack of such."""
+
+    def __init__(self, inclusion: Inclusion, z: Tensor) -> None:
+        self.inclusion, self.z = inclusion, z
+        # torch.func differentiates the prox whether or not autograd is switched on.
+        self.x, self._pullback, *_ = torch.func.vjp(inclusion.prox, z)
+
+    def select(self, items: Tensor) -> Jacobian:
+        """The Jacobian of `items`."""
+        return Jacobian(self.inclusion.select(items), self.z[:, items])
+
+    def slope(self, v: Tensor) -> Tensor:
+        """Jv. The Jacobian of a prox is symmetric."""
+        pullback = self._pullback if v.ndim == 3 else torch.func.vmap(self._pullback)
+        return pullback(v)[0]
+
+    def transposed(self, v: Tensor) -> Tensor:
+        """(∂F/∂z)ᵀv."""
+        return v + self.slope(self.inclusion.couple(v, True) - v)
+
+
+class Restricted:
+    """Direct solves with ∂F/∂z + damping·J, on the support of x, outside which J is zero."""
+
+    @classmethod
+    def of(
+        cls, inclusion: Inclusion, z: Tensor, x: Tensor, damping: Tensor | float = 0.0
+    ) -> Restricted | None:
+        """The factorisation at `z`, whose prox is `x`; None unless the support is small."""
+        norm, support = inclusion.program.norm, x.any(0)
+        size = max(1, int(support.sum(1).amax()))
+        if size > _MOST_ACTIVE or len(support) * size**2 > _ENTRIES:
+            return None
+        index = support.byte().topk(size, sorted=False).indices
+        local = norm.restrict(index)
+        return None if local is None else cls(inclusion, z, index, local, damping)
+
+    def __init__(
+        self, inclusion: Inclusion, z: Tensor, index: Tensor, local: Norm, damping: Tensor | float
+    ) -> None:
+        self.inclusion, self.z, self.index = inclusion, z, index
+        eye = torch.eye(index.shape[1], dtype=z.dtype, device=z.device)
+        copies = self._gather(z).expand(len(eye), -1, -1, -1)
+        pullback = torch.func.vjp(lambda v: local.prox(v, inclusion.radius), copies)[1]
+        columns = pullback(eye[:, None, None].expand_as(copies))[0]
+        self.slopes = slopes = columns.permute(1, 2, 0, 3)  # J as (blocks, b, m, m).
+        own = eye - (1 - damping) * slopes
+        gram = inclusion.program.gram.block(self.index)
+        coupled = inclusion.gain[..., None] * (gram @ slopes.flip(0))
+        if inclusion.paired:
+            rows = [torch.cat([own[0], coupled[0]], 2), torch.cat([coupled[1], own[1]], 2)]
+            matrix = torch.cat(rows, 1)
+        else:
+            matrix = own[0] + coupled[0]
+        self.lu, self.order, _ = torch.linalg.lu_factor_ex(matrix)
+
+    def solve_transposed(self, right: Tensor) -> Tensor:
+        """(∂F/∂z)⁻ᵀ `right`; not finite if the matrix is singular."""
+        known = self._slope(self._gather(right - self.inclusion.couple(right, True)))
+        return right + self._spread(self._solve(known, adjoint=True))
+
+    def newton_step(self, x: Tensor) -> Tensor:
+        """The next z of Newton's method on F; not finite if the matrix is singular."""
+        inclusion = self.inclusion
+        move = self._solve(self._gather(inclusion.residual(self.z, x)), adjoint=False)
+        x = x - self._spread(self._slope(move))
+        return x - inclusion.couple(x) + inclusion.offset
+
+    def _slope(self, part: Tensor) -> Tensor:
+        return (self.slopes * part[..., None, :]).sum(-1)
+
+    def _gather(self, v: Tensor) -> Tensor:
+        return v.gather(-1, self.index.expand(*v.shape[:-1], -1))
+
+    def _solve(self, part: Tensor, adjoint: bool) -> Tensor:
+        columns = part.reshape(-1, *part.shape[-3:]).permute(2, 1, 3, 0)
+        solved = torch.linalg.lu_solve(self.lu, self.order, columns.flatten(1, 2), adjoint=adjoint)
+        return solved.reshape(columns.shape).permute(3, 1, 0, 2).reshape(part.shape)
+
+    def _spread(self, part: Tensor) -> Tensor:
+        whole = part.new_zeros((*part.shape[:-1], self.z.shape[-1]))
+        return whole.scatter(-1, self.index.expand_as(part), part)

@@ -1,0 +1,85 @@
+"""The Douglas–Rachford iteration on the items that are still being solved."""
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.solvers.splitting.anderson import Anderson
+from torchgeo_inv.solvers.splitting.inclusion import Inclusion
+from torchgeo_inv.solvers.splitting.newton import polish
+from torchgeo_inv.solvers.splitting.resolvent import Resolvent
+
+_HARD_FROM = 400
+"""From this iteration on, steps are careful, and extrapolation is rarer."""
+
+_HARD_PERIOD = 10
+_MOST_DRIFT = 2.0**13
+"""A block that stands still, as the residual does at λ = 0, would have its step grow for ever."""
+
+
+class Run:
+    """The state z of an inclusion and its prox x, after `iteration` steps."""
+
+    def __init__(self, inclusion: Inclusion, z: Tensor) -> None:
+        self.inclusion, self.resolvent = inclusion, Resolvent(inclusion)
+        self.iteration, self.drift = 0, torch.ones_like(inclusion.root)
+        self.marked: tuple[Tensor, Tensor] | None = None
+        self._restart(z)
+
+    def _restart(self, z: Tensor, x: Tensor | None = None) -> None:
+        self.z, self.x = z, self.inclusion.prox(z) if x is None else x
+        period = 1 if self.iteration < _HARD_FROM else _HARD_PERIOD
+        self.anderson = Anderson(self.inclusion.flat(z), period)
+
+    def advance(self, until: int) -> None:
+        """Iterate up to the count `until`."""
+        inclusion = self.inclusion
+        while self.iteration < until:
+            if self.iteration == _HARD_FROM:
+                self._restart(self.z, self.x)
+            step = self.resolvent.step(self.z, self.x, careful=self.iteration >= _HARD_FROM)
+            ahead = self.anderson(inclusion.flat(self.z), inclusion.flat(step))
+            self.z = inclusion.blocks(ahead, self.z)
+            self.x = inclusion.prox(self.z)
+            self.iteration += 1
+
+    def error(self) -> Tensor:
+        """Each item's certificate."""
+        return self.inclusion.program.certify(*self.inclusion.point(self.x)).error
+
+    def polish(self, tol: float) -> bool:
+        """Try Newton's method, and say whether it applied."""
+        z = polish(self.resolvent, self.z, self.x, tol)
+        if z is self.z:
+            return False
+        self._restart(z)
+        return True
+
+    def rebalance(self, kept: Tensor) -> None:
+        """Adjust the steps to the motion since the last call, and go on with the items `kept`."""
+        x, z, inclusion = self.x, self.z, self.inclusion
+        factor = (
+            torch.ones_like(inclusion.root)
+            if self.marked is None
+            else _imbalance(x, z, *self.marked)
+        )
+        factor = factor.clamp(1 / (_MOST_DRIFT * self.drift), _MOST_DRIFT / self.drift)
+        self.drift = (self.drift * factor)[:, kept]
+        if not kept.all() or (factor != 1).any():
+            x, z = (x / factor)[:, kept], (x / factor + (z - x) * factor)[:, kept]
+            program = (
+                inclusion.program if kept.all() else inclusion.program.select(kept.nonzero()[:, 0])
+            )
+            self.inclusion = Inclusion(program, (inclusion.root * factor)[:, kept])
+            self.resolvent = Resolvent(self.inclusion)
+            self._restart(z, x)
+        self.marked = x, z
+
+
+def _imbalance(x: Tensor, z: Tensor, old_x: Tensor, old_z: Tensor) -> Tensor:
+    """A factor on each block's root that evens out how far it and its subgradient have moved."""
+    own = (x - old_x).norm(dim=2, keepdim=True)
+    other = (z - x - old_z + old_x).norm(dim=2, keepdim=True)
+    # The floor and the power damp the change. A small one is not worth Anderson's history.
+    floor = 0.005 * (own + other)
+    factor = ((own + floor) / (other + floor)).nan_to_num_(1.0).pow_(0.35)
+    return factor.where((factor.log().abs() > 0.2).any(0), 1.0)
