@@ -119,7 +119,8 @@ def robust_table(rows, seed):
         results = [simulate(setting, seed, layer) for layer in layers]
         cells = [result[key] for result in results for key in ("coverage", "largest")]
         row(setting.name, *cells)
-        missed += [f"{setting.name}: robust"] * (max(abs(c - 0.95) for c in cells[:2]) > 0.03)
+        if max(abs(cell - 0.95) for cell in cells[:2]) > 0.03:
+            missed.append(f"{setting.name}: robust")
     return missed
 
 
@@ -136,13 +137,15 @@ def paper_table(rows, seed):
         row(setting.name, *map(simulate(replace(setting, designs=8), seed, layer).get, MAIN[:3]))
 
 
-def published_table(seed):
+def published_table(seed, match):
     """Javanmard and Montanari's table 1. Its lengths fit n and p the other way round."""
     columns = [f"{key}, {who}" for key in MAIN[:3] for who in ("ours", "theirs")]
     header("Beside Javanmard and Montanari (2014), table 1", "n × p", "s", "size", *columns)
     with open(DATA / "ref" / "jm2014_table1.csv") as file:
         for line in csv.DictReader(file):
             n, p, s, size = int(line["p"]), int(line["n"]), int(line["s0"]), float(line["b"])
+            if match not in f"{n} × {p}":
+                continue
             signal = settings.sparse(s, size, signs=(1,))
             setting = Setting(f"{n} {s} {size}", settings.circulant(n, p), signal, designs=2)
             ours = simulate(replace(setting, draws=100), seed)
@@ -190,7 +193,7 @@ def main():
         "robust": lambda: robust_table(available(settings.ROBUST, match), seed),
         "hard": lambda: hard_table(available(settings.HARD, match), seed),
         "paper": lambda: paper_table(compared, seed),
-        "published": lambda: published_table(seed),
+        "published": lambda: published_table(seed, match),
         "peers": lambda: peer_table(compared, seed, args.peer_draws),
     }
     for table in args.tables or tables[:2]:
