@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from problems import sparse_problem
-from sklearn.linear_model import Lasso, LinearRegression
+from sklearn.linear_model import Lasso, LinearRegression, MultiTaskLasso
 from sklearn.model_selection import KFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -182,3 +182,23 @@ def test_completion_of_a_matrix_with_holes():
     ):
         close(gi.fit(same, norm=gi.Nuclear(), lam=fit.lam).coef, fit.coef)
     close(fit.predict(gi.Entries([1], [2], truth.shape)), fit.coef[1, 2] + fit.intercept)
+
+
+def test_several_responses_equal_scikit_learn_with_an_intercept_each():
+    A, weights = X[:, :12] * np.arange(1, 13) + 3, np.arange(60) % 3
+    Ys = np.c_[Y + 10, X[:, 0] - X[:, 1], X[:, 1] - 5]
+    options = {"lam": 0.05, "program": "penalized", "sample_weight": weights}
+    scaled = StandardScaler().fit(A, sample_weight=weights).transform(A)
+    theirs = MultiTaskLasso(0.15, tol=1e-12).fit(scaled, Ys, weights)
+    ours = gi.fit(gi.SharedDesign(A), Ys, gi.GroupL2(3, ndim=2), **options)
+    close(ours.predict(gi.SharedDesign(A)), theirs.predict(scaled), atol=1e-5)
+    blocks = gi.BlockDesign([A] * 3)
+    theirs = Lasso(0.15, tol=1e-12).fit(scaled, Ys, weights)
+    close(gi.fit(blocks, Ys, **options).predict(blocks), theirs.predict(scaled), atol=1e-7)
+
+
+def test_several_responses_keep_a_row_in_one_fold():
+    twice = gi.fit(gi.SharedDesign(X), np.c_[Y, Y + 1], gi.L1(ndim=2))
+    once = gi.fit(X, Y)
+    close(twice.cv.errors, once.cv.errors)
+    close(twice.intercept, [once.intercept, once.intercept + 1])

@@ -142,3 +142,18 @@ def test_a_large_float32_design_is_certified_without_widening():
     solution = gi.Dantzig(gi.L1(), 0.15).solve(X.float(), y.float())
     assert_close(solution.theta, gi.Dantzig(gi.L1(), 0.15)(X, y).float(), atol=1e-4, rtol=0)
     assert (solution.theta[theta != 0] != 0).all()
+
+
+def test_a_numerically_singular_design_ends_promptly_and_keeps_its_path():
+    x = np.linspace(0, 1, 80)
+    X, y = (
+        x[:, None] ** np.arange(20),
+        np.sin(5 * x) + 0.1 * np.random.default_rng(0).normal(size=80),
+    )
+    layer = gi.Penalized(gi.L1(), strict=False)
+    assert layer.solve(X, y, 0.0).iterations < 2500
+    path = layer.path(X, y)
+    assert 0 < path.lams[-1] < 1e-6
+    assert_close(path.at(1e-4), layer(X, y, 1e-4), atol=1e-6, rtol=0)
+    with pytest.raises(gi.ConvergenceError, match="raise lam_min"):
+        layer.path(X, y, 0.0)

@@ -128,3 +128,28 @@ def test_a_design_shared_along_an_axis_is_not_copied(norm):
     with torch.profiler.profile(profile_memory=True) as profile:
         gi.Penalized(norm, 0.8, tol=1e-2)(X, y)
     assert max(event.self_cpu_memory_usage for event in profile.events()) < 8 * X.nbytes
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("norm", [gi.L1(ndim=2), gi.Nuclear(), gi.GroupL2(3, ndim=2)], ids=repr)
+def test_a_shared_design_equals_its_kronecker_product(layer, norm):
+    rng = np.random.default_rng(0)
+    X = torch.tensor(rng.standard_normal((2, 9, 5)), requires_grad=True)
+    Y = torch.tensor(rng.standard_normal((9, 3)))
+    product = torch.kron(X, torch.eye(3, dtype=X.dtype)[None]).view(2, 27, 5, 3)
+    found, expected = (
+        layer(norm, 0.05)(gi.SharedDesign(X), Y),
+        layer(norm, 0.05)(product, Y.ravel()),
+    )
+    assert relative_error(found, expected) < 1e-5
+    assert relative_error(*(torch.autograd.grad(t.sum(), X)[0] for t in (found, expected))) < 1e-3
+    with pytest.raises(ValueError, match="y must have shape"):
+        layer(norm, 0.05)(gi.SharedDesign(X), Y[1:])
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_l1_on_a_block_design_solves_each_response_apart(layer):
+    blocks, ys = zip(*(sparse_problem(15, p, seed=p)[:2] for p in (4, 20, 9)), strict=True)
+    expected = torch.cat([layer(gi.L1(), 0.3)(X, y) for X, y in zip(blocks, ys, strict=True)])
+    mixed = gi.BlockDesign([blocks[0], blocks[1].to_sparse(), blocks[2].expand(2, -1, -1)])
+    assert_close(layer(gi.L1(), 0.1)(mixed, torch.stack(ys, 1)), expected.expand(2, -1))

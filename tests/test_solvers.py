@@ -1,8 +1,10 @@
 """Every norm through every solver."""
 
+import cvxpy as cp
 import numpy as np
 import pytest
 import torch
+from cvxpylayers.torch import CvxpyLayer
 from structures import (
     LAYERS,
     STRUCTURES,
@@ -166,12 +168,13 @@ def test_refit_recovers_the_structure_from_a_shrunken_estimate(name):
 
 
 @pytest.mark.parametrize("name", ["l1", "overlap", "nuclear", "sparse plus low rank"])
-def test_refit_has_the_gradient_of_the_whole_procedure(name):
+@pytest.mark.parametrize("n", [40, 7])
+def test_refit_has_the_gradient_of_the_whole_procedure(name, n):
     class Refitted(gi.Penalized):
         def forward(self, X, y, lam):
             return self.refit(X, y, self.solve(X, y, lam))
 
-    X, y, lam = STRUCTURES[name].problem(n=40)
+    X, y, lam = STRUCTURES[name].problem(n=n)
     exact, numeric = slopes(Refitted(STRUCTURES[name].make(), tol=1e-11), X, y, 2 * lam, 1e-4)
     assert exact == pytest.approx(numeric, rel=1e-3)
 
@@ -242,3 +245,65 @@ def test_a_solution_with_no_derivative_says_so():
     theta = gi.Penalized(gi.Nuclear(), 0.0)(X, y.requires_grad_())
     with pytest.raises(gi.ConvergenceError, match="not unique"):
         theta.sum().backward()
+
+
+@each_layer
+@pytest.mark.parametrize("name", ["l1", "groups", "nuclear", "signs", "birkhoff"])
+def test_conic_gradient_on_uncentred_columns_equals_finite_differences(name, layer):
+    X, y, lam = STRUCTURES[name].problem(n=25)
+    model = layer(STRUCTURES[name].make(), solver=gi.Conic())
+    exact, numeric = slopes(model, X + 10, y, lam, step=3e-3)
+    assert exact == pytest.approx(numeric, rel=2e-2, abs=1e-4)
+
+
+def test_native_gradient_equals_that_of_cvxpylayers_itself():
+    X, y, lam = STRUCTURES["l1"].problem()
+    A, b, bound = cp.Parameter((12, 20)), cp.Parameter(12), cp.Parameter(nonneg=True)
+    theta, residual = cp.Variable(20), cp.Variable(12)
+    rules = [residual == b - A @ theta, cp.abs(A.T @ residual) <= 12 * bound]
+    peer = CvxpyLayer(
+        cp.Problem(cp.Minimize(cp.norm1(theta)), rules),
+        [A, b, bound],
+        [theta],
+        solver="MOREAU",
+        solver_args={"solver": "ipm"},
+    )
+    peer.register_forward_hook(lambda module, inputs, outputs: outputs[0])
+    assert (
+        relative_error(gradients(gi.Dantzig(gi.L1()), X, y, lam), gradients(peer, X, y, lam)) < 1e-2
+    )
+
+
+@pytest.mark.parametrize("lam", [1.0, 0.0])
+def test_signs_on_columns_of_mixed_scales(lam):
+    rng, scale = np.random.default_rng(0), np.logspace(0, 3, 24)
+    X = rng.normal(size=(60, 24)) * scale
+    y = rng.normal(size=60) + X @ (1 / scale)
+    found, other = (gi.Dantzig(gi.LInf(), lam, solver=s)(X, y) for s in (None, gi.Splitting()))
+    assert float(found.abs().max()) == pytest.approx(float(other.abs().max()), rel=1e-3)
+
+
+def test_refit_of_an_exact_solution_stays_put():
+    norm, theta, n = truths()["low rank"]
+    X = np.random.default_rng(1).standard_normal((n, *theta.shape))
+    y, layer = np.tensordot(X, theta), gi.Dantzig(norm, 0.0)
+    assert relative_error(layer.refit(X, y, layer.solve(X, y)), torch.tensor(theta)) < 1e-5
+
+
+def test_refit_is_held_where_few_entries_determine_the_tangent_space():
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        truth = rng.normal(size=(30, 2)) @ rng.normal(size=(2, 30))
+        X = gi.Entries(*np.nonzero(rng.random(truth.shape) < 0.3), truth.shape)
+        y = X(torch.tensor(truth)) + 0.5 * torch.tensor(rng.normal(size=X.n))
+        layer = gi.Dantzig(gi.Nuclear(), gi.Calibrated(0.4))
+        assert relative_error(layer.refit(X, y, layer.solve(X, y)), torch.tensor(truth)) < 0.7
+
+
+@pytest.mark.parametrize("name", ["l1", "signs", "nuclear", "groups"])
+def test_a_nan_gradient_stays_in_its_own_item(name):
+    X, y, lam = STRUCTURES[name].problem()
+    y = torch.stack([y, y]).requires_grad_()
+    theta = gi.Dantzig(STRUCTURES[name].make(), lam)(X, y).flatten(1)
+    (theta.sum(1) @ y.new_tensor([torch.nan, 1])).backward()
+    assert y.grad[0].isnan().any() and y.grad[1].isfinite().all()

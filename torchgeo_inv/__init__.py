@@ -6,13 +6,14 @@ from torchgeo_inv.inference import Geometric, Inference, Scores, WaldTest
 from torchgeo_inv.layers import Dantzig, Debias, Penalized
 from torchgeo_inv.lifted import Birkhoff, Dictionary, GroupL2, SparsePlusLowRank
 from torchgeo_inv.norms import L1, ConicForm, KSupport, LInf, Norm, Nuclear, Spectral, check_norm
-from torchgeo_inv.operators import Entries, LinearMap
+from torchgeo_inv.operators import BlockDesign, Entries, LinearMap, SharedDesign
 from torchgeo_inv.programs import ConvergenceError, Path, Solution
 from torchgeo_inv.solvers import Conic, Homotopy, InteriorPoint, Splitting, Unrolled
 
 __all__ = [
     "L1",
     "Birkhoff",
+    "BlockDesign",
     "Calibrated",
     "Conic",
     "ConicForm",
@@ -35,6 +36,7 @@ __all__ = [
     "Path",
     "Penalized",
     "Scores",
+    "SharedDesign",
     "Solution",
     "SparsePlusLowRank",
     "Spectral",

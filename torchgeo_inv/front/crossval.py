@@ -8,7 +8,7 @@ from torch import Tensor
 from torchgeo_inv.front.data import Array
 from torchgeo_inv.front.standardize import Standardized
 from torchgeo_inv.norms import L1
-from torchgeo_inv.programs import Problem, Program
+from torchgeo_inv.programs import Program
 from torchgeo_inv.solvers import Solver, refit, solve
 
 _LOWEST = 1e-6
@@ -31,7 +31,6 @@ class Curve:
 
 def cross_validate(
     kind: type[Program],
-    raw: Problem,
     folds: Standardized,
     test: Tensor,
     lam_max: Tensor,
@@ -42,7 +41,6 @@ def cross_validate(
 
     Args:
         kind: The program.
-        raw: The data on the user's scale.
         folds: The training problems.
         test: The weights of the held-out rows, `(folds, n)`.
         lam_max: Where the search starts.
@@ -53,12 +51,13 @@ def cross_validate(
     exact = isinstance(folds.problem.lift.norm, L1) and solver is None
     ratio, tol = (0.9, None) if exact else (0.7, 1e-3)
     lam, gained_at, record, solution = lam_max, lam_max, torch.inf, None
-    lams, errors = [], []
+    raw, lams, errors = folds.raw, [], []
     while True:
         solution = solve(kind, folds.problem, lam, solver=solver, tol=tol, start=solution)
         theta = refit(folds.problem, solution)[0] if refitted else solution.theta
         coef, intercept = folds.coefficients(theta)
-        residual = raw.y - raw.design(coef) - intercept[:, None]
+        residual = (raw.y - raw.design(coef)).view(len(test), -1, raw.design.responses)
+        residual = (residual - intercept.view(len(test), 1, -1)).flatten(1)
         error = (test * residual.square()).sum() / test.sum()
         lams.append(lam)
         errors.append(error)

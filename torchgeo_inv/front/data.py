@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchgeo_inv.norms import Norm
-from torchgeo_inv.operators import Design, Entries, Operator
+from torchgeo_inv.operators import BlockDesign, Design, Entries, Operator, SharedDesign
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.validation import Values, nonnegative, real_tensor
 
@@ -37,7 +37,7 @@ class Dataset:
 
     Attributes:
         problem: The norm, X and y.
-        weights: The sample weights, `(n,)`.
+        weights: The weight of each measurement, `(n,)`.
         names: The columns' names, if X was a data frame.
         output: The kind of array to return.
     """
@@ -48,8 +48,18 @@ class Dataset:
     output: Output
 
     @classmethod
-    def read(cls, X: Design, y: Values | None, norm: Norm, sample_weight: Values | None) -> Dataset:
-        """Check a front door's arguments. Without y, X is a matrix with NaN holes."""
+    def read(
+        cls,
+        X: Design,
+        y: Values | None,
+        norm: Norm,
+        sample_weight: Values | None,
+        several: bool = False,
+    ) -> Dataset:
+        """Check a front door's arguments. Without y, X is a matrix with NaN holes.
+
+        `several` admits a response matrix, if X is a design for several responses.
+        """
         if not isinstance(norm, Norm):
             raise TypeError(f"norm must be a Norm instance such as gi.L1(), but is {norm!r}")
         tensors = isinstance(X, Tensor) or isinstance(y, Tensor)
@@ -57,7 +67,8 @@ class Dataset:
             X, y, sample_weight = _observed(X, norm, sample_weight)
         _require_aligned(X, y=y, sample_weight=sample_weight)
         names = column_names(X)
-        response = _vector(y, "y")
+        several = several and isinstance(X, SharedDesign | BlockDesign)
+        response = real_tensor(y, "y") if several else _vector(y, "y")
         features = read_features(X, norm.ndim, names)
         if not isinstance(y, Tensor) and isinstance(X, Tensor):
             response = response.to(X.device)
@@ -70,15 +81,21 @@ class Dataset:
                 f"further axes {tuple(problem.batch_shape)}. Set the norm's ndim, or use a layer "
                 "for a batch"
             )
-        weights = torch.ones_like(problem.y)
+        m = problem.design.responses
+        weights = rows = torch.ones_like(problem.y[::m])
         if sample_weight is not None:
             weights = nonnegative(_vector(sample_weight, "sample_weight"), "sample_weight")
-            if weights.shape != problem.y.shape or not weights.any():
+            if weights.shape != rows.shape or not weights.any():
                 raise ValueError(
-                    f"sample_weight must hold {len(problem.y)} values, not all zero, but has "
+                    f"sample_weight must hold {len(rows)} values, not all zero, but has "
                     f"{len(weights)} with sum {weights.sum():g}"
                 )
-        return cls(problem, weights.to(problem.y), names, Output(problem.dtype, not tensors))
+        return cls(
+            problem,
+            weights.to(rows).repeat_interleave(m),
+            names,
+            Output(problem.dtype, not tensors),
+        )
 
 
 def column_names(X: Any) -> tuple[Any, ...] | None:

@@ -28,7 +28,7 @@ class Fit:
     Attributes:
         coef: The coefficients, shaped like θ. In a completed matrix, a row or column with no
             observation is not identified, and is NaN.
-        intercept: Zero if none was fitted.
+        intercept: Zero if none was fitted. With several responses, one for each.
         lam: The λ used. It applies to the centred columns, standardised if they were.
         sigma: The noise's standard deviation, for a sample of average weight.
         latent: The coefficients on a `Dictionary`'s atoms, or the two parts of `SparsePlusLowRank`.
@@ -38,7 +38,7 @@ class Fit:
     """
 
     coef: Array
-    intercept: float
+    intercept: float | Array
     lam: float
     sigma: float
     latent: Array | None = field(repr=False)
@@ -54,15 +54,19 @@ class Fit:
             and not isinstance(X, Operator)
         ):
             raise ValueError(f"X has the shape {tuple(coef.shape)} of one sample: pass X[None]")
-        design, _ = as_operator(read_features(X, coef.ndim, self.names), coef.ndim, coef)
+        design = as_operator(read_features(X, coef.ndim, self.names), coef.ndim, coef)
         if design.shape != coef.shape:
             raise ValueError(
                 f"each row of X must have shape {tuple(coef.shape)}, as in the fit, "
                 f"but has shape {tuple(design.shape)}"
             )
         tensors = isinstance(X, Tensor) or isinstance(self.coef, Tensor)
-        values = design(coef.to(design.device, torch.float64)) + self.intercept
-        return Output(coef.dtype, not tensors)(values)
+        values = design(coef.to(design.device, torch.float64))
+        if design.responses > 1:
+            values = values.unflatten(-1, (-1, design.responses))
+        return Output(coef.dtype, not tensors)(
+            values + real_tensor(self.intercept, "intercept").to(values)
+        )
 
 
 @torch.no_grad()
@@ -84,7 +88,8 @@ def fit(
 
     Args:
         X: `(n, *shape)`: an array, a data frame, a tensor, a sparse matrix or an operator.
-        y: `(n,)`. Leave it out to complete the matrix X, whose holes are NaN or masked.
+        y: `(n,)`, or `(n, m)` with a `SharedDesign` or `BlockDesign`. Leave
+            it out to complete the matrix X, whose holes are NaN or masked.
         norm: The structure. By default `L1()`.
         lam: "cv" for cross-validation, "noise" or a `Calibrated` rule for a λ set from the noise
             level, or a number.
@@ -110,18 +115,18 @@ def fit(
     if isinstance(lam, str) and lam not in ("cv", "noise"):
         raise ValueError(f"lam must be 'cv', 'noise', a number or gi.Calibrated, but is {lam!r}")
     kind = _PROGRAMS[program]
-    data = Dataset.read(X, y, L1() if norm is None else norm, sample_weight)
+    data = Dataset.read(X, y, L1() if norm is None else norm, sample_weight, several=True)
     whole = Standardized.of(data.problem, data.weights, intercept, standardize)
     problem, curve = whole.problem, None
     rule = lam if isinstance(lam, Calibrated) else Calibrated()
     # Rows of zero weight count in n, and so inflate the other rows by this much.
     inflation = (data.weights > 0).double().mean().rsqrt()
     if isinstance(lam, str) and lam == "cv":
-        train, test = fold_weights(cv, data.problem.y, data.weights)
+        m = data.problem.design.responses
+        by_row = fold_weights(cv, data.problem.y[::m], data.weights[::m])
+        train, test = (weights.repeat_interleave(m, 1) for weights in by_row)
         folds = Standardized.of(data.problem, train, intercept, standardize)
-        lams, errors = cross_validate(
-            kind, data.problem, folds, test, problem.lam_max(), solver, refit
-        )
+        lams, errors = cross_validate(kind, folds, test, problem.lam_max(), solver, refit)
         curve, lam = Curve(data.output(lams), data.output(errors)), float(lams[errors.argmin()])
     chosen = None if isinstance(lam, str | Calibrated) else nonnegative(lam, "lam")
     if chosen is not None and chosen.ndim:
@@ -134,7 +139,7 @@ def fit(
     coef, constant = whole.coefficients(theta)
     return Fit(
         coef=data.output(_without_unseen_lines(coef, data)),
-        intercept=float(constant),
+        intercept=data.output(constant) if constant.ndim else float(constant),
         lam=float(chosen),
         sigma=float(sigma / inflation),
         latent=data.output(latent) if problem.lift.atoms and not problem.norm.rescalable else None,

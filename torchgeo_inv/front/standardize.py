@@ -18,20 +18,21 @@ class Standardized:
     Attributes:
         problem: Rows are times √weight, columns and y are centred, and columns are times `scale`.
         scale: `(*batch, p)`: 1/sd for a standardised column, else 1, and 0 for a constant one.
-        center: The column means, `(*batch, p)`; zero without an intercept.
-        offset: The mean of y, `(*batch,)`; zero without an intercept.
+        raw: The problem on the user's scale.
+        average: `(*batch, m, n)`, the map to each response's weighted mean; zero if no intercept.
     """
 
     problem: Problem
     scale: Tensor
-    center: Tensor
-    offset: Tensor
+    raw: Problem
+    average: Tensor
 
     @classmethod
     def of(cls, raw: Problem, weights: Tensor, intercept: bool, standardize: bool) -> Standardized:
         """`raw` under `weights`, `(*batch, n)`. All batch items share one copy of X."""
-        design, n = raw.design, raw.design.n
-        share = weights / weights.sum(-1, keepdim=True)
+        design, n, m = raw.design, raw.design.n, raw.design.responses
+        # A column belongs to one response, so weights that sum to 1 in each give its moments.
+        share = m * weights / weights.sum(-1, keepdim=True)
         shift = share.new_zeros(design.p)
         if intercept and isinstance(design, Dense):
             # Centring in the products alone would lose the digits of a column with a large mean.
@@ -39,27 +40,33 @@ class Standardized:
             design = Dense((design.matrix - shift).unflatten(-1, design.shape), len(design.shape))
         # Observed entries keep their diagonal Gram matrix: their intercept is the mean of y.
         centred = intercept and not design.diagonal
-        center = design.rmatvec(share) * centred
-        offset = share @ raw.y * intercept
         power = design.squares(share)
-        variance = power - center.square()
+        variance = power - design.rmatvec(share * centred).square()
         rounding = 1e3 * torch.finfo(design.dtype or share.dtype).eps
         varies = (variance > rounding * power) & (variance > (1e-15 * shift).square())
         scale = varies.to(share.dtype)
         if standardize and raw.norm.rescalable:
             scale = scale * variance.where(varies, 1.0).rsqrt()
-        rows = (n * share).sqrt()
+        rows = (share * (n / m)).sqrt()
         ready: Operator = Scaled(design, rows, scale)
+        member = torch.eye(m, dtype=share.dtype, device=share.device).repeat(1, n // m)
+        average = share[..., None, :] * member * intercept
         if centred:
-            ready = Residualized(ready, share.sqrt()[..., None, :])
-        y = raw.y - offset[..., None]
+            ready = Residualized(ready, average.sqrt())
+        offset = average @ raw.y @ member
+        y = raw.y - offset
         # What centring leaves of a constant response is rounding error, not something to fit.
-        y = rows * y * (y.abs() > 1e-14 * offset.abs()[..., None]).any(-1, keepdim=True)
-        spent = int(intercept) + int((weights == 0).sum(-1).amax())
-        return cls(Problem(raw.norm, ready, y, raw.dtype, spent), scale, center + shift, offset)
+        y = rows * y * (y.abs() > 1e-14 * offset.abs()).any(-1, keepdim=True)
+        spent = m * intercept + int((weights == 0).sum(-1).amax())
+        return cls(Problem(raw.norm, ready, y, raw.dtype, spent), scale, raw, average)
 
     def coefficients(self, theta: Tensor) -> tuple[Tensor, Tensor]:
-        """The coefficients `(*batch, *shape)` and intercept `(*batch,)` on the user's scale."""
+        """The coefficients `(*batch, *shape)` and intercept on the user's scale.
+
+        The intercept is `(*batch,)`, or `(*batch, m)` with several responses.
+        """
+        design = self.raw.design
         # A column that was left out may still get its entry from the structure, as in completion.
-        coef = theta.flatten(-self.problem.norm.ndim) * self.scale.where(self.scale > 0, 1.0)
-        return coef.view_as(theta), self.offset - (coef * self.center).sum(-1)
+        coef = theta.flatten(-len(design.shape)) * self.scale.where(self.scale > 0, 1.0)
+        left = self.raw.y if design.diagonal else self.raw.y - design.matvec(coef)
+        return coef.view_as(theta), (self.average @ left[..., None])[..., 0].squeeze(-1)

@@ -112,10 +112,14 @@ class Estimator(nn.Module):
         return problem.lam_max().to(problem.dtype)
 
     @torch.no_grad()
-    def path(self, X: Design, y: Values, lam_min: Values = 0.0) -> Path:
-        """Every breakpoint of the exact ℓ1 path from λ_max down to `lam_min`, without gradient."""
+    def path(self, X: Design, y: Values, lam_min: Values | None = None) -> Path:
+        """Every breakpoint of the exact ℓ1 path from λ_max down to `lam_min`, without gradient.
+
+        By default it runs to zero, or as far as X's conditioning lets float64 follow it.
+        """
         problem = Problem.checked(self.norm, X, y)
-        path = trace_path(self.program, problem, nonnegative(lam_min, "lam_min"))
+        end = nonnegative(0.0 if lam_min is None else lam_min, "lam_min")
+        path = trace_path(self.program, problem, end, strict=lam_min is not None)
         return Path(path.lams.to(problem.dtype), path.thetas.to(problem.dtype))
 
     def extra_repr(self) -> str:

@@ -7,10 +7,12 @@ from torchgeo_inv.operators.dense import Dense
 from torchgeo_inv.operators.entries import Entries
 from torchgeo_inv.operators.gram import Gram, GramCache
 from torchgeo_inv.operators.linear_map import LinearMap
+from torchgeo_inv.operators.responses import BlockDesign, SharedDesign
 from torchgeo_inv.operators.span import Span
 
 __all__ = [
     "WORKSPACE",
+    "BlockDesign",
     "Composed",
     "Dense",
     "Design",
@@ -22,6 +24,7 @@ __all__ = [
     "Operator",
     "Residualized",
     "Scaled",
+    "SharedDesign",
     "Span",
     "as_operator",
     "broadcast",

@@ -26,6 +26,8 @@ class Operator(ABC):
         shape: The shape of one parameter θ.
         batch_shape: The batch axes of the map itself; empty for a shared design.
         dtype: The precision of the products. None if they are exact in any dtype.
+        given_dtype: The dtype in which the user gave it, if it has one.
+        responses: m, if the measurements are the rows of an `(n/m, m)` response matrix.
         device: Where the map's tensors live. None if it follows its argument.
         stored: Whether the entries are held in an array, so that factorising them is in scale.
         matrix_free: Whether reading a column costs a whole product.
@@ -36,6 +38,8 @@ class Operator(ABC):
     shape: torch.Size
     batch_shape: torch.Size = torch.Size()
     dtype: torch.dtype | None = None
+    given_dtype: torch.dtype | None = None
+    responses: int = 1
     device: torch.device | None = None
     stored: bool = False
     matrix_free: bool = False

@@ -11,8 +11,8 @@ from torchgeo_inv.validation import Values, real_tensor, require_finite
 Design = Operator | Values
 
 
-def as_operator(X: Design, ndim: int, like: Tensor) -> tuple[Operator, torch.dtype | None]:
-    """Check `X`, and return it as an operator with the dtype that the user gave it in.
+def as_operator(X: Design, ndim: int, like: Tensor) -> Operator:
+    """Check `X`, and return it as an operator.
 
     Args:
         X: The design.
@@ -21,7 +21,6 @@ def as_operator(X: Design, ndim: int, like: Tensor) -> tuple[Operator, torch.dty
     """
     if isinstance(X, Operator):
         design = X.prepared(like)
-        dtype = design.dtype
     else:
         tensor = from_scipy(X) if hasattr(X, "tocoo") else real_tensor(X, "X")
         if not isinstance(X, Tensor):
@@ -31,7 +30,6 @@ def as_operator(X: Design, ndim: int, like: Tensor) -> tuple[Operator, torch.dty
                 f"X must have shape (*batch, n, *shape), where the norm's shape has {ndim} "
                 f"{'axis' if ndim == 1 else 'axes'}, but has shape {tuple(tensor.shape)}"
             )
-        dtype = tensor.dtype
         if tensor.layout == torch.strided:
             require_finite(tensor, "X")
             design = Dense(tensor, ndim)
@@ -46,4 +44,4 @@ def as_operator(X: Design, ndim: int, like: Tensor) -> tuple[Operator, torch.dty
         raise ValueError("X has no rows: n must be at least 1")
     if design.p == 0:
         raise ValueError(f"X has no columns: the parameter has shape {tuple(design.shape)}")
-    return design, dtype
+    return design

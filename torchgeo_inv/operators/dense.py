@@ -24,7 +24,7 @@ class Dense(Operator):
         self.n = X.shape[-ndim - 1]
         self.shape = X.shape[-ndim:]
         self.batch_shape = X.shape[: -ndim - 1]
-        self.dtype = self.matrix.dtype
+        self.dtype, self.given_dtype = self.matrix.dtype, X.dtype
         self.device = X.device
 
     def matvec(self, theta: Tensor) -> Tensor:

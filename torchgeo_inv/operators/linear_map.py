@@ -42,7 +42,7 @@ class LinearMap(Operator):
     def prepared(self, like: Tensor) -> Operator:
         bound = copy.copy(self)
         bound.dtype = like.dtype if like.is_floating_point() else torch.float64
-        bound.device = like.device
+        bound.given_dtype, bound.device = bound.dtype, like.device
         bound.check(like.to(bound.dtype))
         return bound
 

@@ -19,7 +19,7 @@ class Sparse(Operator):
         X = X.to_sparse_coo() if X.layout != torch.sparse_coo else X
         X = (X.to_dense().to_sparse() if X.dense_dim() else X).coalesce()
         self.n, self.shape = X.shape[0], X.shape[1:]
-        self.dtype, self.device = torch.float64, X.device
+        self.dtype, self.given_dtype, self.device = torch.float64, X.dtype, X.device
         rows, *coordinates = X.indices()
         cols = torch.zeros_like(rows)
         for index, size in zip(coordinates, self.shape, strict=True):

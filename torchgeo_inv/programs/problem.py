@@ -45,13 +45,21 @@ class Problem:
     def checked(cls, norm: Norm, X: Design, y: Values) -> Problem:
         """The problem of a user's arguments, or an error that names the bad one."""
         response = real_tensor(y, "y")
-        design, dtype = as_operator(X, norm.ndim, response)
+        design = as_operator(X, norm.ndim, response)
         norm.check(design.shape)
         if design.device is not None and response.device != design.device:
             if isinstance(y, Tensor):
                 raise ValueError(f"X is on {design.device}, but y is on {response.device}")
             response = response.to(design.device)
-        if design.n > 1 and response.shape[-2:] == (design.n, 1):
+        if design.responses > 1:
+            wanted = (design.n // design.responses, design.responses)
+            if response.shape[-2:] != wanted:
+                raise ValueError(
+                    f"y must have shape (*batch, n, m), and X has (n, m) = {wanted}, "
+                    f"but y has shape {tuple(response.shape)}"
+                )
+            response = response.flatten(-2)
+        elif design.n > 1 and response.shape[-2:] == (design.n, 1):
             response = response[..., 0]
         if response.shape[-1:] != (design.n,):
             raise ValueError(
@@ -60,7 +68,9 @@ class Problem:
             )
         require_finite(response, "y")
         broadcast(X=design.batch_shape, y=response.shape[:-1])
-        given = [d for d in (dtype, response.dtype) if d is not None and d.is_floating_point]
+        given = [
+            d for d in (design.given_dtype, response.dtype) if d is not None and d.is_floating_point
+        ]
         result = torch.promote_types(given[0], given[-1]) if given else torch.float64
         return cls(norm, design, response.double(), result)
 

@@ -24,6 +24,10 @@ class Point(NamedTuple):
     dual: Tensor
     iterations: Tensor
 
+    def updated(self, items: Tensor, new: Point) -> Point:
+        """With `new` in place of the points of `items`."""
+        return Point(*(a.index_copy(0, items, b) for a, b in zip(self, new, strict=True)))
+
 
 class Certificate(NamedTuple):
     """The relative gap and violation of a point, each `(b,)`."""

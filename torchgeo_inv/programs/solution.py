@@ -72,7 +72,9 @@ class Path:
         lams, axis = self.lams, self.lams.ndim - 1
         wanted = nonnegative(lam, "lam").to(lams).expand(lams.shape[:-1])[..., None]
         if (wanted < lams[..., -1:]).any():
-            raise ValueError("lam lies below the end of the path; trace it with a smaller lam_min")
+            raise ValueError(
+                f"lam lies below the end of the path, at lam_min={lams[..., -1].amax():.3g}"
+            )
         below = (lams > wanted).sum(-1, keepdim=True)
         ends = torch.cat([(below - 1).clamp(min=0), below], -1)
         high, low = lams.gather(-1, ends).unbind(-1)

@@ -20,6 +20,7 @@ from torchgeo_inv.validation import at_least
 
 _MOST_DESIGN_ENTRIES = 2_000_000
 _MOST_CONE_ENTRIES = 120_000_000
+_OTHER_UNITS = (0.03, 10.0)
 
 
 class Conic(Solver):
@@ -49,14 +50,19 @@ class Conic(Solver):
 
     def forward(self, program: Program, tol: float, start: Point | None) -> Point:
         with torch.no_grad():
-            point = self._solve(program, tol)
+            point = self._solve(program, tol, 1.0)
+            # Moreau can stall on an ill-conditioned problem that it solves in other units.
+            for unit in _OTHER_UNITS:
+                lost = (program.certify(point.theta, point.dual).error > tol).nonzero()[:, 0]
+                if len(lost):
+                    point = point.updated(lost, self._solve(program.select(lost), tol, unit))
         if not program.tracked:
             return point
         if program.norm.conic_only:
             return point._replace(theta=_along_faces(program, point))
         return point._replace(theta=differentiable_at(program, point, tol))
 
-    def _solve(self, program: Program, tol: float) -> Point:
+    def _solve(self, program: Program, tol: float, gram_unit: float) -> Point:
         design, paired = program.gram.design, isinstance(program, DantzigProgram)
         form = program.norm.conic(program.shape)
         if design.n * design.p > _MOST_DESIGN_ENTRIES or form.entries > _MOST_CONE_ENTRIES:
@@ -70,7 +76,7 @@ class Conic(Solver):
         layer = _compile(_Layout(key, design.n, design.p, paired, self.max_iter, accuracy, form))
         # The solver's tolerances are absolute, so X, b and the weights are scaled to size 1.
         X = program.gram.own(design.dense(program.b), 2) / design.n**0.5
-        size = _positive(X.square().sum(1).mean(1, keepdim=True))
+        size = gram_unit * _positive(X.square().sum(1).mean(1, keepdim=True))
         reach = _positive(program.b.abs().amax(1, keepdim=True))
         weights, lam_max = form.weights.to(program.b), program.dual_norm(program.b)
         lam, unit = torch.minimum(program.lam, 2 * lam_max)[:, None], weights.amax()

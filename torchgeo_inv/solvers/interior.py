@@ -69,8 +69,7 @@ class InteriorPoint(Solver):
         lost = ((error > tol) & (self.max_iter >= _FULL_RUN)).nonzero()[:, 0]
         if not len(lost):
             return point
-        again = Splitting()(program.select(lost), tol, None)
-        return Point(*(old.index_copy(0, lost, new) for old, new in zip(point, again, strict=True)))
+        return point.updated(lost, Splitting()(program.select(lost), tol, None))
 
     def extra_repr(self) -> str:
         return f"max_iter={self.max_iter}"

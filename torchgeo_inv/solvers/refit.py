@@ -79,13 +79,15 @@ def _on_subspace(program: Program, project: Map, start: Tensor) -> Tensor:
         solved, met = conjugate_gradients(lambda v: project(program.gram(v)), probes, 1e-3, 300)
         inflation = curvature * (probes * solved).sum((0, 2)) / length
     exact = met.all(0) & (inflation <= _MOST_INFLATION)
-    ridge = (_DAMPING * curvature * ~exact)[:, None]
+    ridge, outside = (_DAMPING * curvature * ~exact)[:, None], curvature[:, None]
+
+    def normal(v: Tensor) -> Tensor:
+        # Off the face it is a multiple of the identity, so that rounding there dies out.
+        return project(program.gram(v) + (ridge - outside) * v) + outside * v
 
     def solve(right: Tensor) -> Tensor:
         tol = max(1e-10, 100 * program.gram.eps)
-        solved, met = conjugate_gradients(
-            lambda v: project(program.gram(v)) + ridge * v, project(right), tol, _LIMIT
-        )
+        solved, met = conjugate_gradients(normal, project(right), tol, _LIMIT)
         if not (met | ~right.isfinite().all(1)).all():
             raise ConvergenceError(
                 "the refit's least squares did not converge: put the columns of X on similar scales"

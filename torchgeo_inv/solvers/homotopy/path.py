@@ -23,11 +23,20 @@ _MOST_SLACK = 2e-7
 
 
 @torch.no_grad()
-def trace_path(kind: type[Program], problem: Problem, lam_min: Tensor) -> Path:
-    """The path from λ_max down to `lam_min`, checked against all columns at each breakpoint."""
+def trace_path(kind: type[Program], problem: Problem, lam_min: Tensor, strict: bool) -> Path:
+    """The path from λ_max down to `lam_min`, checked against all columns at each breakpoint.
+
+    A path that rounding ends early raises `ConvergenceError` if `strict`.
+    """
     program = problem.program(kind, lam_min)
     require_l1(program)
     lams, thetas = _knots(program)
+    short = lams[-1] > program.lam
+    if strict and short.any():
+        raise ConvergenceError(
+            f"the path cannot be followed below lam={lams[-1, short].amax():.3g}, where X is too "
+            "ill-conditioned: raise lam_min, or leave it out"
+        )
     # Items stand still while others move; move each item's repeated points to its end.
     repeated = lams.diff(dim=0, prepend=lams[:1] + 1 + lams[:1]) >= 0
     count = (~repeated).sum(0)
@@ -54,8 +63,9 @@ def _knots(program: Program) -> tuple[Tensor, Tensor]:
     basis = Basis(theta, theta)
     lams, thetas = [lam[None]], [theta[None]]
     item = torch.arange(len(lam), device=lam.device)
-    size, idle, slack = 0, 0, 10 * fine
-    while (unfinished := lam > program.lam).any():
+    size, idle, slack = 0, torch.zeros_like(item), torch.full_like(lam[:, None], 10 * fine)
+    unfinished = lam > program.lam
+    while unfinished.any():
         size = min(p, max(size, room_for(int(priority.isinf().sum(1).amax()) + _STRETCH)))
         work = WorkingSet.of(program, priority, size)
         knots, points, bases = _stretch(work, work.restrict(basis), lam, linear, fine)
@@ -65,23 +75,20 @@ def _knots(program: Program) -> tuple[Tensor, Tensor]:
         good = (broken.any(-1).cumsum(0) == 0).sum(0)
         # Piece i uses basis i, and ends at knot i. The next stretch starts on the last good piece.
         step = torch.arange(len(knots), device=lam.device)[:, None]
-        knots = knots.where(step < good, lam)
+        knots = knots.where((step < good) & unfinished, lam)
         lams.append(knots.cummin(0).values)
         thetas.append(points[0])
         basis = Basis(*bases[:, (good - 1).clamp(min=0), item])
         nearby = (step >= good - 1) & (step < good + _STRETCH // 4)
         priority = (ranks.nan_to_num_(posinf=1.0) * nearby[:, :, None]).amax(0)
         priority.masked_fill_(basis.primal.logical_or(basis.dual), torch.inf)
-        failed = bool(((good <= 1) & (lams[-1][-1] > program.lam)).any())
-        idle = idle + 1 if (unfinished & (lams[-1][-1] >= lam)).any() else 0
+        idle, lam = (idle + 1) * (lams[-1][-1] >= lam), lams[-1][-1]
+        unfinished &= lam > program.lam
+        failed = (good <= 1) & unfinished
         # With every column in the set, a fault is rounding: allow more of it, up to a point.
-        slack *= 10 if failed and size == p else 1
-        if idle > _PATIENCE or slack > max(_MOST_SLACK, 10 * fine):
-            raise ConvergenceError(
-                f"the path cannot be followed below lam={lam[unfinished].amax():.3g}, where X is "
-                "too ill-conditioned: raise lam_min"
-            )
-        lam, size = lams[-1][-1], size + failed * size // 4
+        slack = slack.where(~failed[:, None] | (size < p), 10 * slack)
+        unfinished &= (idle <= _PATIENCE) & (slack[:, 0] <= max(_MOST_SLACK, 10 * fine))
+        size += bool(failed.any()) * size // 4
     return torch.cat(lams), torch.cat(thetas)
 
 
