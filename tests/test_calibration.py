@@ -73,3 +73,9 @@ def test_degrees_of_freedom_are_the_trace_of_the_jacobian(name, layer):
     allowed = 4 * (2 / 24) ** 0.5 * float(jacobian.norm())
     exact = name in ("l1", "weighted image", "signs", "dictionary", "birkhoff")
     assert float(df) == pytest.approx(float(jacobian.trace()), abs=0.05 if exact else allowed)
+
+
+def test_simulated_noise_is_unrelated_to_data_from_a_common_seed():
+    # With one column, g = x would give a level of 1. Independent noise gives about 0.03.
+    X = torch.randn(1024, 1, generator=torch.Generator().manual_seed(0))
+    assert gi.Dantzig(gi.L1(), gi.Calibrated(1.0, draws=1)).solve(X, X[:, 0]).lam < 0.2
