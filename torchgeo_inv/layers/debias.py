@@ -114,7 +114,7 @@ class Debias(nn.Module):
     def scores(self, X: Design, coords: Coords = None) -> Scores:
         """What the inference for `coords` takes from X alone, for use with many responses."""
         like = X if isinstance(X, Tensor) else torch.zeros(())
-        design, _ = as_operator(X, self.norm.ndim, like)
+        design = as_operator(X, self.norm.ndim, like)
         silence = torch.zeros(design.n, dtype=torch.float64, device=design.device or like.device)
         problem = Problem.checked(self.norm, design, silence)
         return self.procedure.scores(problem, self._sets_lam, coords, Labels(design.shape))
