@@ -17,6 +17,7 @@ from benchmarks.measure import SEEDS, duration, header, row
 _SPLITS = 30
 _FITTERS = {
     "`gi.fit`": gi.fit,
+    "`gi.fit`, Dantzig": lambda X, y: gi.fit(X, y, program="dantzig"),
     "`LassoCV`": lambda X, y: LassoCV().fit(X, y),
     "`LassoCV`, standardised": lambda X, y: make_pipeline(StandardScaler(), LassoCV()).fit(X, y),
 }
@@ -39,10 +40,11 @@ def regression_rows(folder: Path) -> None:
                 seconds = time.perf_counter() - start
                 runs.append((np.mean((model.predict(X[test]) - y[test]) ** 2), seconds))
         means = np.reshape(runs, (_SPLITS, -1, 2)).mean(0)
-        ratios.append(means[0, 0] / means[1:, 0])
+        ratios.append(means[:2, :1] / means[2:, 0])
         row(name, *(f"{error:.4g} ({duration(seconds)})" for error, seconds in means))
     overall = np.exp(np.log(ratios).mean(0))
-    row("`gi.fit` over it, geometric mean (target 1.05)", "", *(f"{r:.3f}" for r in overall))
+    for name, against in zip(_FITTERS, overall, strict=False):
+        row(f"{name} over it, geometric mean (target 1.05)", "", "", *(f"{r:.3f}" for r in against))
 
 
 def _soft_impute(Y: Any, thresholds: Any) -> list[Any]:

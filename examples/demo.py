@@ -68,7 +68,7 @@ def main():
     print(f"{path or 'Diabetes'}: {X.shape[0]} samples, {X.shape[1]} features")
 
     print("\n1. The Dantzig selector, with λ by cross-validation")
-    fit = gi.fit(X, y)
+    fit = gi.fit(X, y, program="dantzig")
     strongest = np.argsort(-np.abs(fit.coef) * X.std().to_numpy())[
         : min(5, np.count_nonzero(fit.coef))
     ]

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from problems import sparse_problem
+from problems import dantzig_optimum, sparse_problem
 from sklearn.linear_model import Lasso, LinearRegression, MultiTaskLasso
 from sklearn.model_selection import KFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
@@ -54,8 +54,16 @@ def test_cross_validation_curve_equals_a_pipeline_refitted_in_each_fold():
 def test_integer_weights_equal_repeated_rows():
     weights, labels = np.random.default_rng(0).integers(0, 3, 60), np.arange(60) % 4
     rows = np.repeat(np.arange(60), weights)
-    weighted = gi.fit(X, Y, sample_weight=weights, cv=labels)
-    close(weighted.coef, gi.fit(X[rows], Y[rows], cv=labels[rows]).coef, atol=1e-9)
+    for program in ("penalized", "dantzig"):
+        weighted = gi.fit(X, Y, program=program, sample_weight=weights, cv=labels)
+        repeated = gi.fit(X[rows], Y[rows], program=program, cv=labels[rows])
+        close(weighted.coef, repeated.coef, atol=1e-9)
+
+
+def test_the_dantzig_program_is_solved_on_standardised_columns():
+    fit = gi.fit(3 * X + 1, Y, program="dantzig")
+    expected = dantzig_optimum(StandardScaler().fit_transform(X), Y - Y.mean(), fit.lam)
+    assert np.abs(fit.coef) @ (3 * X).std(0) == pytest.approx(expected, rel=1e-8)
 
 
 def test_rows_of_zero_weight_are_as_if_absent():
@@ -146,12 +154,13 @@ def test_bad_options_are_named(options, message):
 
 
 @pytest.mark.parametrize("name", STRUCTURES)
-def test_every_structure_is_fitted(name):
+@pytest.mark.parametrize("program", ["penalized", "dantzig"])
+def test_every_structure_is_fitted(name, program):
     structure, rng = STRUCTURES[name], np.random.default_rng(0)
     theta = gi.Penalized(structure.make())(*structure.problem()).detach().numpy()
     A = rng.standard_normal((80, *structure.shape)) + 1
     y = 3 + A.reshape(80, -1) @ theta.ravel() + 0.02 * rng.standard_normal(80)
-    fit = gi.fit(A, y, structure.make(), cv=2)
+    fit = gi.fit(A, y, structure.make(), program=program, cv=2)
     close(fit.coef, theta, atol=0.02)
     assert fit.intercept == pytest.approx(3, abs=0.1)
     assert fit.sigma == pytest.approx(0.02, rel=0.4)

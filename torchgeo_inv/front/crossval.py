@@ -12,8 +12,6 @@ from torchgeo_inv.programs import Program
 from torchgeo_inv.solvers import Solver, refit, solve
 
 _LOWEST = 1e-6
-_PATIENCE = 2.0
-"""The search ends when λ has fallen by this factor without a real gain."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,8 @@ def cross_validate(
     """
     # The exact ℓ1 solver pays by the distance travelled; the others pay for each solve.
     exact = isinstance(folds.problem.lift.norm, L1) and solver is None
-    ratio, tol = (0.9, None) if exact else (0.7, 1e-3)
+    # The search ends when λ has fallen by `patience` without a real gain. An ℓ1 curve is rough.
+    ratio, tol, patience = (0.9, None, 4) if exact else (0.7, 1e-3, 2)
     lam, gained_at, record, solution = lam_max, lam_max, torch.inf, None
     raw, lams, errors = folds.raw, [], []
     while True:
@@ -65,5 +64,5 @@ def cross_validate(
         if error < 0.999 * record or lam > lam_max / 8:
             gained_at, record = lam, min(record, float(error))
         lam = lam * ratio
-        if lam * _PATIENCE <= gained_at or lam <= _LOWEST * lam_max:
+        if lam * patience <= gained_at or lam <= _LOWEST * lam_max:
             return torch.stack(lams), torch.stack(errors)

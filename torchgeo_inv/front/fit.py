@@ -13,12 +13,10 @@ from torchgeo_inv.front.folds import Folds, fold_weights
 from torchgeo_inv.front.standardize import Standardized
 from torchgeo_inv.norms import L1, Norm
 from torchgeo_inv.operators import Design, Entries, Operator, as_operator
-from torchgeo_inv.programs import DantzigProgram, PenalizedProgram, Program
+from torchgeo_inv.programs import program_named
 from torchgeo_inv.solvers import Solver, solve
 from torchgeo_inv.solvers import refit as refit_on_face
 from torchgeo_inv.validation import Values, nonnegative, real_tensor
-
-_PROGRAMS: dict[str, type[Program]] = {"dantzig": DantzigProgram, "penalized": PenalizedProgram}
 
 
 @dataclass(frozen=True)
@@ -76,7 +74,7 @@ def fit(
     norm: Norm | None = None,
     lam: Literal["cv", "noise"] | float | Calibrated = "cv",
     *,
-    program: Literal["dantzig", "penalized"] = "dantzig",
+    program: Literal["penalized", "dantzig"] = "penalized",
     intercept: bool = True,
     standardize: bool = True,
     sample_weight: Values | None = None,
@@ -93,7 +91,7 @@ def fit(
         norm: The structure. By default `L1()`.
         lam: "cv" for cross-validation, "noise" or a `Calibrated` rule for a λ set from the noise
             level, or a number.
-        program: The Dantzig selector, or the penalised (Lasso) form.
+        program: The penalised (Lasso) form, or the Dantzig selector.
         intercept: Whether to fit an unpenalised intercept.
         standardize: Whether to give columns unit variance, where that keeps the structure.
         sample_weight: `(n,)`. Weights on the rows' squared errors; 0 drops a row. For σ and a λ
@@ -110,11 +108,9 @@ def fit(
         >>> int(fit.coef.argmax()), round(fit.intercept)
         (7, 5)
     """
-    if program not in _PROGRAMS:
-        raise ValueError(f"program must be 'dantzig' or 'penalized', but is {program!r}")
     if isinstance(lam, str) and lam not in ("cv", "noise"):
         raise ValueError(f"lam must be 'cv', 'noise', a number or gi.Calibrated, but is {lam!r}")
-    kind = _PROGRAMS[program]
+    kind = program_named(program)
     data = Dataset.read(X, y, L1() if norm is None else norm, sample_weight, several=True)
     whole = Standardized.of(data.problem, data.weights, intercept, standardize)
     problem, curve = whole.problem, None

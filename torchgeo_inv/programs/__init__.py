@@ -7,6 +7,7 @@ from torchgeo_inv.programs.program import (
     PenalizedProgram,
     Point,
     Program,
+    program_named,
 )
 from torchgeo_inv.programs.solution import ConvergenceError, Path, Solution, require_solution
 
@@ -20,5 +21,6 @@ __all__ = [
     "Problem",
     "Program",
     "Solution",
+    "program_named",
     "require_solution",
 ]

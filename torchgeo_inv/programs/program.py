@@ -124,5 +124,12 @@ class PenalizedProgram(Program):
         return Certificate(_ratio(gap, unit * size), _ratio((reach - self.lam).clamp(min=0), unit))
 
 
+def program_named(name: str) -> type[Program]:
+    """The program that a user's `program=` option names."""
+    if name not in ("penalized", "dantzig"):
+        raise ValueError(f"program must be 'penalized' or 'dantzig', but is {name!r}")
+    return DantzigProgram if name == "dantzig" else PenalizedProgram
+
+
 def _ratio(error: Tensor, unit: Tensor) -> Tensor:
     return error / unit.clamp(min=torch.finfo(unit.dtype).tiny)
