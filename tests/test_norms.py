@@ -116,3 +116,18 @@ def test_k_support_runs_from_l1_to_l2():
 def test_what_no_atom_reaches_has_infinite_norm():
     norm = gi.Dictionary([[1.0, 1.0, 0.0]])
     assert norm(torch.tensor([[2.0, 2.0, 0.0], [2.0, 2.0, 1.0]])).tolist() == [2.0, np.inf]
+
+
+@pytest.mark.parametrize(
+    "norm", [gi.L1(), gi.GroupL2(3), gi.KSupport(1), gi.KSupport(4), gi.KSupport(12)], ids=repr
+)
+def test_closed_form_prox_jacobian_equals_finite_differences(norm):
+    simple, steps = norm.lift(torch.Size([12])).norm, 1e-6 * torch.eye(12, dtype=torch.float64)
+    for seed in range(30):
+        rng = np.random.default_rng(seed)
+        v = torch.tensor(rng.standard_normal(12) * np.exp(rng.standard_normal(12) * (seed % 3)))
+        radius = simple.dual(v) * rng.choice([0, 0.05, 0.4, 0.9, 1.1])
+        numeric = (simple.prox(v + steps, radius) - simple.prox(v - steps, radius)) / 2e-6
+        index = torch.tensor(rng.permutation(12))[None]
+        exact = simple.prox_jacobian(v[index], simple.prox(v, radius)[index], index)
+        assert_close(exact[0], numeric[index[0]][:, index[0]], atol=1e-6, rtol=0)

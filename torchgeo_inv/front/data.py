@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchgeo_inv.norms import Norm
+from torchgeo_inv.norms import Norm, require_norm
 from torchgeo_inv.operators import BlockDesign, Design, Entries, Operator, SharedDesign
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.validation import Values, nonnegative, real_tensor
@@ -60,8 +60,7 @@ class Dataset:
 
         `several` admits a response matrix, if X is a design for several responses.
         """
-        if not isinstance(norm, Norm):
-            raise TypeError(f"norm must be a Norm instance such as gi.L1(), but is {norm!r}")
+        require_norm(norm)
         tensors = isinstance(X, Tensor) or isinstance(y, Tensor)
         if y is None:
             X, y, sample_weight = _observed(X, norm, sample_weight)

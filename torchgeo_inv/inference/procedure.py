@@ -26,13 +26,12 @@ from torchgeo_inv.inference.scores import (
 from torchgeo_inv.inference.targets import Coords, Labels, Targets
 from torchgeo_inv.norms import L1, Nuclear
 from torchgeo_inv.operators import Entries
-from torchgeo_inv.programs import DantzigProgram, PenalizedProgram, Problem, Program
-from torchgeo_inv.solvers import Solver
+from torchgeo_inv.programs import PenalizedProgram, Problem, program_named
+from torchgeo_inv.solvers import Solver, require_options
 
 Method = Literal["auto", "adjusted", "least_squares", "geometric"] | Geometric
 
 _ABOVE = 1.4
-_PROGRAMS: dict[str, type[Program]] = {"dantzig": DantzigProgram, "penalized": PenalizedProgram}
 
 
 @dataclass(frozen=True)
@@ -77,12 +76,9 @@ class Procedure:
             raise ValueError(
                 f"method must be one of {named} or a gi.Geometric, but is {self.method!r}"
             )
-        if self.program is not None and self.program not in _PROGRAMS:
-            raise ValueError(f"program must be 'penalized' or 'dantzig', but is {self.program!r}")
-        if self.solver is not None and not isinstance(self.solver, Solver):
-            raise TypeError(f"solver must be a Solver instance, but is {self.solver!r}")
-        if self.tol is not None and not 0 < self.tol < 1:
-            raise ValueError(f"tol must lie between 0 and 1, but is {self.tol}")
+        if self.program is not None:
+            program_named(self.program)
+        require_options(self.solver, self.tol)
 
     @property
     def names_program(self) -> bool:
@@ -184,4 +180,4 @@ class Procedure:
         return self.method if isinstance(self.method, Geometric) else Geometric()
 
     def _fitter(self, default: str) -> Fitter:
-        return Fitter(_PROGRAMS[self.program or default], self.solver, self.tol)
+        return Fitter(program_named(self.program or default), self.solver, self.tol)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torchgeo_inv.inference import Coords, Inference, Labels, Method, Procedure, Scores
 from torchgeo_inv.layers.regularisation import Lam, Regularisation
-from torchgeo_inv.norms import Norm
+from torchgeo_inv.norms import Norm, require_norm
 from torchgeo_inv.operators import Design, as_operator
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.solvers import Solver
@@ -64,8 +64,7 @@ class Debias(nn.Module):
         progress: bool = True,
     ) -> None:
         super().__init__()
-        if not isinstance(norm, Norm):
-            raise TypeError(f"norm must be a Norm instance such as gi.L1(), but is {norm!r}")
+        require_norm(norm)
         self.norm = norm
         self.procedure = Procedure(method, robust, program, smooth, solver, tol, progress)
         self.regularisation = Regularisation(lam, learn_lam)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torchgeo_inv.layers.regularisation import Lam, Regularisation
-from torchgeo_inv.norms import Norm
+from torchgeo_inv.norms import Norm, require_norm
 from torchgeo_inv.operators import Design
 from torchgeo_inv.programs import (
     DantzigProgram,
@@ -16,7 +16,7 @@ from torchgeo_inv.programs import (
     Program,
     Solution,
 )
-from torchgeo_inv.solvers import Solver, refit, require_solver, solve, trace_path
+from torchgeo_inv.solvers import Solver, refit, require_options, solve, trace_path
 from torchgeo_inv.validation import Values, nonnegative
 
 
@@ -45,11 +45,8 @@ class Estimator(nn.Module):
         strict: bool = True,
     ) -> None:
         super().__init__()
-        if not isinstance(norm, Norm):
-            raise TypeError(f"norm must be a Norm instance such as gi.L1(), but is {norm!r}")
-        require_solver(solver)
-        if tol is not None and not 0 < tol < 1:
-            raise ValueError(f"tol must lie between 0 and 1, but is {tol}")
+        require_norm(norm)
+        require_options(solver, tol)
         self.norm = norm
         self.regularisation = Regularisation(lam, learn_lam)
         self.solver = solver

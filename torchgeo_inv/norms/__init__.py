@@ -1,6 +1,6 @@
 """Atomic norms whose projections are cheap: one class for each structure."""
 
-from torchgeo_inv.norms.base import Atoms, ConicForm, Lift, Norm
+from torchgeo_inv.norms.base import Atoms, ConicForm, Lift, Norm, require_norm
 from torchgeo_inv.norms.blocks import Blocks
 from torchgeo_inv.norms.contract import check_norm
 from torchgeo_inv.norms.ksupport import KSupport
@@ -26,4 +26,5 @@ __all__ = [
     "Weighted",
     "check_norm",
     "hold",
+    "require_norm",
 ]

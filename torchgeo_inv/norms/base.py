@@ -67,11 +67,11 @@ class Norm(nn.Module, ABC):
         """The atom nearest to θ, if the structure is to be one atom, and otherwise None."""
         return None
 
-    def restrict(self, index: Tensor) -> Norm | None:
-        """For a norm whose prox is sparse, a vector norm on the flat coordinates `index`, `(b, m)`.
+    def prox_jacobian(self, v: Tensor, x: Tensor, index: Tensor) -> Tensor | None:
+        """For a sparse prox x of v, ∂x/∂v on the flat coordinates `index`, as `(..., b, m, m)`.
 
-        Its prox on `(..., b, m)` must equal this norm's wherever that is zero outside `index`. The
-        splitting solver then finishes by Newton's method, and solves directly for the gradient.
+        `index`, `(b, m)`, covers the support of x, and v and x are `(..., b, m)`, taken there. With
+        it the splitting solver finishes by Newton's method, and solves directly for the gradient.
         """
         return None
 
@@ -128,6 +128,12 @@ class ConicForm:
     value: Callable[[Any, Any], tuple[Any, list[Any]]]
     ball: Callable[[Any, Any], list[Any]]
     entries: int = 0
+
+
+def require_norm(norm: object) -> None:
+    """Raise unless `norm` is one."""
+    if not isinstance(norm, Norm):
+        raise TypeError(f"norm must be a Norm instance such as gi.L1(), but is {norm!r}")
 
 
 def per_item(values: Tensor, ndim: int) -> Tensor:

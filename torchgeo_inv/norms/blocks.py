@@ -17,7 +17,7 @@ class Blocks(Norm):
 
     def lengths(self, v: Tensor) -> Tensor:
         """‖v_g‖₂ for each block, `(*batch, blocks)`."""
-        squares = v.new_zeros((*v.shape[:-1], self.weights.shape[-1]))
+        squares = v.new_zeros((*v.shape[:-1], len(self.weights)))
         return root(squares.scatter_add(-1, self.labels.to(v.device).expand_as(v), v.square()))
 
     def forward(self, theta: Tensor) -> Tensor:
@@ -35,11 +35,14 @@ class Blocks(Norm):
     def face(self, theta: Tensor) -> Tensor:
         return self._spread(self.lengths(theta) > 0)
 
-    def restrict(self, index: Tensor) -> Norm:
+    def prox_jacobian(self, v: Tensor, x: Tensor, index: Tensor) -> Tensor:
         labels = self.labels.to(index.device)[index]
-        # Each block is renumbered by the place of its first entry.
-        first = (labels[:, :, None] == labels[:, None, :]).byte().argmax(2)
-        return Blocks(first, self.weights.to(index.device)[labels])
+        together = (labels[:, :, None] == labels[:, None, :]).to(v.dtype)
+        before, after = (torch.stack([v, x]).square()[..., None, :] * together).sum(-1)
+        kept = (after / before).sqrt_().nan_to_num_(0.0)
+        # A block that stays is shrunk across its direction, and moves freely along it.
+        along = ((1 - kept) / before).where(after > 0, 0.0) * v
+        return kept.diag_embed().addcmul_(along[..., None] * together, v[..., None, :])
 
     def _spread(self, values: Tensor) -> Tensor:
         return values.gather(-1, self.labels.to(values.device).expand(*values.shape[:-1], -1))

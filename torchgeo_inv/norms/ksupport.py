@@ -86,8 +86,23 @@ class KSupport(Norm):
     def face(self, theta: Tensor) -> Tensor:
         return theta != 0
 
-    def restrict(self, index: Tensor) -> Norm:
-        return KSupport(min(self.k, index.shape[1]))
+    def prox_jacobian(self, v: Tensor, x: Tensor, index: Tensor) -> Tensor:
+        # The projection v − x is ρv on the large entries and ±c on the capped ones. ρ and c follow
+        # v through two equations: Φ(c/ρ) = Φ(c), and R°(v − x) = radius.
+        moved, size = x != 0, (v - x).abs()
+        count = moved.sum(-1, keepdim=True)
+        cap = size.where(moved, torch.inf).amin(-1, keepdim=True).where(count >= self.k, 0.0)
+        factor = (size / v.abs()).where(moved, 1.0).amin(-1, keepdim=True)
+        large = moved & (size > cap + 1e-13 * v.abs().amax(-1, keepdim=True))
+        values, signs = v * large, v.sign() * (moved & ~large)
+        places, energy = self.k - large.sum(-1, True), values.square().sum(-1, True)
+        by_factor, by_cap = -places * cap / factor.square(), places / factor + count - self.k
+        determinant = by_factor * places * cap - by_cap * factor * energy
+        pull = factor.square() * values
+        d_factor = (places * cap * signs + by_cap * pull) / determinant
+        d_cap = (by_factor * pull + factor * energy * signs) / -determinant
+        coupled = torch.stack([values, signs], -1) @ torch.stack([d_factor, d_cap], -2)
+        return (moved.to(v.dtype) - factor * large).diag_embed() - coupled.nan_to_num_(0, 0, 0)
 
     def conic(self, shape: torch.Size) -> ConicForm:
         import cvxpy as cp

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchgeo_inv.norms.base import ConicForm, Lift, Norm, per_item
-from torchgeo_inv.norms.blocks import Blocks
+from torchgeo_inv.norms.base import ConicForm, Lift, per_item
 from torchgeo_inv.norms.weighted import Weighted
 from torchgeo_inv.validation import Values, at_least
 
@@ -81,12 +80,8 @@ class L1(Weighted):
     def face(self, theta: Tensor) -> Tensor:
         return theta != 0
 
-    def restrict(self, index: Tensor) -> Norm:
-        places = torch.arange(index.shape[1], device=index.device)
-        weights = self.weights
-        if weights is None:
-            return Blocks(places, torch.ones_like(places))
-        return Blocks(places, weights.flatten().to(index.device)[index])
+    def prox_jacobian(self, v: Tensor, x: Tensor, index: Tensor) -> Tensor:
+        return (x != 0).to(x.dtype).diag_embed()
 
     def dimension(self, theta: Tensor) -> Tensor:
         return (theta != 0).flatten(-self.ndim).sum(-1)

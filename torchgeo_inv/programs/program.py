@@ -64,7 +64,10 @@ class Program(ABC):
 
     @property
     def tracked(self) -> bool:
-        """Whether autograd is recording, and X, y, λ or the norm asks for a gradient."""
+        """Whether autograd is recording, and X, y, λ or the norm asks for a gradient.
+
+        X shows through b. A b that is not made from X must itself ask, for X to get a gradient.
+        """
         return torch.is_grad_enabled() and tracked(self.b, self.lam, self.dual_norm(self.b[:1]))
 
     def select(self, items: Tensor) -> Self:

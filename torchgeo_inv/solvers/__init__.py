@@ -2,7 +2,7 @@
 
 from torchgeo_inv.solvers.base import Solver
 from torchgeo_inv.solvers.conic import Conic
-from torchgeo_inv.solvers.dispatch import require_solver, solve
+from torchgeo_inv.solvers.dispatch import require_options, solve
 from torchgeo_inv.solvers.homotopy import Homotopy, trace_path
 from torchgeo_inv.solvers.interior import InteriorPoint
 from torchgeo_inv.solvers.refit import refit
@@ -17,7 +17,7 @@ __all__ = [
     "Splitting",
     "Unrolled",
     "refit",
-    "require_solver",
+    "require_options",
     "response",
     "solve",
     "trace_path",

@@ -32,8 +32,10 @@ def default_solver(program: Program) -> Solver:
     return Conic() if norm.conic_only else Splitting()
 
 
-def require_solver(solver: object) -> None:
-    """Raise unless `solver` is a solver or None."""
+def require_options(solver: object, tol: float | None) -> None:
+    """Raise unless `solver` and `tol` are each valid or None."""
+    if tol is not None and not 0 < tol < 1:
+        raise ValueError(f"tol must lie between 0 and 1, but is {tol}")
     if solver is not None and not isinstance(solver, Solver):
         raise TypeError(f"solver must be a Solver instance such as gi.Conic(), but is {solver!r}")
 
@@ -53,7 +55,7 @@ def solve(
     Raises:
         ConvergenceError: If an item misses `tol` and `strict` holds.
     """
-    require_solver(solver)
+    require_options(solver, tol)
     tol = _tolerance(tol, problem.dtype)
     program = problem.program(kind, lam)
     solver = default_solver(program) if solver is None else solver

@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from torchgeo_inv.norms import Norm
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
 
 _MOST_ACTIVE = 200
@@ -47,19 +46,21 @@ class Restricted:
         if size > _MOST_ACTIVE or len(support) * size**2 > _ENTRIES:
             return None
         index = support.byte().topk(size, sorted=False).indices
-        local = norm.restrict(index)
-        return None if local is None else cls(inclusion, z, index, local, damping)
+        spread = index.expand(len(z), -1, -1)
+        slopes = norm.prox_jacobian(z.gather(2, spread), x.gather(2, spread), index)
+        return None if slopes is None else cls(inclusion, z, index, slopes, damping)
 
     def __init__(
-        self, inclusion: Inclusion, z: Tensor, index: Tensor, local: Norm, damping: Tensor | float
+        self,
+        inclusion: Inclusion,
+        z: Tensor,
+        index: Tensor,
+        slopes: Tensor,
+        damping: Tensor | float,
     ) -> None:
-        self.inclusion, self.z, self.index = inclusion, z, index
-        eye = torch.eye(index.shape[1], dtype=z.dtype, device=z.device)
-        copies = self._gather(z).expand(len(eye), -1, -1, -1)
-        pullback = torch.func.vjp(lambda v: local.prox(v, inclusion.radius), copies)[1]
-        columns = pullback(eye[:, None, None].expand_as(copies))[0]
-        self.slopes = slopes = columns.permute(1, 2, 0, 3)  # J as (blocks, b, m, m).
-        own = eye - (1 - damping) * slopes
+        self.inclusion, self.z, self.index, self.slopes = inclusion, z, index, slopes
+        own = (damping - 1) * slopes
+        own.diagonal(dim1=2, dim2=3).add_(1)
         gram = inclusion.program.gram.block(self.index)
         coupled = inclusion.gain[..., None] * (gram @ slopes.flip(0))
         if inclusion.paired:

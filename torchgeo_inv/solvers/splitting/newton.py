@@ -25,10 +25,8 @@ def polish(resolvent: Resolvent, z: Tensor, x: Tensor, tol: float) -> Tensor:
     unit = z.norm(dim=(0, 2)).clamp(min=1e-150)
     size = resolvent.step(z, x, careful=False).norm(dim=(0, 2)) / unit
     best, record, idle = z, size, torch.zeros_like(size)
-    lengths, item = (
-        z.new_tensor(_LENGTHS).view(-1, 1, 1, 1),
-        torch.arange(len(size), device=z.device),
-    )
+    lengths = z.new_tensor(_LENGTHS).view(-1, 1, 1, 1)
+    item = torch.arange(len(size), device=z.device)
     for _ in range(_STEPS):
         restricted = Restricted.of(inclusion, z, x, _DAMPING * size[:, None, None])
         if restricted is None:

@@ -20,9 +20,8 @@ _SPACING = 0.3
 class Splitting(Solver):
     """Douglas–Rachford splitting with Anderson acceleration: the default for curved norms.
 
-    Sparse solutions are finished by Newton's method.
-    It needs only the norm's projection. The gradient is implicit, so its memory does not depend on
-    the number of iterations.
+    It needs only the norm's projection, and finishes by Newton's method where the norm has a
+    `prox_jacobian`. The gradient is implicit, so its memory does not depend on the iterations.
 
     Args:
         max_iter: The most iterations.
