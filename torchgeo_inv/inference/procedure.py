@@ -32,6 +32,7 @@ from torchgeo_inv.solvers import Solver, require_options
 Method = Literal["auto", "adjusted", "least_squares", "geometric"] | Geometric
 
 _ABOVE = 1.4
+_ENOUGH_RESIDUALS = 15
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,9 @@ class Procedure:
             return "completion"
         if self.method != "auto":
             return self.method
-        tall = problem.design.n >= 2 * problem.design.p
+        # Least squares is exact on any design, and up to here at most doubles an interval's length.
+        n, p = problem.design.n, problem.design.p
+        tall = n >= 2 * p or n - p >= max(n / 4, _ENOUGH_RESIDUALS)
         return "least_squares" if tall and not has_lam and not self.names_program else "adjusted"
 
     def scores(self, problem: Problem, has_lam: bool, coords: Coords, labels: Labels) -> Scores:
