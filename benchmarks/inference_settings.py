@@ -44,6 +44,21 @@ def circulant(n, p):
     return lambda rng: rng.standard_normal((n, p)) @ np.linalg.cholesky(covariance).T
 
 
+def dummies(n, factors, levels):
+    """Factors in dummy coding without their first level, centred as an intercept would."""
+
+    def design(rng):
+        codes = rng.permuted(np.tile(np.arange(n) % levels, (factors, 1)), axis=1)
+        X = np.hstack(np.eye(levels)[codes][..., 1:])
+        return X - X.mean(0)
+
+    return design
+
+
+def repeated(design, times):
+    return lambda rng: np.repeat(design(rng), times, 0)
+
+
 def public(name):
     def design(rng):
         X = np.load(DATA / f"{name}.npz")["X"]
@@ -74,6 +89,11 @@ def sparse(s, size=1.0, signs=(-1, 1), group=1):
 def first_of_block(block):
     """Five non-zeros: the first column, and four outside its block."""
     return lambda rng, shape: np.r_[1.0, np.zeros(block - 1), sparse(4)(rng, (shape[0] - block,))]
+
+
+def leading(s):
+    """The first s coefficients are 1."""
+    return lambda rng, shape: (np.arange(shape[0]) < s).astype(float)
 
 
 def low_rank(rank, size=1.0):
@@ -176,6 +196,10 @@ ROBUST = [
     _other("completion", observed(0.4, 0.4), low_rank(3), gi.Nuclear, uneven),
 ]
 HARD = [
+    Setting("AR(0.9), 5 neighbours of +1", autoregressive(0.9), leading(5)),
+    Setting("AR(0.9), 10 neighbours of +1", autoregressive(0.9), leading(10)),
+    Setting("30 factors of 10 levels, one at +1", dummies(200, 30, 10), leading(9)),
+    Setting("50 × 400, rows four times, s = 3", repeated(independent(50, (400,)), 4), sparse(3)),
     Setting("AR(0.9), s = 10 of ±0.5", autoregressive(0.9), sparse(10, 0.5)),
     Setting("equicorrelated 0.8, s = 10 of ±0.5", equicorrelated(0.8), sparse(10, 0.5)),
     Setting("equicorrelated 0.8, s = 10 of +1", equicorrelated(0.8), sparse(10, signs=(1,))),

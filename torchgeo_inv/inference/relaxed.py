@@ -32,6 +32,8 @@ _CANDIDATE = 1.0
 _HOPEFUL = 2.0
 _SPARE = 10
 _PASSES = 2
+_CLOSE = 0.2
+_RIVAL = 0.4
 
 
 class _State(NamedTuple):
@@ -71,6 +73,8 @@ class RelaxedLasso:
         noise = gaussian((64, n), unit) @ unit.T
         level = (noise.abs() / cost.where(cost > 0, torch.inf)).amax(1).mean()
         self.penalty = _SHARE * level * cost / self.step
+        # Each column's mean squared correlation with all columns.
+        self.usual = ((unit @ gram * unit).sum(1) if n <= p else gram.square().sum(1)).detach() / p
         self.worth = _worth(noise[0].detach())
         # A step moves a coefficient by about n/p of its way, so a small step proves less.
         self.pace = min(1.0, 2.5 * n / p)
@@ -104,7 +108,25 @@ class RelaxedLasso:
     def _decisive(self, y: Tensor, state: _State, free: Tensor) -> Tensor:
         candidates = (state.theta.abs() > _CANDIDATE * state.sigma) | free
         hopeful = _shrunken(state, free).any(1) & (candidates.sum(1) < self.rows)
-        return decisive(self.unit, y, candidates & hopeful[:, None]) & ~free
+        chosen = decisive(self.unit, y, candidates & hopeful[:, None]) & ~free
+        return chosen & ~self._crowded(state.theta.detach(), chosen)
+
+    @torch.no_grad()
+    def _crowded(self, theta: Tensor, chosen: Tensor) -> Tensor:
+        """The `chosen` columns that have a close relative with a coefficient of like size.
+
+        The fit's split among such relatives is uncertain, and freeing some of them would move the
+        others' shrinkage onto those.
+        """
+        size = theta.abs()
+        least = size.where(chosen, torch.inf).amin(1, keepdim=True)
+        values, index = size.topk(max(1, int((size > _RIVAL * least).sum(1).amax())))
+        columns = self.unit[index]
+        usual = self.usual[index][:, :, None]
+        close = (columns @ columns.mT).square() > usual + _CLOSE * (1 - usual)
+        close.diagonal(dim1=1, dim2=2).fill_(False)
+        rivalled = (close & (values[:, None] > _RIVAL * values[:, :, None])).any(2)
+        return torch.zeros_like(chosen).scatter(1, index, rivalled)
 
     def _fit(self, y: Tensor, center: Tensor) -> Tensor:
         # This half of the iteration fits the stiff directions of X; the sparse half lags there.

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from torchgeo_inv.inference.factors import factor_bounds
 from torchgeo_inv.inference.identity import Flaw, Identification
 from torchgeo_inv.inference.progress import tracked
 from torchgeo_inv.inference.targets import Targets
@@ -24,7 +25,7 @@ LARGEST = 2**28
 _BLOCK = 2**20
 _EDGE = 0.9
 _LEAK = 0.12
-_TWIN = 0.05
+_TWIN = 0.2
 
 
 @dataclass(frozen=True)
@@ -138,16 +139,21 @@ def projected_scores(columns: Tensor, index: Tensor, progress: bool) -> Rows:
 
     Dependence takes two forms. Factors that many columns share show as eigenvalues of XXᵀ above
     the Marchenko–Pastur edge, and are filtered out. The few columns that still explain xⱼ better
-    than chance, such as its neighbours and twins, are then projected out.
+    than chance, such as its neighbours and twins, are then projected out. So are the other levels
+    of a dummy-coded factor, each of which explains too little to be selected.
     """
     p, n = columns.shape
     unit, length = unit_columns(columns)
     # Scores lie in the span of the columns, so the smaller of n and p sets the cost.
     frame = Span.of(unit).basis if n > p else None
     inner = unit if frame is None else unit @ frame.T
-    spectrum = inner.T @ inner / (_EDGE * (1 + math.sqrt(p / n)) ** 2)
-    excess = shrink(spectrum, lambda values: values.new_ones(()))
-    damping = torch.linalg.inv(torch.eye(min(n, p)).to(unit) + 2 * excess)
+    gram = inner.T @ inner
+    # Repeated rows leave the columns fewer dimensions, in which chance agreement is greater.
+    rank = max(1, int(torch.linalg.matrix_rank(gram.detach(), rtol=1e-11, hermitian=True)))
+    n = rank if rank < min(n, p) - 1 else n
+    edge = _EDGE * (1 + math.sqrt(p / n)) ** 2
+    excess = shrink(gram / edge, lambda values: values.new_ones(()))
+    damping = torch.linalg.inv(torch.eye(len(gram)).to(unit) + 2 * excess)
     filtered = normalize(inner @ damping)
     # About one column in two gets a neighbour by chance alone.
     chance = 0.65 + 0.75 * math.sqrt(2 * math.log(p))
@@ -158,13 +164,14 @@ def projected_scores(columns: Tensor, index: Tensor, progress: bool) -> Rows:
         reach = (score * own).sum(1, keepdim=True)
         return score / reach.where(reach > 0, 1.0)
 
-    parts = []
+    parts, factors = [], factor_bounds(unit)
     for targets in tracked(index.split(max(1, _BLOCK // p)), "scores", progress):
-        residual, partner = forward_residuals(filtered, targets, threshold, max(1, n // 4))
+        factor = factors[targets]
+        residual, partner = forward_residuals(filtered, targets, factor, threshold, max(1, n // 4))
         left = residual.square().sum(1, keepdim=True)
         # A step back towards the unprojected column shortens the interval by about its size, and
         # lets as much of the pilot's error through. Between twins that error is the whole signal.
-        leak = _LEAK * left.square() / (left.square() + _TWIN**2)
+        leak = _LEAK * left.square() / (left.square() + _TWIN**2) * (factor.diff(dim=1) == 1)
         known, own = left > DEPENDENT, inner[targets]
         marginal = normalised(filtered[targets], own)
         weights = normalised(residual * known, own).lerp(marginal, leak) * known

@@ -8,7 +8,7 @@ DEPENDENT = 1e-12
 
 
 def forward_residuals(
-    columns: Tensor, targets: Tensor, threshold: float, most: int
+    columns: Tensor, targets: Tensor, given: Tensor, threshold: float, most: int
 ) -> tuple[Tensor, Tensor]:
     """Each target's residual on the columns selected for it, `(k, n)`, and the first of those.
 
@@ -18,8 +18,9 @@ def forward_residuals(
     Args:
         columns: `(p, n)`, each of unit length or zero.
         targets: `(k,)` positions among them.
+        given: `(k, 2)`, a range of columns around each target that are selected first, regardless.
         threshold: Between 0 and 1.
-        most: The most columns to select for one target.
+        most: The most columns to select for one target, beyond the widest range.
     """
     plain = columns.detach()
     result = residual = columns[targets]
@@ -28,10 +29,15 @@ def forward_residuals(
     left = torch.ones_like(inner).scatter_(1, targets[:, None], torch.inf)
     active, first = torch.arange(len(targets), device=targets.device), targets
     basis = residual.new_zeros(len(targets), 0, columns.shape[1])
-    for step in range(most):
+    widest = int(given.diff(dim=1).amax()) - 1
+    for step in range(widest + most):
         gain, best = inner.square().div_(left).max(1)
-        first = best if step == 0 else first
         size = residual.detach().square().sum(1)
+        if step < widest:
+            start, stop = given[active].T
+            due = start + step + (start + step >= targets[active])
+            best, gain = due.where(due < stop, best), gain.masked_fill(due < stop, torch.inf)
+        first = best if step == 0 else first
         going = ((gain > threshold * size) & (size > DEPENDENT)).nonzero()[:, 0]
         if not len(going):
             break
