@@ -11,7 +11,9 @@ import torch
 
 import torchgeo_inv as gi
 from benchmarks import inference_settings as settings
-from benchmarks.inference_settings import DATA, Setting
+from benchmarks import measure
+from benchmarks.inference_settings import Setting
+from benchmarks.measure import DATA, header
 
 SEED = 2000
 JOINT = ("contrast", "dense contrast", "Wald", "simultaneous")
@@ -83,13 +85,10 @@ def misses(setting, result):
     return [k for k, (low, high) in bounds.items() if not low <= result.get(k, low) <= high]
 
 
-def header(title, *columns):
-    print(f"\n{title}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}", flush=True)
-
-
 def row(*cells):
-    shown = ("" if c is None else f"{c:.3f}" if isinstance(c, float) else str(c) for c in cells)
-    print(f"| {' | '.join(shown)} |", flush=True)
+    measure.row(
+        *("" if c is None else f"{c:.3f}" if isinstance(c, float) else str(c) for c in cells)
+    )
 
 
 def available(rows, match):

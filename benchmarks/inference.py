@@ -1,29 +1,26 @@
-"""The speed and memory of inference, as ratios from one run: python -m benchmarks.inference."""
+"""The speed and memory of inference, as ratios from one run."""
 
-import subprocess
-import sys
-import timeit
+import time
 from dataclasses import replace
 
 import numpy as np
 
 import torchgeo_inv as gi
-from benchmarks.coverage import header, row
 from benchmarks.inference_peers import PEERS, run_peer
-from benchmarks.inference_settings import DATA, SPARSE
+from benchmarks.inference_settings import SPARSE
+from benchmarks.measure import DATA, header, in_child, megabytes, row, timed
 
-RIBOFLAVIN = """
-import resource, sys, time
-import numpy as np, torchgeo_inv as gi
-data, start = np.load(sys.argv[1]), time.perf_counter()
-gi.infer(data["X"], data["y"], progress=False).summary()
-print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-"""
+
+def riboflavin():
+    data = np.load(DATA / "riboflavin.npz")
+    yield None
+    start = time.perf_counter()
+    gi.infer(data["X"], data["y"], progress=False).summary()
+    yield time.perf_counter() - start, megabytes("VmHWM")
 
 
 def seconds(call):
-    call()
-    return float(np.median(timeit.repeat(call, number=1, repeat=7)))
+    return timed(call)[0]
 
 
 def speed_row(setting):
@@ -39,14 +36,8 @@ def speed_row(setting):
 def main():
     columns = [f"faster than {name}" for name in PEERS]
     header("All 500 intervals at 200 × 500", "design", "gi.infer", *columns, "200 responses / one")
-    for setting in SPARSE[:3]:
+    for setting in SPARSE[:2]:
         speed_row(setting)
     if DATA.is_dir():
-        command = [sys.executable, "-c", RIBOFLAVIN, DATA / "riboflavin.npz"]
-        elapsed, peak = map(float, subprocess.check_output(command).split())
-        megabytes = peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
-        print(f"\nAll of riboflavin: {elapsed:.1f} s, and {megabytes:.0f} MB for the whole process")
-
-
-if __name__ == "__main__":
-    main()
+        ((elapsed, peak),) = in_child(riboflavin, limit=600)
+        print(f"\nAll of riboflavin: {elapsed:.1f} s, and {peak:.0f} MB for the whole process")

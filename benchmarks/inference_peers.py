@@ -1,6 +1,6 @@
 """Other libraries' de-biased Lasso, run under the interpreter that PEER_PYTHON names.
 
-That defaults to the current one. This file is also the script that it runs, so it needs no torch.
+The scripts set that. This file is also the script that it runs, so it needs no torch.
 """
 
 import io
@@ -42,7 +42,7 @@ def run_peer(name, X, y):
     """The ends of the peer's 95% intervals, and its seconds without imports or a first call."""
     data = io.BytesIO()
     np.savez(data, X=X, y=y)
-    command = [os.environ.get("PEER_PYTHON", sys.executable), "-P", __file__, name]
+    command = [os.environ["PEER_PYTHON"], "-P", __file__, name]
     done = subprocess.run(command, input=data.getvalue(), stdout=subprocess.PIPE, check=True)
     result = np.load(io.BytesIO(done.stdout))
     return result["low"], result["high"], float(result["seconds"])

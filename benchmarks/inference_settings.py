@@ -2,14 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
 
 import torchgeo_inv as gi
-
-DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+from benchmarks.measure import DATA
 
 
 def autoregressive(rho, n=200, shape=(500,)):
