@@ -89,7 +89,7 @@ def test_any_design_at_any_noise_level(kind, sigma):
     inf = gi.infer(X, y)
     known = inf.identified
     assert np.all(np.abs(inf.estimate - theta)[known] <= 5 * inf.stderr[known] + 1e-8)
-    assert inf.sigma <= 3 * sigma + 1e-8
+    assert inf.sigma <= 3 * sigma + 1e-8 * y.std()
 
 
 def test_no_room_for_the_noise_is_an_error():

@@ -19,6 +19,8 @@ from torchgeo_inv.validation import first_index
 
 _PROBES = 8
 _NUDGE = 0.25
+_ACCURACY = 1e-9
+_ROUNDING = 1e-13
 
 NORMAL = 1e9
 """Degrees of freedom at which Student's law is the normal one."""
@@ -46,17 +48,28 @@ class Pilot:
 
     @classmethod
     def adjusted(
-        cls, problem: Problem, theta: Tensor, df: Tensor, robust: bool, lam: Tensor | None = None
+        cls,
+        problem: Problem,
+        theta: Tensor,
+        df: Tensor,
+        robust: bool,
+        lam: Tensor | None = None,
+        tuned: bool = True,
     ) -> Pilot:
-        """Bellec and Zhang's form: residuals r/(1 − df/n), whose size is the effective noise."""
+        """Bellec and Zhang's form: residuals r/(1 − df/n), whose size is the effective noise.
+
+        `tuned` says that the pilot chose its own λ.
+        """
         n = problem.design.n
-        require_room(n - df, n, "Raise lam, or use more samples")
+        require_room(n - df, n, "Use more samples" if tuned else "Raise lam, or use more samples")
         raw = problem.y - problem.design.matvec(theta)
         # An intercept is projected out of the scores too, so it shrinks n and not the residual.
         rows = n - problem.spent
         residual = raw * (rows / (n - df))[..., None]
-        size = torch.linalg.vector_norm(residual, dim=-1)
+        floor = noise_floor(problem.y)
+        size = torch.linalg.vector_norm(residual, dim=-1).maximum(floor * rows**0.5)
         spread = residual.abs() * (n / rows) ** 0.5 if robust else size[..., None] / rows**0.5
+        spread = spread.maximum(floor[..., None]) if robust else spread
         return cls(theta, residual, spread, size * (n - df).sqrt() / rows, (n - df).round(), lam)
 
     @classmethod
@@ -66,13 +79,20 @@ class Pilot:
         dof = (n - problem.spent - basis.any(-1).sum(-1)).to(y).expand(problem.batch_shape)
         require_room(dof, n, "Least squares needs more rows than columns: use method='adjusted'")
         residual = y - apply(basis.mT, apply(basis, y))
-        sigma = torch.linalg.vector_norm(residual, dim=-1) / dof.sqrt()
+        floor = noise_floor(y, _ROUNDING)
+        sigma = (torch.linalg.vector_norm(residual, dim=-1) / dof.sqrt()).maximum(floor)
         spread = sigma[..., None]
         if robust:
             room = 1 - basis.square().sum(-2) - problem.spent / n
             # A row that is fitted exactly says nothing of its own noise.
             spread = (residual.abs() / room.clamp(min=1e-8).sqrt()).where(room > 1e-8, spread)
+            spread = spread.maximum(floor[..., None])
         return cls(y.new_zeros(*problem.batch_shape, problem.design.p), y, spread, sigma, dof)
+
+
+def noise_floor(y: Tensor, accuracy: float = _ACCURACY) -> Tensor:
+    """The least σ to report, `(*batch,)`: below it, residuals are the fit's error and not noise."""
+    return accuracy * y.detach().square().mean(-1).sqrt()
 
 
 def require_room(dof: Tensor, n: int, remedy: str) -> None:

@@ -150,7 +150,7 @@ class Procedure:
         if lam is None and isinstance(problem.norm, L1) and not self.names_program:
             return Pilot.adjusted(problem, *relaxed_fit(problem, problem.norm), self.robust)
         fitter = self._fitter("penalized")
-        start = None
+        start, tuned = None, lam is None
         if lam is None:
             # Generalised cross-validation minimises ‖r‖/(n − df), and so the intervals' length.
             # Its minimum is flat and falls on a lucky dip, so the pilot stands a little above it.
@@ -163,7 +163,7 @@ class Procedure:
             curved = problem.lift.norm.dimension(solution.latent) is None
             smooth = trained or (curved and solution.theta.requires_grad)
         theta, df = solution.theta.flatten(solution.lam.ndim), fitter.df(problem, solution, smooth)
-        return Pilot.adjusted(problem, theta, df, self.robust, solution.lam)
+        return Pilot.adjusted(problem, theta, df, self.robust, solution.lam, tuned)
 
     def _completion(self, problem: Problem, scores: Scores, lam: Tensor | None) -> Analysis:
         design, ranks = problem.design, None
