@@ -15,10 +15,14 @@ from torchgeo_inv.inference.errors import Errors, Weighted
 from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.identity import Flaw, Identification
 from torchgeo_inv.inference.lowrank import Factors, Sample, fit_rank, outer, row_solver
+from torchgeo_inv.inference.pilot import noise_floor
 from torchgeo_inv.inference.progress import tracked
 from torchgeo_inv.operators import Entries
+from torchgeo_inv.randomness import gaussian
 
 _SWEEPS = 200
+_PROBES = 3
+_REPRODUCED = 1e-3
 _ALLOWANCE = 1.2
 """Noise in the fitted factors hides how small the true ones can be. Set by simulation."""
 
@@ -94,8 +98,30 @@ class Tangent(Errors):
         weights = self.design(_product(a, self.right, self.left, b)) * self.used
         return Weighted(weights.movedim(0, -2), self.spread)
 
+    @torch.no_grad()
+    def loose(self) -> Tensor:
+        """Which holes the regression does not recover from noiseless data, `(*batch, k)`.
+
+        A random tangent matrix is missed wherever a direction that no observation sees can move
+        it, and wherever the sweeps have not converged.
+        """
+        ones = [1] * (self.used.ndim - 1)
+        a, b = (
+            gaussian((factor.shape[-1], _PROBES, *ones, factor.shape[-2]), factor, seed)
+            for seed, factor in enumerate((self.left, self.right), 1)
+        )
+        probes = _product(a.movedim(0, -1), self.right, self.left, b.movedim(0, -1))
+        counts = self.design.adjoint(self.used)
+        a, b = self._regress(counts * probes)
+        missed = (_product(a, self.right, self.left, b) - probes).square().mean(0)
+        size = self.left.square().sum(-1)[..., None] + self.right.square().sum(-1)[..., None, :]
+        return ((missed > _REPRODUCED**2 * size) & (counts == 0)).flatten(-2)[..., self.index]
+
     def _regress(self, target: Tensor) -> tuple[Tensor, Tensor]:
-        """A and B for which counts∘(AVᵀ + UBᵀ) − target is normal to the tangent space."""
+        """A and B for which counts∘(AVᵀ + UBᵀ) − target is normal to the tangent space.
+
+        Running out of sweeps is no error: `loose` reports the holes that it spoils.
+        """
         counts, left, right = self.design.adjoint(self.used), self.left, self.right
         rows, cols = row_solver(counts, right), row_solver(counts.mT, left)
         for_a, for_b = target @ right, target.mT @ left
@@ -127,11 +153,11 @@ def _each_row(matrices: Tensor, vectors: Tensor) -> Tensor:
 
 
 def complete(
-    design: Entries, y: Tensor, index: Tensor, ranks: Tensor | None, robust: bool, progress: bool
+    design: Entries, y: Tensor, index: Tensor, limits: Tensor | None, robust: bool, progress: bool
 ) -> tuple[Estimates, Tensor]:
-    """The estimates of the entries `index`, and the ranks, which are found unless given."""
+    """The estimates of the entries `index`, and the ranks, which are at most `limits`."""
     batch = y.shape[:-1]
-    given = [None] * batch.numel() if ranks is None else ranks.flatten().tolist()
+    given = [None] * batch.numel() if limits is None else limits.flatten().tolist()
     rows, cols, values = (
         v.expand_as(y).reshape(-1, design.n) for v in (design.rows, design.cols, y)
     )
@@ -153,7 +179,8 @@ def complete(
     core = left.mT @ matrix @ right
     dof = y.new_tensor([fit.sample.dof for fit in fits]).view(batch)
     residual = (y - design(matrix)) * used
-    sigma = torch.linalg.vector_norm(residual, dim=-1) / dof.sqrt()
+    floor = noise_floor(y)
+    sigma = (torch.linalg.vector_norm(residual, dim=-1) / dof.sqrt()).maximum(floor)
     spread = sigma[..., None]
     if robust:
         every = torch.arange(design.p, device=y.device)
@@ -161,8 +188,10 @@ def complete(
             design, left, right, core, used, torch.ones_like(spread), every
         ).variance()
         spread = residual.abs() / (1 - design.matvec(leverage)).clamp(min=0.1)
+        spread = spread.maximum(floor[..., None])
     flaw = stack([_flaws(fit) for fit in fits]).flatten(-2)[..., index]
     errors = Tangent(design, left, right, core, used, spread, index)
+    flaw = flaw.where(flaw > 0, errors.loose() * Flaw.LOOSE)
     identification = Identification(flaw, torch.zeros_like(flaw))
     estimates = Estimates(matrix.flatten(-2)[..., index], errors, identification, sigma, dof)
     return estimates, index.new_tensor([fit.rank for fit in fits]).view(batch)

@@ -20,6 +20,7 @@ class Flaw(IntEnum):
     UNOBSERVED = 3
     UNLINKED = 4
     NO_SIGNAL = 5
+    LOOSE = 6
 
 
 _REASONS = {
@@ -28,6 +29,7 @@ _REASONS = {
     "collinear with a few others",
     Flaw.UNOBSERVED: "its row or column is observed too rarely for the matrix's rank",
     Flaw.UNLINKED: "no chain of observed entries links its row to its column",
+    Flaw.LOOSE: "too few observed entries link its row to its column for the matrix's rank",
     Flaw.NO_SIGNAL: "no low-rank structure stands out from the noise",
 }
 

@@ -85,13 +85,13 @@ def row_solver(counts: Tensor, factor: Tensor, ridge: Tensor | float = 0.0) -> T
     )
 
 
-def fit_rank(design: Entries, y: Tensor, rank: int | None) -> Factors:
-    """The fit of `rank`, or of the least rank that leaves residuals like noise."""
+def fit_rank(design: Entries, y: Tensor, limit: int | None) -> Factors:
+    """The fit of the least rank that leaves residuals like noise, or of rank `limit` if less."""
     height, width = design.shape
     fit = Factors(y.new_zeros(height, 0), y.new_zeros(width, 0), Sample.of(design, 0, y))
     with torch.no_grad():
         edge = _noise_edge(design, fit.sample)
-        while fit.rank != rank:
+        while fit.rank != limit:
             residual = fit.residual(design, y)
             if residual.norm() <= _EXACT * y.norm():
                 break
@@ -102,7 +102,7 @@ def fit_rank(design: Entries, y: Tensor, rank: int | None) -> Factors:
                 wider = _alternate(design, y, start, residual, _ROUGH)[0]
             # The wider fit judges the noise, since a factor that is still missing inflates it.
             sigma = wider.residual(design, y).norm() / wider.sample.dof**0.5
-            if rank is None and values[0] <= edge * sigma:
+            if values[0] <= edge * sigma:
                 break
             if wider is fit:
                 raise ValueError(
@@ -116,7 +116,7 @@ def fit_rank(design: Entries, y: Tensor, rank: int | None) -> Factors:
     if not settled:
         raise ConvergenceError(
             f"the fit of rank {fit.rank} did not settle: the {design.n} observed entries barely "
-            "determine it. Observe more entries, or give a larger lam for a lower rank"
+            "determine it. Observe more entries, or limit the rank with a large lam"
         )
     if y.requires_grad:
         # Sweeps from the fixed point leave its value alone, and build up its derivative.
