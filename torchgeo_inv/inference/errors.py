@@ -33,6 +33,10 @@ class Errors(ABC):
     def combine(self, mix: Tensor) -> Weighted:
         """The errors of m linear combinations, with weights `(m, k)`."""
 
+    def dof(self, pooled: Tensor) -> Tensor:
+        """Each variance's degrees of freedom, `(*batch, k or 1)`, if σ's are `pooled`."""
+        return pooled[..., None]
+
 
 @dataclass
 class Weighted(Errors):
@@ -60,6 +64,18 @@ class Weighted(Errors):
 
     def combine(self, mix: Tensor) -> Weighted:
         return Weighted(mix @ self.weights, self.spread)
+
+    @torch.no_grad()
+    def dof(self, pooled: Tensor) -> Tensor:
+        """A robust variance rests on (Σw²)²/Σw⁴ residuals, of which the estimate uses up one.
+
+        That is Satterthwaite's count. It is rounded, since degrees of freedom carry no gradient.
+        """
+        if self.spread.shape[-1] == 1:
+            return super().dof(pooled)
+        shares = torch.nn.functional.normalize(self.weights, dim=-1, eps=1e-300).square()
+        count = 1 / shares.square().sum(-1)
+        return (count - 1).round().clamp(min=1).minimum(pooled[..., None])
 
     def covariance(self) -> Tensor:
         """`(*batch, k, k)`."""

@@ -15,7 +15,7 @@ from torchgeo_inv.inference import summary
 from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.identity import reason
 from torchgeo_inv.inference.multiplicity import adjust, bootstrap_critical_value
-from torchgeo_inv.inference.student import critical_value, on_host, two_sided
+from torchgeo_inv.inference.student import critical_value, matched, on_host, two_sided
 from torchgeo_inv.inference.targets import Contrasts, Coords, Labels, Targets
 from torchgeo_inv.norms.base import root
 from torchgeo_inv.plots import forest
@@ -141,7 +141,10 @@ class Inference:
 
     @property
     def dof(self) -> Any:
-        """n − df, `(*batch,)`: the degrees of freedom of the t law behind intervals and tests."""
+        """n − df, `(*batch,)`: the degrees of freedom of the t law behind intervals and tests.
+
+        A robust error that rests on few residuals has fewer.
+        """
         return self._output(self._estimates.dof)
 
     @property
@@ -191,17 +194,17 @@ class Inference:
 
         Args:
             v: Weights shaped like one item of `estimate`, a stack of m such, or a mapping from
-                names or positions to weights.
+                names or positions in θ to weights. A pandas series is matched by its index.
             null: One value, or one for each contrast.
         """
         return self._derive(Targets.contrasts(v, self._labels, self._estimates.value, "v"), null)
 
-    def wald(self, coords: Coords = None, null: Values = 0.0) -> WaldTest:
+    def wald(self, coords: Coords = None, null: Values | None = None) -> WaldTest:
         """The joint test that several quantities equal `null`.
 
         Args:
             coords: Positions, names, a mask or contrasts, as for `Debias`. By default all.
-            null: One value, or one for each quantity.
+            null: One value, or one for each quantity. By default that of `statistic`.
         """
         from scipy.special import fdtrc
 
@@ -209,10 +212,12 @@ class Inference:
         targets = Targets.read(coords, self._labels, like)
         if targets.labels.shape.numel() > n:
             raise ValueError(f"coords holds more constraints than the {n} samples can test at once")
+        mix = targets.matrix(like.shape[-1], like)
+        if null is None:
+            null = (mix * self._null).sum(-1).view(targets.labels.shape)
         joint = self._derive(targets, null)
         if not joint._identified().all():
             raise ValueError("coords holds a quantity that is not identified: see reasons()")
-        mix = targets.matrix(like.shape[-1], like)
         unit = joint._stderr().clamp(min=1e-150)
         correlation = self._estimates.errors.combine(mix).covariance()
         correlation = correlation / unit[..., None] / unit[..., None, :]
@@ -224,7 +229,7 @@ class Inference:
         if ((correlation @ inverse @ z - z).norm(dim=-2) > 1e-4 * z.norm(dim=-2)).any():
             raise ValueError("null contradicts itself: it breaks a relation among the contrasts")
         statistic = (z.mT @ inverse @ z)[..., 0, 0]
-        pvalue = on_host(fdtrc, like.new_tensor(rank), self._estimates.dof, statistic / rank)
+        pvalue = on_host(fdtrc, like.new_tensor(rank), joint._dof().amin(-1), statistic / rank)
         return WaldTest(self._output(statistic), rank, self._output(pvalue))
 
     def reasons(self, item: Item = ()) -> dict[Any, str]:
@@ -318,21 +323,25 @@ class Inference:
         return (self._estimates.value - self._null) / self._stderr().clamp(min=1e-150)
 
     def _pvalues(self) -> Tensor:
-        return two_sided(self._statistic(), self._estimates.dof[..., None])
+        return two_sided(self._statistic(), self._dof())
+
+    def _dof(self) -> Tensor:
+        return self._estimates.errors.dof(self._estimates.dof)
 
     def _ends(self, alpha: float, draws: int | None = None) -> tuple[Tensor, Tensor]:
         if not 0 < alpha < 1:
             raise ValueError(f"alpha must lie between 0 and 1, but is {alpha}")
         estimates, stderr, known = self._estimates, self._stderr(), self._identified()
-        critical = critical_value(alpha, estimates.dof)
+        dof = self._dof()
+        critical = critical_value(alpha, dof)
         if draws is not None:
             if draws * alpha < 5:
                 raise ValueError(
                     f"draws must be at least 5/alpha = {5 / alpha:.0f}, but is {draws}"
                 )
             joint = bootstrap_critical_value(estimates.errors, stderr, estimates.dof, alpha, draws)
-            critical = critical.maximum(joint)
-        half = (critical[..., None] * stderr.where(known, 0.0)).where(known, torch.inf)
+            critical = critical.maximum(matched(joint[..., None], estimates.dof[..., None], dof))
+        half = (critical * stderr.where(known, 0.0)).where(known, torch.inf)
         return estimates.value - half, estimates.value + half
 
     def _pick(self, values: Tensor, item: Item) -> NDArray[Any]:

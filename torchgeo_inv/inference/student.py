@@ -21,6 +21,18 @@ def critical_value(alpha: float, dof: Tensor) -> Tensor:
     return -on_host(stdtrit, dof, dof.new_tensor(alpha / 2))
 
 
+def matched(critical: Tensor, dof: Tensor, other: Tensor) -> Tensor:
+    """The value with the same tail under `other` degrees of freedom as `critical` under `dof`."""
+    from scipy.special import stdtr, stdtrit
+
+    moved = -on_host(stdtrit, other, on_host(stdtr, dof, -critical))
+    if critical.requires_grad:
+        # The tails move together, so the slope is the ratio of the densities.
+        slope = _density(critical.detach(), dof) / _density(moved, other).clamp(min=1e-300)
+        moved = moved + slope * (critical - critical.detach())
+    return critical.where(other == dof, moved)
+
+
 def two_sided(statistic: Tensor, dof: Tensor) -> Tensor:
     """P(|t| > |statistic|), taken from the tail so that it does not round to zero."""
     from scipy.special import stdtr
@@ -29,7 +41,11 @@ def two_sided(statistic: Tensor, dof: Tensor) -> Tensor:
     tail = 2 * on_host(stdtr, dof, -size)
     if not size.requires_grad:
         return tail
-    size, dof = size.clamp(max=1e150), dof.detach()
+    size = size.clamp(max=1e150)
+    return tail - 2 * _density(size.detach(), dof) * (size - size.detach())
+
+
+def _density(value: Tensor, dof: Tensor) -> Tensor:
+    dof = dof.detach()
     constant = ((dof + 1) / 2).lgamma() - (dof / 2).lgamma() - (dof * math.pi).log() / 2
-    density = (constant - (dof + 1) / 2 * (size.detach().square() / dof).log1p()).exp()
-    return tail - 2 * density * (size - size.detach())
+    return (constant - (dof + 1) / 2 * (value.square() / dof).log1p()).exp()

@@ -18,10 +18,19 @@ Coords = Contrasts | Iterable[Any] | slice | None
 
 @dataclass(frozen=True)
 class Labels:
-    """The names of the entries of an array of quantities, by their flat position."""
+    """The names of the entries of an array of quantities, by their flat position.
+
+    Attributes:
+        shape: The array's shape.
+        names: A name for each entry. By default its index.
+        whole: The array from which the entries were picked, if they were.
+        picked: Their flat positions in that array.
+    """
 
     shape: torch.Size
     names: tuple[Any, ...] | None = None
+    whole: Labels | None = None
+    picked: tuple[int, ...] = ()
 
     def __getitem__(self, position: int) -> Any:
         if self.names is not None:
@@ -29,7 +38,20 @@ class Labels:
         return f"θ[{', '.join(str(i) for i in np.unravel_index(position, self.shape))}]"
 
     def position(self, key: Any, argument: str) -> int:
-        """The flat position of a name or an index. An integer is always a position."""
+        """The flat position of a name or an index. An integer is always a position.
+
+        Picked entries keep the indices that they had in the whole, as their names do.
+        """
+        if self.whole is not None and (
+            isinstance(key, int | np.integer) or key not in (self.names or ())
+        ):
+            original = self.whole.position(key, argument)
+            if original not in self.picked:
+                raise ValueError(
+                    f"{argument} holds {key!r}, but {self.whole[original]} is not among the "
+                    "coords of this result. Positions refer to the whole of θ"
+                )
+            return self.picked.index(original)
         if isinstance(key, int | np.integer):
             if not -self.shape.numel() <= key < self.shape.numel():
                 raise ValueError(
@@ -44,6 +66,22 @@ class Labels:
                 raise ValueError(f"{argument} holds {key}, outside the shape {tuple(self.shape)}")
             return int(np.ravel_multi_index(key, self.shape, mode="wrap"))
         raise ValueError(f"{argument} holds {key!r}, which is the name of {count} columns")
+
+    def aligned(self, values: Any, argument: str) -> Any:
+        """A pandas series in the order of the names, with zero for the rest; else `values`."""
+        if not hasattr(values, "iloc") or values.ndim != 1:
+            return values
+        keys, names = list(values.index), [self[j] for j in range(self.shape.numel())]
+        place = {name: j for j, name in enumerate(names)}
+        named = all(key in place for key in keys)
+        if keys == names or (not named and keys == list(range(len(names)))):
+            return np.asarray(values).reshape(self.shape)
+        if len(set(keys)) < len(keys) or (named and len(place) < len(names)):
+            raise ValueError(f"{argument} cannot be matched by its index, since names repeat")
+        array = np.asarray(values)
+        dense = np.zeros(self.shape, array.dtype)
+        dense.flat[[place[key] if named else self.position(key, argument) for key in keys]] = array
+        return dense
 
 
 @dataclass(frozen=True)
@@ -68,7 +106,10 @@ class Targets:
             return cls(every, None, among)
         if isinstance(coords, Mapping):
             return cls.contrasts(coords, among, like, argument)
-        given: Any = every[coords] if isinstance(coords, slice) else coords
+        given: Any = coords
+        if isinstance(coords, slice):
+            # A slice holds positions, so it too refers to the whole.
+            given = np.arange((among.whole or among).shape.numel())[coords]
         if (
             isinstance(given, Iterable)
             and not isinstance(given, str)
@@ -81,20 +122,28 @@ class Targets:
         if array.dtype.kind in "fc" or (array.dtype.kind in "iu" and array.ndim > len(among.shape)):
             return cls.contrasts(given, among, like, argument)
         if array.dtype.kind == "b":
+            array = np.asarray(among.aligned(given, argument)) if hasattr(given, "iloc") else array
             if array.shape != among.shape:
                 raise ValueError(
                     f"{argument} as a mask must have shape {tuple(among.shape)}, "
                     f"but has shape {array.shape}"
                 )
-            return cls.read(np.flatnonzero(array), among, like, argument)
+            if not array.any():
+                raise ValueError(f"{argument} is empty")
+            return cls._entries(np.flatnonzero(array).tolist(), False, among, every)
         single = array.ndim == 0 or (isinstance(given, tuple) and array.ndim < len(among.shape))
         keys = np.asarray(given if array.dtype.kind == "U" else array, dtype=object).tolist()
         positions = [
             among.position(tuple(key) if isinstance(key, list) else key, argument)
             for key in ([keys] if single else keys)
         ]
+        return cls._entries(positions, single, among, every)
+
+    @classmethod
+    def _entries(cls, positions: list[int], single: bool, among: Labels, every: Tensor) -> Targets:
         shape = torch.Size(() if single else (len(positions),))
-        return cls(every[positions], None, Labels(shape, tuple(among[j] for j in positions)))
+        names = tuple(among[j] for j in positions)
+        return cls(every[positions], None, Labels(shape, names, among, tuple(positions)))
 
     @classmethod
     def contrasts(cls, v: Contrasts, among: Labels, like: Tensor, argument: str) -> Targets:
@@ -104,7 +153,7 @@ class Targets:
             for key, weight in v.items():
                 dense.flat[among.position(key, argument)] += weight
             v = dense
-        weights = real_tensor(v, argument).to(like)
+        weights = real_tensor(among.aligned(v, argument), argument).to(like)
         require_finite(weights, argument)
         if among.shape not in (weights.shape, weights.shape[1:]):
             raise ValueError(
