@@ -13,7 +13,7 @@ from torchgeo_inv.calibration import estimate_sigma, noise_level
 from torchgeo_inv.inference.identity import Identification
 from torchgeo_inv.inference.pilot import NORMAL, Fitter, Pilot
 from torchgeo_inv.inference.progress import tracked
-from torchgeo_inv.inference.scores import Rows, least_squares_scores
+from torchgeo_inv.inference.scores import Rows, least_squares_scores, projected_scores
 from torchgeo_inv.inference.targets import Labels
 from torchgeo_inv.norms import Norm
 from torchgeo_inv.operators import WORKSPACE, Dense
@@ -70,6 +70,13 @@ class Geometric:
         problem = Problem(norm, design, columns.new_zeros(n))
         if problem.free is not None:
             raise ValueError(f"the paper's method needs every weight to be positive. {_INSTEAD}")
+        empty = index[~columns.any(1)[index]]
+        if len(empty) and self.omega is None:
+            raise ValueError(
+                f"the paper's method does not apply to {labels[int(empty[0])]}: its column is "
+                "constant or zero, or the entry is not observed, so no row of Ω says anything of "
+                "it. Leave it out of coords, or use the default method"
+            )
         parts = []
         for part in tracked(index.split(max(1, WORKSPACE // (n * p) * 4)), "rows of Ω", progress):
             units = columns.new_zeros(len(part), p).scatter(1, part[:, None], 1.0)
@@ -90,7 +97,9 @@ class Geometric:
             _refuse(useless | ~weights.any(1), part, achieved, trivial, labels)
             parts.append((weights, achieved))
         weights, achieved = (torch.cat(field) for field in zip(*parts, strict=True))
-        return Rows(weights, Identification(torch.zeros_like(index), index), achieved)
+        if self.omega is not None:
+            return Rows(weights, Identification(torch.zeros_like(index), index), achieved)
+        return Rows(weights, _identification(columns, index), achieved)
 
     def fit(self, problem: Problem, fitter: Fitter, lam: Tensor | None, robust: bool) -> Pilot:
         """θ̂ and σ. With no `lam`, λ is σ times the mean of R°(Xᵀg/n): the first term of (20)."""
@@ -123,6 +132,16 @@ def _given(values: Values, name: str, shape: tuple[int, ...], like: Tensor) -> T
         raise ValueError(f"{name} must have shape {shape}, but has shape {tuple(tensor.shape)}")
     require_finite(tensor, name)
     return tensor
+
+
+@torch.no_grad()
+def _identification(columns: Tensor, index: Tensor) -> Identification:
+    """The programs return a row for a duplicated column too, so the default scores judge it."""
+    p, n = columns.shape
+    rows = (
+        least_squares_scores(columns, index) if n > p else projected_scores(columns, index, False)
+    )
+    return replace(rows.identification, drift=None)
 
 
 def _lifted(problem: Problem, vectors: Tensor) -> Tensor:
