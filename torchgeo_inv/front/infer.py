@@ -65,6 +65,15 @@ def infer(
         >>> bool(1.5 < low[7] < 2 < high[7] < 2.5)
         True
     """
+    if isinstance(y, Norm):
+        raise TypeError(
+            f"y is the norm {y!r}. To complete a matrix, pass it by keyword: infer(X, norm=...)"
+        )
+    if isinstance(lam, str):
+        raise ValueError(
+            f"lam must be a number or a gi.Calibrated, but is {lam!r}. Leave it out, and the "
+            "pilot tunes itself"
+        )
     data = Dataset.read(X, y, L1() if norm is None else norm, None)
     raw, procedure = data.problem, Procedure(method, robust, progress=progress)
     labels = Labels(raw.design.shape, data.names if names is None else _names(names, raw))
@@ -106,9 +115,18 @@ def _intercept(raw: Problem, whole: Standardized, analysis: Analysis) -> Interce
     assert pilot is not None
     if analysis.scores.method != "least_squares":
         return Intercept(float(whole.coefficients(pilot.theta.view(raw.design.shape))[1]))
+    if raw.design.diagonal:
+        # Observed entries are not centred, so their estimates are departures from the mean of y.
+        variance = Weighted(whole.average, pilot.spread).variance()
+        return Intercept(float(whole.average @ raw.y), float(variance.sqrt()))
     columns = next(each_matrix(raw.design, raw.y)) * whole.scale[:, None]
     last = torch.tensor([len(columns)], device=columns.device)
     rows = least_squares_scores(torch.cat([columns, torch.ones_like(columns[:1])]), last)
-    variance = Weighted(rows.weights, pilot.spread).variance()
-    stderr = variance.sqrt().masked_fill(rows.identification.flaw > 0, torch.inf)
-    return Intercept(float(rows.weights @ raw.y), float(stderr))
+    if not rows.identification.flaw.any():
+        variance = Weighted(rows.weights, pilot.spread).variance()
+        return Intercept(float(rows.weights @ raw.y), float(variance.sqrt()))
+    # Of the many intercepts that fit equally well, this one goes with the reported estimates.
+    every = torch.arange(len(columns), device=columns.device)
+    centred = next(each_matrix(whole.problem.design, raw.y))
+    theta = least_squares_scores(centred, every).weights @ whole.problem.y
+    return Intercept(float(whole.coefficients(theta.view(raw.design.shape))[1]), torch.inf)

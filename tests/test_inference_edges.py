@@ -1,0 +1,121 @@
+"""Designs and arguments on which a plausible answer would be a wrong one."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import torchgeo_inv as gi
+
+
+def low_rank(size, rank, sigma, seed=0):
+    rng = np.random.default_rng(seed)
+    truth = rng.standard_normal((size, rank)) @ rng.standard_normal((rank, size))
+    return truth, truth + sigma * rng.standard_normal(truth.shape), rng
+
+
+def regression(n=60, p=8, sigma=1.0, seed=0):
+    rng = np.random.default_rng(seed)
+    X, theta = rng.standard_normal((n, p)), np.r_[1.0, -2.0, 3.0, np.zeros(p - 3)]
+    return X, X @ theta + sigma * rng.standard_normal(n), theta
+
+
+def covered(inf, truth):
+    low, high = inf.conf_int()
+    return np.asarray((low <= truth) & (truth <= high))
+
+
+@pytest.mark.parametrize(("shared", "determined"), [(1, False), (2, False), (15, True)])
+def test_two_blocks_must_share_as_many_columns_as_the_rank(shared, determined):
+    Y = low_rank(60, 3, 0.5)[1]
+    Y[:30, 25 + shared :] = Y[30:, :25] = np.nan
+    inf = gi.infer(Y, norm=gi.Nuclear())
+    assert inf.rank == 3 and np.array_equal(inf.identified, ~np.isnan(Y) | determined)
+
+
+def test_lam_only_limits_the_rank_of_a_completion():
+    truth, Y, rng = low_rank(60, 3, 0.5)
+    Y[rng.random(Y.shape) > 0.5] = np.nan
+    inf = gi.infer(Y, norm=gi.Nuclear(), lam=gi.Calibrated())
+    assert inf.rank == 3 and covered(inf, truth).mean() > 0.9
+    assert gi.infer(Y, norm=gi.Nuclear(), lam=100.0).rank == 0
+
+
+@pytest.mark.parametrize("names", [list("abcdefgh"), [7, 6, 5, 4, 3, 2, 1, 0]])
+def test_a_series_is_matched_by_its_index(names):
+    X, y, _ = regression()
+    frame = pd.DataFrame(X, columns=names)
+    inf, v = gi.infer(frame, y), pd.Series(np.arange(8.0), names)
+    assert_allclose(inf.contrast(v[::-1]).estimate, inf.estimate @ np.arange(8))
+    assert_allclose(inf.contrast(v.iloc[[2]]).estimate, 2 * inf.estimate[2])
+    assert gi.infer(frame, y, coords=v[::-1] > 5).names == names[6:]
+    with pytest.raises(ValueError, match="'z'"):
+        inf.contrast(pd.Series({"z": 1.0}))
+
+
+def test_wald_keeps_the_null_of_a_contrast():
+    found = gi.infer(*regression()[:2]).contrast(np.eye(8)[:2], [1.0, -2.0])
+    assert_allclose(found.wald([1]).pvalue, found.pvalues[1])
+    assert found.wald().pvalue > 0.01 > found.wald(null=0).pvalue
+
+
+def test_positions_refer_to_theta_after_coords():
+    X, y, _ = regression()
+    whole, part = gi.infer(X, y), gi.infer(X, y, coords=[7, 0])
+    assert_allclose(part.contrast({0: 1}).estimate, whole.estimate[0])
+    assert_allclose(part.wald([7, 0]).statistic, whole.wald([7, 0]).statistic)
+    assert_allclose(part.wald([True, False]).pvalue, whole.pvalues[7])
+    with pytest.raises(ValueError, match="not among the coords"):
+        part.contrast({1: 1})
+
+
+def test_a_robust_mean_of_few_rows_is_students():
+    X, y = np.repeat(np.eye(2), [4, 36], 0), np.random.default_rng(0).standard_normal(40)
+    inf = gi.infer(X, y, robust=True, intercept=False)
+    tests = [stats.ttest_1samp(part, 0) for part in (y[:4], y[4:])]
+    assert_allclose(inf.pvalues, [test.pvalue for test in tests])
+    assert_allclose(np.transpose(inf.conf_int()), [test.confidence_interval() for test in tests])
+    assert_allclose(inf.wald([0]).pvalue, tests[0].pvalue)
+    half = inf.conf_int(simultaneous=True, draws=20_000)[1] - inf.estimate
+    assert_allclose(half / inf.stderr, stats.t.isf((1 - 0.95**0.5) / 2, [3, 35]), rtol=0.04)
+
+
+def test_the_papers_method_names_empty_and_duplicate_columns():
+    X, y, _ = regression()
+    with pytest.raises(ValueError, match=r"θ\[0\]: its column is constant"):
+        gi.infer(np.c_[np.ones(60), X], y, method="geometric")
+    for X, y, _ in (regression(), regression(20, 30)):
+        method = gi.Geometric(eta="least", sigma=1.0)
+        inf = gi.infer(np.c_[X[:, 0], X], y, method=method, coords=[0, 1, 2])
+        assert inf.identified.tolist() == [False, False, True]
+
+
+def test_the_intercept_goes_with_the_estimates():
+    y, count = 10 + np.random.default_rng(0).standard_normal(40), np.arange(40)
+    inf = gi.infer(gi.Entries(count % 4, count % 5, (4, 5)), y, gi.L1(ndim=2))
+    fitted = inf.intercept + inf.estimate[count % 4, count % 5]
+    assert_allclose(fitted[:20], (y[:20] + y[20:]) / 2)
+    dummies = gi.infer(np.eye(4)[count % 4], y)
+    assert_allclose(dummies.intercept + dummies.estimate, y.reshape(10, 4).mean(0))
+
+
+@pytest.mark.parametrize("robust", [False, True])
+def test_intervals_cover_without_noise(robust):
+    for p in (8, 100):
+        X, y, theta = regression(p=p, sigma=0)
+        inf = gi.infer(X, y, robust=robust)
+        assert covered(inf, theta).all() and inf.stderr.max() < 1e-7
+    truth, Y, rng = low_rank(30, 2, 0)
+    Y[rng.random(Y.shape) > 0.6] = np.nan
+    assert covered(gi.infer(Y, norm=gi.Nuclear(), robust=robust), truth).all()
+
+
+def test_errors_give_advice_that_applies():
+    X, y, _ = regression()
+    with pytest.raises(ValueError, match="tunes itself"):
+        gi.infer(X, y, lam="cv")
+    with pytest.raises(TypeError, match="norm="):
+        gi.infer(X, gi.Nuclear())
+    with pytest.raises(ValueError, match=r"noise\. Use more samples"):
+        gi.infer(X[:1], y[:1])
