@@ -1,16 +1,7 @@
-"""Other libraries' de-biased Lasso, run under the interpreter that PEER_PYTHON names.
+"""Other libraries' de-biased Lasso."""
 
-The scripts set that. This file is also the script that it runs, so it needs no torch.
-"""
-
-import io
-import os
-import subprocess
-import sys
 import time
 import warnings
-
-import numpy as np
 
 
 def hidimstat(X, y):
@@ -40,21 +31,9 @@ PEERS = {"hidimstat": hidimstat, "econml": econml}
 
 def run_peer(name, X, y):
     """The ends of the peer's 95% intervals, and its seconds without imports or a first call."""
-    data = io.BytesIO()
-    np.savez(data, X=X, y=y)
-    command = [os.environ["PEER_PYTHON"], "-P", __file__, name]
-    done = subprocess.run(command, input=data.getvalue(), stdout=subprocess.PIPE, check=True)
-    result = np.load(io.BytesIO(done.stdout))
-    return result["low"], result["high"], float(result["seconds"])
-
-
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    given = np.load(io.BytesIO(sys.stdin.buffer.read()))
-    run = PEERS[sys.argv[1]](given["X"], given["y"])
-    run(given["X"][:, :5])
-    start = time.perf_counter()
-    low, high = run(given["X"])
-    answer = io.BytesIO()
-    np.savez(answer, low=low, high=high, seconds=time.perf_counter() - start)
-    sys.stdout.buffer.write(answer.getvalue())
+    run = PEERS[name](X, y)
+    with warnings.catch_warnings(action="ignore"):
+        run(X[:, :20])
+        start = time.perf_counter()
+        low, high = run(X)
+    return low, high, time.perf_counter() - start
