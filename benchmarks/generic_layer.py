@@ -26,12 +26,12 @@ class Result:
 
     route: str
     seconds: float
-    difference: float
+    difference: float | None
 
 
 def fastest(instances: list[Instance], sizes: list[float]) -> Result:
     """Forward and backward on each route. A route is stopped once it cannot be the faster."""
-    best = Result("both stopped", _FIRST_LIMIT, float("nan"))
+    best = Result("both stopped", _FIRST_LIMIT, None)
     for route in ROUTES:
         limit = min(_FIRST_LIMIT, 3 * best.seconds + 2)
         runs = in_child(_run, route, instances, limit=limit)[1:]

@@ -19,7 +19,8 @@ SIDE, MEASUREMENTS, IMAGES = 128, 6000, 8
 
 def _completion() -> Iterator[Any]:
     instance = Case("completion", 100_000, low_rank(1000, 10)).draw(SEEDS[0])
-    svd, _ = timed(lambda: torch.linalg.svd(instance.truth + torch.eye(1000)), budget=2)
+    observed = instance.X.adjoint(instance.y)
+    svd, _ = timed(lambda: torch.linalg.svd(observed), budget=2)
     yield None
     start = time.perf_counter()
     solution = gi.Dantzig(gi.Nuclear(), instance.lam, tol=1e-3).solve(instance.X, instance.y)
@@ -98,7 +99,12 @@ def completion_rows() -> None:
     title = "Completion of 1000 × 1000, rank 10, from 10% of the entries, to 1e-3"
     header(title, "time", "iterations", "in full SVDs", "peak memory", "target")
     ((seconds, svd, iterations, memory),) = in_child(_completion, limit=900)
-    cells = duration(seconds), str(iterations), f"{seconds / svd:.0f}", f"{memory:.0f} MB"
+    cells = (
+        duration(seconds),
+        str(iterations),
+        f"{seconds / svd:.0f}, of {duration(svd)} each",
+        f"{memory:.0f} MB",
+    )
     row(*cells, "300 SVDs, 2 GB")
 
 

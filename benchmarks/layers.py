@@ -36,9 +36,10 @@ def _header(title: str) -> None:
 
 
 def _row(name: str, seconds: float, peer: Result, target: int) -> None:
-    theirs = f"{duration(peer.seconds)} ({peer.route})"
-    ratio = f"{peer.seconds / seconds:,.0f}×"
-    row(name, duration(seconds), theirs, f"{peer.difference:.0e}", ratio, f"{target:,}×")
+    over, difference = ("over ", "") if peer.difference is None else ("", f"{peer.difference:.0e}")
+    theirs = f"{over}{duration(peer.seconds)} ({peer.route})"
+    ratio = f"{over}{peer.seconds / seconds:,.0f}×"
+    row(name, duration(seconds), theirs, difference, ratio, f"{target:,}×")
 
 
 def _compare(name: str, case: Case, target: int, count: int = 3) -> Result:

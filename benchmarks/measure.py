@@ -2,6 +2,7 @@
 
 import multiprocessing
 import re
+import signal
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -40,7 +41,8 @@ def in_child(work: Callable[..., Iterator[Any]], *arguments: Any, limit: float) 
             results.append(ours.recv())
     except EOFError:
         child.join()
-        if child.exitcode:
+        # A child that the system kills for its memory counts as stopped.
+        if child.exitcode not in (0, -signal.SIGKILL):
             raise RuntimeError(f"{work.__name__} failed with exit code {child.exitcode}") from None
     child.kill()
     return results

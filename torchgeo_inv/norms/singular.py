@@ -8,6 +8,8 @@ from torch import Tensor
 from torchgeo_inv.implicit import attach, tracked
 from torchgeo_inv.norms.base import may_branch
 
+_TRIM_FROM = 64
+
 
 def shrink(matrix: Tensor, threshold: Callable[[Tensor], Tensor]) -> Tensor:
     """U (Σ − τ)₊ Vᵀ for `matrix` = U Σ Vᵀ, where `threshold` maps the singular values to τ."""
@@ -23,6 +25,9 @@ def shrink(matrix: Tensor, threshold: Callable[[Tensor], Tensor]) -> Tensor:
             and ((values[..., -1:] <= 300 * level) | (level == 0)).all()
         ):
             factor = (1 - level / values).nan_to_num_(1.0).clamp_(min=0)
+            if factor.shape[-1] >= _TRIM_FROM:
+                rank = max(1, int(factor.count_nonzero(-1).amax()))
+                vectors, factor = vectors[..., -rank:], factor[..., -rank:]
             return (matrix @ vectors).mul_(factor[..., None, :]) @ vectors.mT
     left, values, right = torch.linalg.svd(matrix.detach(), full_matrices=False)
     moving = values

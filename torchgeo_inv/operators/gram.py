@@ -114,11 +114,12 @@ class Gram:
             small = (X.mT @ X if p <= n else X @ X.mT) / n
             values, vectors = torch.linalg.eigh(small)
             values = values * (values > 1e-13 * values[..., -1:])
+            rows = vectors.mT
             if p > n:
-                vectors = X.mT @ vectors * (n * values).rsqrt().where(values > 0, 0.0)[..., None, :]
+                rows = rows * (n * values).rsqrt().where(values > 0, 0.0)[..., None] @ X
             else:
                 self.cache.matrix = small
-            self.cache.eigen = values, vectors.mT.contiguous()
+            self.cache.eigen = values, rows.contiguous()
         values, rows = self.cache.eigen
         return self.own(values, 1), Gram(Dense(rows, 1), self.batch_shape, self.chosen)
 

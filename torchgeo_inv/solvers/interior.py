@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchgeo_inv.implicit import attach
 from torchgeo_inv.norms import LInf
@@ -24,6 +25,7 @@ from torchgeo_inv.validation import at_least
 MOST_UNKNOWNS = 4096
 _BATCH_ENTRIES = 2**22
 _GOAL = 1e-10
+_NEAR = 1e-6
 _FULL_RUN = 100
 
 
@@ -105,7 +107,7 @@ class _Box:
         """Px."""
         if self.linear:
             return torch.zeros_like(x)
-        return torch.nn.functional.pad(self.times_gram(x[:, :-1]), (0, 1))
+        return pad(self.times_gram(x[:, :-1]), (0, 1))
 
     def apply(self, x: Tensor) -> Tensor:
         """Ax."""
@@ -133,20 +135,22 @@ class _Box:
         """A solver for P + Aᵀ diag(weight) A."""
         p = self.p
         top, bottom, *rest = self.rows(weight)
-        matrix = weight.new_zeros(len(weight), p + 1, p + 1)
-        corner = matrix[:, :p, :p]
         if self.linear:
             over, under, budget = rest
             loose = (over + under).reciprocal()
             lean = (over - under) * loose
             share = (budget.reciprocal() + loose.sum(1, keepdim=True)).reciprocal()
-            half = self.gram * (2 * (over * under * loose).sqrt())[:, :, None]
-            half = torch.cat([half, (self.times_gram(lean) * share.sqrt())[:, None]], 1)
-            corner.copy_(half.mT @ half)
+            tilt = pad(self.times_gram(lean), (0, 1))
+            matrix = (tilt * share)[:, :, None] * tilt[:, None]
+            scaled = self.gram * (4 * over * under * loose)[:, :, None]
+            # Cholesky reads the lower triangle, so the upper right quarter is left out.
+            half = p // 2
+            matrix[:, :half, :half] += self.gram[:, :half] @ scaled[:, :, :half]
+            matrix[:, half:p, :p] += self.gram[:, half:] @ scaled
         else:
-            corner.copy_(self.gram)
-        corner.diagonal(dim1=1, dim2=2).add_(top + bottom)
-        matrix[:, p, :p] = matrix[:, :p, p] = bottom - top
+            matrix = pad(self.gram, (0, 1, 0, 1)).repeat(len(weight) // len(self.gram), 1, 1)
+        matrix.diagonal(dim1=1, dim2=2)[:, :p].add_(top + bottom)
+        matrix[:, p, :p] = bottom - top
         matrix[:, p, p] = (top + bottom).sum(1)
         # Near the solution rounding alone can make the matrix indefinite.
         matrix.diagonal(dim1=1, dim2=2).mul_(1 + 1e-14)
@@ -191,14 +195,19 @@ def _mehrotra(program: Program, box: _Box, limit: int) -> tuple[Tensor, ...]:
         dual = box.q + box.curve(x) + box.adjoint(price)
         product = slack * price
         mean = product.mean(1, keepdim=True)
-        error = program.certify(*box.point(x, price)).error[:, None]
-        better = (error < least) & (least > _GOAL)
-        best = [new.where(better, old) for new, old in zip((x, slack, price), best, strict=True)]
-        least, found = error.where(better, least), found.masked_fill(better, i)
-        # Close to the solution, an item that has stopped gaining has met the limit of rounding.
-        spent = ((least < 1e-8) & (i - found > 1)) | error.isinf()
-        if i == limit or ((least <= _GOAL) | spent).all():
-            break
+        # Far from the solution there is nothing to certify or to refine.
+        near = i == limit or not (mean > _NEAR).all()
+        if near:
+            error = program.certify(*box.point(x, price)).error[:, None]
+            better = (error < least) & (least > _GOAL)
+            best = [
+                new.where(better, old) for new, old in zip((x, slack, price), best, strict=True)
+            ]
+            least, found = error.where(better, least), found.masked_fill(better, i)
+            # Close to the solution, an item that has stopped gaining has met the limit of rounding.
+            spent = ((least < 1e-8) & (i - found > 1)) | error.isinf()
+            if i == limit or ((least <= _GOAL) | spent).all():
+                break
         weight = price / slack
         solve = box.factorise(weight)
         target = product
@@ -207,7 +216,7 @@ def _mehrotra(program: Program, box: _Box, limit: int) -> tuple[Tensor, ...]:
             move = solve(-dual - box.adjoint(pull))
             image = box.apply(move)
             d_slack, d_price = -primal - image, weight * image + pull
-            if corrected:
+            if corrected and near:
                 # One round of refinement recovers what forming the normal equations lost.
                 left = box.q + box.curve(x + move) + box.adjoint(price + d_price)
                 fix = solve(-left)

@@ -114,6 +114,7 @@ class Homotopy(Solver):
                 upcoming.append(ranks[again])
                 if tracked and not (again.all() and attempt + 1 < _ROUNDS):
                     slopes.append((items, vertex.slope()))
+                del work, vertex  # Their square arrays would outlive the making of the next ones.
             todo, priority, guess = torch.cat(unfinished), torch.cat(upcoming), None
             if not len(todo):
                 break

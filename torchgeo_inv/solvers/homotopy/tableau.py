@@ -112,10 +112,8 @@ class Tableau(NamedTuple):
         return self.rows.variable.shape[1]
 
     def transposed(self) -> Tableau:
-        """The same tableau, set to drive the other side."""
-        return Tableau(
-            Matrix(self.matrix.settled().mT.contiguous().neg_()), self.cols, self.rows, self.pivots
-        )
+        """The same tableau, set to drive the other side. It takes over this one's matrix."""
+        return Tableau(Matrix(self.matrix.settled().neg_().mT), self.cols, self.rows, self.pivots)
 
     def tensors(self) -> list[Tensor]:
         """All state, each with the batch axis first."""

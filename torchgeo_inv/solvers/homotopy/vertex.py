@@ -125,6 +125,7 @@ class Vertex:
         left.diagonal(dim1=1, dim2=2).sub_(used)
         right.diagonal(dim1=1, dim2=2).add_(used)
         gram.baddbmm_(left, torch.linalg.lu_solve(self.lu, self.order, right), alpha=-1)
+        del left, right
         return Tableau(
             Matrix(pad(gram, (0, 1, 0, 1))), rows, cols, torch.zeros_like(self.rows[:, :1])
         )

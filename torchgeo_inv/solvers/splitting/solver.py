@@ -66,6 +66,10 @@ class Splitting(Solver):
         rebalance_at, polish_at = 0.0, _POLISH_FROM
         for i in [*range(0, self.max_iter, _CHECK_EVERY), self.max_iter]:
             run.advance(i)
+            if start is None and i < min(_POLISH_FROM, self.max_iter) and live.all():
+                # A cold start is not yet near enough to be worth a certificate.
+                run.rebalance(live[:, 0])
+                continue
             waiting, error = ~valid[items], run.error()
             if i >= polish_at and (waiting & (error > 10 * tol)).any() and run.polish(tol):
                 polish_at, error = 2 * i, run.error()
