@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+Map = Callable[[Tensor], Tensor]
 Pullback = Callable[[Tensor], Sequence[Tensor]]
 
 

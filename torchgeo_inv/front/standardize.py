@@ -42,7 +42,7 @@ class Standardized:
         centred = intercept and not design.diagonal
         power = design.squares(share)
         variance = power - design.rmatvec(share * centred).square()
-        rounding = 1e3 * torch.finfo(design.dtype or share.dtype).eps
+        rounding = 1e3 * design.eps
         varies = (variance > rounding * power) & (variance > (1e-15 * shift).square())
         scale = varies.to(share.dtype)
         if standardize and raw.norm.rescalable:

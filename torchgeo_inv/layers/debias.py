@@ -29,8 +29,9 @@ class Debias(nn.Module):
         lam: The pilot's λ, as for `Penalized`. By default the pilot tunes itself.
         learn_lam: Learn a factor on λ, in log space; on `Calibrated()` if no `lam` is given.
         method: "adjusted" for the formula above, "least_squares", or the paper's method as
-            "geometric" or a `Geometric`. "auto" is least squares if n ≥ 4p/3 and no option sets
-            the pilot, and otherwise adjusted. `Entries` under `Nuclear` take a low-rank refit.
+            "geometric" or a `Geometric`. "auto" is least squares if no option sets the pilot
+            and n ≥ 2p or n − p ≥ max(n/4, 15), and otherwise adjusted. `Entries` under `Nuclear`
+            take a low-rank refit.
         robust: Allow the noise's variance to differ from row to row.
         program: The pilot's program. By default "penalized", but "dantzig" in the paper's method.
         smooth: Take df by finite differences, so that its gradient says what freedom costs. By

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-Map = Callable[[Tensor], Tensor]
+from torchgeo_inv.implicit import Map
 
 
 class Norm(nn.Module, ABC):
@@ -144,6 +144,11 @@ def per_item(values: Tensor, ndim: int) -> Tensor:
 def may_branch() -> bool:
     """Whether a shortcut may look at values: nothing is being differentiated or compiled."""
     return not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+
+
+def or_one(sizes: Tensor) -> Tensor:
+    """`sizes` with 1 in place of zero, to divide by."""
+    return sizes.where(sizes > 0, 1.0)
 
 
 def root(squares: Tensor) -> Tensor:

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from torchgeo_inv.norms.base import ConicForm, Map, Norm
+from torchgeo_inv.implicit import Map
+from torchgeo_inv.norms.base import ConicForm, Norm
 from torchgeo_inv.norms.singular import cone_entries, shrink
 
 _RANK_TOL = 1e-6

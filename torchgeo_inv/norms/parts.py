@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchgeo_inv.norms.base import ConicForm, Map, Norm
+from torchgeo_inv.implicit import Map
+from torchgeo_inv.norms.base import ConicForm, Norm
 from torchgeo_inv.norms.l1 import L1
 from torchgeo_inv.norms.nuclear import Nuclear
 

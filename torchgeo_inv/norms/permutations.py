@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgeo_inv.norms.base import ConicForm, Map, Norm
+from torchgeo_inv.implicit import Map
+from torchgeo_inv.norms.base import ConicForm, Norm
 
 _TIE = 1e-5
 

@@ -58,6 +58,11 @@ class Operator(ABC):
         """The number of entries of θ."""
         return self.shape.numel()
 
+    @property
+    def eps(self) -> float:
+        """The rounding error of the products."""
+        return torch.finfo(self.dtype or torch.float64).eps
+
     def __call__(self, theta: Tensor) -> Tensor:
         """Xθ, from `(..., *shape)` to `(..., n)`."""
         return self.matvec(theta.flatten(-len(self.shape)))

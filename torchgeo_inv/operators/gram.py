@@ -37,7 +37,7 @@ class Gram:
     @property
     def eps(self) -> float:
         """The rounding error of the design's products."""
-        return torch.finfo(self.design.dtype or torch.float64).eps
+        return self.design.eps
 
     def select(self, items: Tensor) -> Gram:
         """The Gram matrices of `items`, which number this object's batch."""

@@ -1,16 +1,15 @@
 """A design given by functions."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from torchgeo_inv.implicit import Map
 from torchgeo_inv.operators.base import Operator
 from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.validation import at_least, sizes
-
-Map = Callable[[Tensor], Tensor]
 
 
 class LinearMap(Operator):

@@ -26,7 +26,7 @@ class FreeCoordinates:
         with torch.no_grad():
             probes = gaussian((4, *[1] * len(batch), design.n), columns)
             before, after = (X.rmatvec(probes).abs().amax(0) for X in (design, projected))
-            noise = max(1e-11, 8 * torch.finfo(design.dtype or torch.float64).eps)
+            noise = max(1e-11, 8 * design.eps)
             kept = (after > noise * before).index_fill(-1, index, False)
         self.reduced = Scaled(projected, columns.new_ones(design.n), kept.to(columns.dtype))
 

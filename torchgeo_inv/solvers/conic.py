@@ -10,9 +10,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from torchgeo_inv.implicit import attach
+from torchgeo_inv.implicit import Map, attach
 from torchgeo_inv.norms import ConicForm
-from torchgeo_inv.norms.base import Map
+from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.programs import DantzigProgram, Point, Program
 from torchgeo_inv.solvers.base import Solver
 from torchgeo_inv.solvers.splitting import differentiable_at
@@ -54,8 +54,9 @@ class Conic(Solver):
             # Moreau can stall on an ill-conditioned problem that it solves in other units.
             for unit in _OTHER_UNITS:
                 lost = (program.certify(point.theta, point.dual).error > tol).nonzero()[:, 0]
-                if len(lost):
-                    point = point.updated(lost, self._solve(program.select(lost), tol, unit))
+                if not len(lost):
+                    break
+                point = point.updated(lost, self._solve(program.select(lost), tol, unit))
         if not program.tracked:
             return point
         if program.norm.conic_only:
@@ -76,8 +77,8 @@ class Conic(Solver):
         layer = _compile(_Layout(key, design.n, design.p, paired, self.max_iter, accuracy, form))
         # The solver's tolerances are absolute, so X, b and the weights are scaled to size 1.
         X = program.gram.own(design.dense(program.b), 2) / design.n**0.5
-        size = gram_unit * _positive(X.square().sum(1).mean(1, keepdim=True))
-        reach = _positive(program.b.abs().amax(1, keepdim=True))
+        size = gram_unit * or_one(X.square().sum(1).mean(1, keepdim=True))
+        reach = or_one(program.b.abs().amax(1, keepdim=True))
         weights, lam_max = form.weights.to(program.b), program.dual_norm(program.b)
         lam, unit = torch.minimum(program.lam, 2 * lam_max)[:, None], weights.amax()
         data = [X / size[:, :, None].sqrt(), program.b / reach, lam * weights / reach]
@@ -97,10 +98,6 @@ class Conic(Solver):
         return f"max_iter={self.max_iter}"
 
 
-def _positive(values: Tensor) -> Tensor:
-    return values.where(values > 0, 1.0)
-
-
 def _on_face(program: Program, theta: Tensor, dual: Tensor, tol: float) -> Tensor:
     """θ with the traces that an interior point leaves off its face set to exact zeros.
 
@@ -113,7 +110,7 @@ def _on_face(program: Program, theta: Tensor, dual: Tensor, tol: float) -> Tenso
     subgradient = program.gram(dual) if paired else dual
     cleaned = theta
     for share in (1e-7, 1e-5, 1e-3):
-        step = share * theta.norm(dim=1) / _positive(subgradient.norm(dim=1))
+        step = share * theta.norm(dim=1) / or_one(subgradient.norm(dim=1))
         trial = program.prox(
             theta + step[:, None] * subgradient, step if paired else step * program.lam
         )

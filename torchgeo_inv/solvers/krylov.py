@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-Map = Callable[[Tensor], Tensor]
+from torchgeo_inv.implicit import Map
 
 _TINY = 1e-300
 

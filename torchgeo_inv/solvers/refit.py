@@ -1,11 +1,9 @@
 """The step from a shrunken estimate back to its structure."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
-from torchgeo_inv.implicit import attach
+from torchgeo_inv.implicit import Map, attach
 from torchgeo_inv.operators import Span
 from torchgeo_inv.programs import (
     ConvergenceError,
@@ -17,8 +15,6 @@ from torchgeo_inv.programs import (
 )
 from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.solvers.krylov import conjugate_gradients
-
-Map = Callable[[Tensor], Tensor]
 
 _DIRECT_ENTRIES = 2**24
 _MOST_INFLATION = 10.0

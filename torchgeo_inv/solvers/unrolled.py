@@ -1,10 +1,10 @@
 """A fixed number of splitting steps, with autograd through all of them."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 
+from torchgeo_inv.implicit import Map
+from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.operators import Dense, Gram
 from torchgeo_inv.programs import DantzigProgram, Point, Program
 from torchgeo_inv.randomness import gaussian
@@ -12,8 +12,6 @@ from torchgeo_inv.solvers.base import Solver
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
 from torchgeo_inv.solvers.splitting.resolvent import spectrum_is_known
 from torchgeo_inv.validation import at_least
-
-Map = Callable[[Tensor], Tensor]
 
 _RELAXATION = 1.5
 _POWER_STEPS = 20
@@ -82,14 +80,12 @@ def _inverse(program: Program, factor: Tensor, power: int) -> tuple[Tensor, Map]
     n, p = design.n, design.p
     if design.diagonal:
         values = gram.own(design.squares(program.b.new_ones(n)) / n, 1)
-        mean = _nonzero(values.sum(1, keepdim=True)) / (values > 0).sum(1, keepdim=True).clamp(
-            min=1
-        )
+        mean = or_one(values.sum(1, keepdim=True)) / (values > 0).sum(1, keepdim=True).clamp(min=1)
         keep = (1 + (factor * values / mean) ** power).reciprocal()
         return mean, lambda v: keep * v
     X = design.dense(program.b)
     small = (X.mT @ X if p <= n else X @ X.mT) / n
-    mean = _nonzero(small.diagonal(dim1=-2, dim2=-1).mean(-1, keepdim=True))
+    mean = or_one(small.diagonal(dim1=-2, dim2=-1).mean(-1, keepdim=True))
     sigma = (factor / mean)[..., None]
     eye = torch.eye(min(n, p), dtype=X.dtype, device=X.device)
     scaled = sigma * small
@@ -108,7 +104,7 @@ def _product_steps(
     """Chambolle–Pock steps for two blocks, and FISTA for one."""
     probe = gaussian((program.b.shape[1],), program.b).expand_as(program.b)
     for _ in range(_POWER_STEPS):
-        top = _nonzero(probe.norm(dim=1, keepdim=True))
+        top = or_one(probe.norm(dim=1, keepdim=True))
         probe = program.gram(probe / top)
     inclusion = Inclusion(program, Inclusion.balanced(program, 1.1 * top).root * stretch)
     x = torch.zeros_like(inclusion.offset) if start is None else inclusion.scaled(start)
@@ -124,7 +120,3 @@ def _product_steps(
             x, previous = inclusion.prox(state - inclusion.couple(state) + inclusion.offset), x
             state = x + length * min(i / (i + 3), 0.95) * (x - previous)
     return inclusion, x
-
-
-def _nonzero(values: Tensor) -> Tensor:
-    return values.where(values > 0, 1.0)

@@ -59,8 +59,9 @@ class Homotopy(Solver):
         if program.gram.design.matrix_free and not linear and not spectrum_is_known(program):
             # Each column would cost a product, and the Lasso is often certified in fewer.
             quick = Splitting(max_iter=300)(program, tol, start)
-            if (program.certify(quick.theta, quick.dual).error <= tol).all():
-                return quick
+            with torch.no_grad():
+                if (program.certify(quick.theta, quick.dual).error <= tol).all():
+                    return quick
         tracked = program.tracked
         with torch.no_grad():
             (theta, dual, tight), pivots, slopes = self._search(program, start, linear, tracked)
