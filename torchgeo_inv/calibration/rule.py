@@ -46,5 +46,7 @@ class Calibrated:
 
     def __call__(self, problem: Problem) -> Tensor:
         """λ for each item of `problem`, with its gradient in X, y and the norm's parameters."""
+        if self.sigma is None and problem.colour is not None:
+            return noise_level(problem, self.quantile, self.draws, self.seed, problem.colour)
         level = noise_level(problem, self.quantile, self.draws, self.seed)
         return level * (estimate_sigma(problem) if self.sigma is None else self.sigma)

@@ -19,18 +19,21 @@ class Regularisation(nn.Module):
 
     base: Tensor | None
 
-    def __init__(self, lam: Lam, learn: bool) -> None:
+    def __init__(self, lam: Lam, learn: bool, name: str = "lam") -> None:
         super().__init__()
+        self.name = name
         self.rule, base = None, None
         if lam is None or isinstance(lam, Calibrated):
             self.rule = lam or Calibrated()
         else:
-            base = nonnegative(lam, "lam")
+            base = nonnegative(lam, self.name)
         hold(self, "base", base)
         self.log_factor = None
         if learn:
             if base is not None and not base.all():
-                raise ValueError("lam must be positive to be learned: it is learned in log space")
+                raise ValueError(
+                    f"{self.name} must be positive to be learned: it is learned in log space"
+                )
             start = torch.zeros((), dtype=torch.float64) if base is None else torch.zeros_like(base)
             self.log_factor = nn.Parameter(start)
 
@@ -47,7 +50,7 @@ class Regularisation(nn.Module):
             lam = self._scaled(base)
         elif isinstance(lam, Calibrated):
             lam = lam(problem)
-        return nonnegative(lam, "lam")
+        return nonnegative(lam, self.name)
 
     def _scaled(self, base: Tensor) -> Tensor:
         return base if self.log_factor is None else base * self.log_factor.exp()

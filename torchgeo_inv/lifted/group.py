@@ -110,8 +110,8 @@ class GroupL2(Weighted, Lifted):
         elif not weights.all():
             free = members[(weights == 0).to(labels.device)[labels]].unique()
             weights = self.positive(weights)
-        if len(members) == p and self.ndim == 1:
-            return Lift(Blocks(labels, weights), free)
+        if len(members) == p:
+            return Lift(Blocks(labels, weights, self.ndim), free)
 
         def combine(copies: Tensor) -> Tensor:
             index = members.to(copies.device).expand_as(copies)
@@ -123,23 +123,21 @@ class GroupL2(Weighted, Lifted):
         return Lift(Blocks(labels, weights), free, Atoms(members.shape, combine, adjoint))
 
     def _disjoint(self, v: Tensor) -> Blocks | None:
-        """The norm on flat vectors, if it has a closed form."""
+        """The norm itself, if it has a closed form."""
         shape = v.shape[-self.ndim :]
         self.check(shape)
         members, labels = self._layout(shape.numel())
         if len(members) > shape.numel():
             return None
-        return Blocks(labels, self.weights_like(v).expand(int(labels.max()) + 1))
+        return Blocks(labels, self.weights_like(v).expand(int(labels.max()) + 1), self.ndim)
 
     def forward(self, theta: Tensor) -> Tensor:
         blocks = self._disjoint(theta)
-        return super().forward(theta) if blocks is None else blocks(theta.flatten(-self.ndim))
+        return super().forward(theta) if blocks is None else blocks(theta)
 
     def prox(self, v: Tensor, step: Tensor) -> Tensor:
         blocks = self._disjoint(v)
-        if blocks is None:
-            return super().prox(v, step)
-        return blocks.prox(v.flatten(-self.ndim), step).reshape(v.shape)
+        return super().prox(v, step) if blocks is None else blocks.prox(v, step)
 
     def extra_repr(self) -> str:
         if self.labels is None:

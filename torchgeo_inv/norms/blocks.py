@@ -9,14 +9,15 @@ from torchgeo_inv.norms.base import ConicForm, Norm, root
 
 
 class Blocks(Norm):
-    """R(w) = Σ weights_g‖w_g‖₂ for a vector whose entry j lies in block `labels[j]`."""
+    """R(w) = Σ weights_g‖w_g‖₂ for an array whose flat entry j lies in block `labels[j]`."""
 
-    def __init__(self, labels: Tensor, weights: Tensor) -> None:
+    def __init__(self, labels: Tensor, weights: Tensor, ndim: int = 1) -> None:
         super().__init__()
-        self.labels, self.weights = labels, weights
+        self.labels, self.weights, self.ndim = labels, weights, ndim
 
     def lengths(self, v: Tensor) -> Tensor:
         """‖v_g‖₂ for each block, `(*batch, blocks)`."""
+        v = v.flatten(-self.ndim)
         squares = v.new_zeros((*v.shape[:-1], len(self.weights)))
         return root(squares.scatter_add(-1, self.labels.to(v.device).expand_as(v), v.square()))
 
@@ -30,10 +31,10 @@ class Blocks(Norm):
     def project(self, v: Tensor, radius: Tensor) -> Tensor:
         lengths, bound = self.lengths(v), radius[..., None] * self.weights.to(v)
         factor = (bound / lengths.where(lengths > 0, 1.0)).where(lengths >= bound, 1.0)
-        return v * self._spread(factor)
+        return v * self._spread(factor, v)
 
     def face(self, theta: Tensor) -> Tensor:
-        return self._spread(self.lengths(theta) > 0)
+        return self._spread(self.lengths(theta) > 0, theta)
 
     def prox_jacobian(self, v: Tensor, x: Tensor, index: Tensor) -> Tensor:
         labels = self.labels.to(index.device)[index]
@@ -44,8 +45,9 @@ class Blocks(Norm):
         along = ((1 - kept) / before).where(after > 0, 0.0) * v
         return kept.diag_embed().addcmul_(along[..., None] * together, v[..., None, :])
 
-    def _spread(self, values: Tensor) -> Tensor:
-        return values.gather(-1, self.labels.to(values.device).expand(*values.shape[:-1], -1))
+    def _spread(self, values: Tensor, like: Tensor) -> Tensor:
+        flat = values.gather(-1, self.labels.to(values.device).expand(*values.shape[:-1], -1))
+        return flat.unflatten(-1, like.shape[-self.ndim :])
 
     def conic(self, shape: torch.Size) -> ConicForm:
         import cvxpy as cp

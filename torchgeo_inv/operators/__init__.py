@@ -1,11 +1,20 @@
 """Designs: the linear maps that stand wherever X does."""
 
 from torchgeo_inv.operators.base import WORKSPACE, Operator, broadcast
-from torchgeo_inv.operators.composed import Composed, Identity, Residualized, Scaled
+from torchgeo_inv.operators.composed import (
+    Composed,
+    Identity,
+    Mixed,
+    Residualized,
+    Scaled,
+    Selected,
+    mix_rows,
+)
 from torchgeo_inv.operators.convert import Design, as_operator
 from torchgeo_inv.operators.dense import Dense
 from torchgeo_inv.operators.entries import Entries
 from torchgeo_inv.operators.gram import Gram, GramCache
+from torchgeo_inv.operators.kronecker import Kronecker
 from torchgeo_inv.operators.linear_map import LinearMap
 from torchgeo_inv.operators.responses import BlockDesign, SharedDesign
 from torchgeo_inv.operators.span import Span
@@ -20,12 +29,16 @@ __all__ = [
     "Gram",
     "GramCache",
     "Identity",
+    "Kronecker",
     "LinearMap",
+    "Mixed",
     "Operator",
     "Residualized",
     "Scaled",
+    "Selected",
     "SharedDesign",
     "Span",
     "as_operator",
     "broadcast",
+    "mix_rows",
 ]

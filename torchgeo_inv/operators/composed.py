@@ -64,6 +64,58 @@ class Residualized(Derived):
         return columns - columns @ basis.mT @ basis
 
 
+class Mixed(Derived):
+    """X with each sample's m rows times a matrix of `mix`, `(*batch, samples or 1, m, m)`."""
+
+    def __init__(self, base: Operator, mix: Tensor) -> None:
+        super().__init__(base, mix.shape[:-3])
+        self.mix = mix
+
+    def matvec(self, theta: Tensor) -> Tensor:
+        return mix_rows(self.base.matvec(theta), self.mix)
+
+    def rmatvec(self, residual: Tensor) -> Tensor:
+        return self.base.rmatvec(mix_rows(residual, self.mix.mT))
+
+    def columns(self, index: Tensor, items: Items) -> Tensor:
+        return mix_rows(self.base.columns(index, items), pick(self.mix, items, 3)[:, None])
+
+    def dense(self, like: Tensor) -> Tensor:
+        rows = self.base.dense(like).unflatten(-2, (-1, self.mix.shape[-1]))
+        return (self.mix.to(like) @ rows).flatten(-3, -2)
+
+
+def mix_rows(values: Tensor, mix: Tensor) -> Tensor:
+    """`(..., samples·m)` with each sample times its matrix, of `(..., samples or 1, m, m)`."""
+    rows = values.unflatten(-1, (-1, mix.shape[-1]))
+    if mix.shape[-3] == 1:
+        return (rows @ mix[..., 0, :, :].mT).flatten(-2)
+    return torch.einsum("...ik,...ilk->...il", rows, mix).flatten(-2)
+
+
+class Selected(Derived):
+    """The rows `index` of X."""
+
+    def __init__(self, base: Operator, index: Tensor) -> None:
+        super().__init__(base, base.batch_shape)
+        self.index, self.n, self.diagonal = index, len(index), base.diagonal
+
+    def matvec(self, theta: Tensor) -> Tensor:
+        return self.base.matvec(theta)[..., self.index]
+
+    def rmatvec(self, residual: Tensor) -> Tensor:
+        return self.base.rmatvec(self._padded(residual))
+
+    def columns(self, index: Tensor, items: Items) -> Tensor:
+        return self.base.columns(index, items)[..., self.index]
+
+    def squares(self, weights: Tensor) -> Tensor:
+        return self.base.squares(self._padded(weights))
+
+    def _padded(self, values: Tensor) -> Tensor:
+        return values.new_zeros((*values.shape[:-1], self.base.n)).index_add(-1, self.index, values)
+
+
 class Composed(Derived):
     """XA, for a map A from latent vectors of `shape`, given with its adjoint on flat vectors."""
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchgeo_inv.operators.base import WORKSPACE, Items, Operator, pick
 from torchgeo_inv.operators.dense import Dense, multiply
+from torchgeo_inv.operators.kronecker import Kronecker
 
 
 @dataclass
@@ -17,7 +18,8 @@ class GramCache:
     """What has been computed from one design, without gradient, for all solves on it."""
 
     matrix: Tensor | None = None
-    eigen: tuple[Tensor, Tensor] | None = None
+    eigen: tuple[Tensor, Operator] | None = None
+    left: GramCache | None = None
 
 
 @dataclass(frozen=True)
@@ -90,12 +92,18 @@ class Gram:
     @torch.no_grad()
     def block(self, index: Tensor) -> Tensor:
         """G[index, index] for each item, from `(b, k)` indices to `(b, k, k)`, without gradient."""
-        n, p = self.design.n, self.design.p
-        count, k = index.shape
+        design, (count, k) = self.design, index.shape
+        n, p, m = design.n, design.p, design.responses
+        if isinstance(design, Kronecker):
+            left = self._left(design).block(index // m).div_(m)
+            if design.right is None:
+                return left.mul_(index[:, :, None] % m == index[:, None, :] % m)
+            right = (design.right.mT @ design.right).expand(*design.batch_shape, m, m)
+            return left.mul_(_principal(self.own(right, 2), index % m))
         # Gathering a column costs about as much as 64 inner products with it.
-        if self.shared and (self.cache.matrix is not None or p * (p + 64) <= count * k * (k + 64)):
-            formed = self.formed(index.new_zeros((), dtype=torch.float64))
-            return formed.take(index[:, :, None] * p + index[:, None, :])
+        cheaper = self.cache.matrix is not None or p * (p + 64) <= count * k * (k + 64)
+        if p < k or (self.shared and cheaper):
+            return _principal(self.formed(index.new_zeros((), dtype=torch.float64)), index)
         if count > 1 and count * k * n > WORKSPACE:
             parts = torch.arange(count, device=index.device).split(max(1, WORKSPACE // (k * n)))
             return torch.cat([self.select(part).block(index[part]) for part in parts])
@@ -108,23 +116,48 @@ class Gram:
 
         Each design is factorised once, however many items share it.
         """
-        if self.cache.eigen is None:
-            X = self.design.dense(like)
-            n, p = X.shape[-2:]
-            small = (X.mT @ X if p <= n else X @ X.mT) / n
-            values, vectors = torch.linalg.eigh(small)
-            values = values * (values > 1e-13 * values[..., -1:])
-            rows = vectors.mT
-            if p > n:
-                rows = rows * (n * values).rsqrt().where(values > 0, 0.0)[..., None] @ X
-            else:
-                self.cache.matrix = small
-            self.cache.eigen = values, rows.contiguous()
-        values, rows = self.cache.eigen
-        return self.own(values, 1), Gram(Dense(rows, 1), self.batch_shape, self.chosen)
+        values, basis = self._eigen(like)
+        return self.own(values, 1), Gram(basis, self.batch_shape, self.chosen)
+
+    def _eigen(self, like: Tensor) -> tuple[Tensor, Operator]:
+        design = self.design
+        if self.cache.eigen is not None:
+            return self.cache.eigen
+        if isinstance(design, Kronecker):
+            m, turn, gains = design.responses, None, like.new_ones(design.responses)
+            if design.right is not None:
+                _, gains, turn = torch.linalg.svd(design.right)
+            values, basis = self._left(design)._eigen(like)
+            values = (values[..., :, None] * gains.square()[..., None, :] / m).flatten(-2)
+            self.cache.eigen = values, Kronecker(basis, m, turn)
+            return self.cache.eigen
+        X = design.dense(like)
+        n, p = X.shape[-2:]
+        small = (X.mT @ X if p <= n else X @ X.mT) / n
+        values, vectors = torch.linalg.eigh(small)
+        values = values * (values > 1e-13 * values[..., -1:])
+        rows = vectors.mT
+        if p > n:
+            rows = rows * (n * values).rsqrt().where(values > 0, 0.0)[..., None] @ X
+        else:
+            self.cache.matrix = small
+        self.cache.eigen = values, Dense(rows.contiguous(), 1)
+        return self.cache.eigen
+
+    def _left(self, design: Kronecker) -> Gram:
+        """G is the Kronecker product of this with RᵀR/m."""
+        self.cache.left = self.cache.left or GramCache()
+        return replace(self, design=design.left, cache=self.cache.left)
 
     def _items(self, count: int, device: torch.device) -> Items:
         if not self.design.batch_shape:
             return ()
         flat = torch.arange(count, device=device) if self.chosen is None else self.chosen
         return torch.unravel_index(flat, self.batch_shape)
+
+
+def _principal(matrices: Tensor, index: Tensor) -> Tensor:
+    """Rows and columns `index`, `(b, k)`, of `(b or 1, p, p)`."""
+    p = matrices.shape[-1]
+    first = torch.arange(len(matrices), device=index.device)[:, None] * p
+    return matrices.take(((first + index) * p)[:, :, None] + index[:, None, :])

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchgeo_inv.operators.base import Operator, broadcast
-from torchgeo_inv.operators.convert import as_operator
-from torchgeo_inv.operators.dense import multiply
-from torchgeo_inv.validation import Values, real_tensor, require_finite
+from torchgeo_inv.operators.base import Items, Operator, broadcast
+from torchgeo_inv.operators.convert import Design, as_operator
+from torchgeo_inv.operators.kronecker import Kronecker
+from torchgeo_inv.validation import at_least
 
 
 class SharedDesign(Operator):
@@ -19,7 +19,7 @@ class SharedDesign(Operator):
     `Nuclear()`. m is read from y.
 
     Args:
-        X: `(*batch, n, p)`.
+        X: `(*batch, n, p)`, sparse, or an operator.
 
     Example:
         >>> Y = torch.tensor([[3.0, 0.0], [0.0, -2.0]])
@@ -28,38 +28,18 @@ class SharedDesign(Operator):
                 [ 0., -1.]])
     """
 
-    def __init__(self, X: Values) -> None:
-        self.X = real_tensor(X, "X")
-        if self.X.ndim < 2 or self.X.layout != torch.strided:
-            raise ValueError(
-                f"X must be dense, (*batch, n, p), but has shape {tuple(self.X.shape)}"
-            )
-        self.batch_shape, self.device = self.X.shape[:-2], self.X.device
+    def __init__(self, X: Design) -> None:
+        self.X = X
 
-    def prepared(self, like: Tensor) -> Operator:
+    def prepared(self, like: Tensor) -> Kronecker:
         if like.ndim < 2:
             raise ValueError(f"y must have shape (*batch, n, m), but has shape {tuple(like.shape)}")
-        require_finite(self.X, "X")
-        bound = copy.copy(self)
-        bound.X, bound.responses, bound.given_dtype = self.X.double(), like.shape[-1], self.X.dtype
-        bound.n = self.X.shape[-2] * bound.responses
-        bound.shape = torch.Size([self.X.shape[-1], bound.responses])
-        return bound
+        return Kronecker(as_operator(self.X, 1, like), at_least(like.shape[-1], 1, "y's m"))
 
     def matvec(self, theta: Tensor) -> Tensor:
-        return self._by_response(theta, self.X.mT)
+        raise TypeError("a SharedDesign learns m from y: pass it to a layer, or use X @ theta")
 
-    def rmatvec(self, residual: Tensor) -> Tensor:
-        return self._by_response(residual, self.X)
-
-    def squares(self, weights: Tensor) -> Tensor:
-        return self._by_response(weights, self.X.square())
-
-    def _by_response(self, flat: Tensor, matrix: Tensor) -> Tensor:
-        vectors = flat.unflatten(-1, (-1, self.responses)).mT
-        return multiply(
-            vectors, matrix[..., None, :, :] if self.batch_shape else matrix
-        ).mT.flatten(-2)
+    rmatvec = matvec  # type: ignore[assignment]
 
 
 class BlockDesign(Operator):
@@ -76,7 +56,7 @@ class BlockDesign(Operator):
         tensor([5., 1., 2.])
     """
 
-    def __init__(self, blocks: Sequence[Values | Operator]) -> None:
+    def __init__(self, blocks: Sequence[Design]) -> None:
         self.given, self.responses = list(blocks), len(blocks)
         self.blocks: list[Operator] = []
         if not self.given:
@@ -91,6 +71,7 @@ class BlockDesign(Operator):
         bound.n, bound.shape = sum(rows), torch.Size([sum(block.p for block in blocks)])
         bound.batch_shape = broadcast(**{f"block {k}": X.batch_shape for k, X in enumerate(blocks)})
         bound.device = blocks[0].device
+        bound.matrix_free = any(block.matrix_free for block in blocks)
         bound.dtype = torch.float32 if any(X.dtype == torch.float32 for X in blocks) else None
         dtypes = {block.given_dtype for block in blocks}
         bound.given_dtype = torch.float64 if torch.float64 in dtypes else blocks[0].given_dtype
@@ -103,6 +84,14 @@ class BlockDesign(Operator):
 
     def rmatvec(self, residual: Tensor) -> Tensor:
         return torch.cat([block.rmatvec(part) for block, part in self._paired(residual)], -1)
+
+    def columns(self, index: Tensor, items: Items) -> Tensor:
+        parts, first = [], 0
+        for block in self.blocks:
+            inside = (index >= first) & (index < first + block.p)
+            parts.append(block.columns((index - first) * inside, items) * inside[:, :, None])
+            first += block.p
+        return torch.stack(parts, -1).flatten(2)
 
     def squares(self, weights: Tensor) -> Tensor:
         return torch.cat([block.squares(part) for block, part in self._paired(weights)], -1)

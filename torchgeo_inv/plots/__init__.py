@@ -1,5 +1,6 @@
 """Plots of plain arrays. matplotlib is imported only when one is drawn."""
 
 from torchgeo_inv.plots.intervals import forest
+from torchgeo_inv.plots.rounds import alternation
 
-__all__ = ["forest"]
+__all__ = ["alternation", "forest"]

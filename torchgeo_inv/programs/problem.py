@@ -33,6 +33,8 @@ class Problem:
         y: `(*batch, n)`, in float64.
         dtype: The dtype in which the user gets results.
         spent: Degrees of freedom that the data have already lost, to an intercept for one.
+        colour: L, `(*batch, m, m)`, if each m measurements in turn are known to have noise of
+            covariance LLᵀ.
     """
 
     norm: Norm
@@ -40,6 +42,7 @@ class Problem:
     y: Tensor
     dtype: torch.dtype = torch.float64
     spent: int = 0
+    colour: Tensor | None = None
 
     @classmethod
     def checked(cls, norm: Norm, X: Design, y: Values) -> Problem:

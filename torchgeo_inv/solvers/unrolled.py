@@ -10,7 +10,7 @@ from torchgeo_inv.programs import DantzigProgram, Point, Program
 from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.solvers.base import Solver
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
-from torchgeo_inv.solvers.splitting.resolvent import spectrum_is_known
+from torchgeo_inv.solvers.splitting.resolvent import factorisable
 from torchgeo_inv.validation import at_least
 
 _RELAXATION = 1.5
@@ -49,7 +49,7 @@ class Unrolled(Solver):
         if self.log_step is not None and self.log_relaxation is not None:
             stretch = self.log_step[:blocks].to(b).div(2).exp()
             lengths = self.log_relaxation.to(b).exp()
-        method = _douglas_rachford if spectrum_is_known(program) else _product_steps
+        method = _douglas_rachford if factorisable(program.gram.design) else _product_steps
         inclusion, x = method(program, stretch[:, None, None], lengths, start)
         iterations = torch.full_like(b[:, 0], self.steps, dtype=torch.long)
         return Point(*inclusion.point(x), iterations)

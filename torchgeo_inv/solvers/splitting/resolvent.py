@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchgeo_inv.operators import Kronecker, Operator
 from torchgeo_inv.programs import Program
 from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.solvers.krylov import conjugate_gradients
@@ -18,8 +19,13 @@ _INNER_LIMIT = 200
 
 
 def spectrum_is_known(program: Program) -> bool:
-    """Whether G is diagonal, or small enough to factorise."""
+    """Whether G, or each of its Kronecker factors, is `factorisable`."""
     design = program.gram.design
+    return factorisable(design.left if isinstance(design, Kronecker) else design)
+
+
+def factorisable(design: Operator) -> bool:
+    """Whether G is diagonal, or small enough to factorise."""
     if design.diagonal or design.n * design.p <= _SMALL:
         return True
     return design.stored and min(design.n, design.p) <= _FACTORISE_UP_TO

@@ -1,0 +1,16 @@
+"""Several responses with correlated noise: whitening, alternation and intervals."""
+
+from torchgeo_inv.alternation.responses import Responses, Whitened, known_covariance
+from torchgeo_inv.alternation.result import AltEstSolution, History
+from torchgeo_inv.alternation.rounds import Alternation, Noise, Round
+
+__all__ = [
+    "AltEstSolution",
+    "Alternation",
+    "History",
+    "Noise",
+    "Responses",
+    "Round",
+    "Whitened",
+    "known_covariance",
+]

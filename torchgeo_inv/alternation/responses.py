@@ -1,0 +1,186 @@
+"""A regression with several responses, and its whitening."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.lifted import SparsePlusLowRank
+from torchgeo_inv.norms import Norm, Nuclear
+from torchgeo_inv.operators import (
+    BlockDesign,
+    Design,
+    Kronecker,
+    Mixed,
+    Operator,
+    Scaled,
+    Selected,
+    SharedDesign,
+    as_operator,
+    broadcast,
+    mix_rows,
+)
+from torchgeo_inv.programs import Problem
+from torchgeo_inv.validation import Values, real_tensor, require_finite
+
+
+@dataclass(frozen=True)
+class Whitened:
+    """A problem whose noise is white, in the variable θ/`units`.
+
+    Attributes:
+        problem: Each sample's rows are times W, where WᵀW = Σ⁻¹.
+        units: `(*batch, p)`, or 1.
+    """
+
+    problem: Problem
+    units: Tensor
+
+    def restore(self, theta: Tensor) -> Tensor:
+        """The θ that a solution of `problem` stands for."""
+        shape = self.problem.design.shape
+        return (theta.flatten(-len(shape)) * self.units).unflatten(-1, shape)
+
+
+@dataclass(frozen=True)
+class Responses:
+    """yᵢ = Xᵢθ + ηᵢ, with m responses in each sample i.
+
+    Attributes:
+        problem: All measurements, sample by sample.
+        m: The number of responses.
+        owner: The response that each entry of θ belongs to, `(p,)`. None if they share θ.
+    """
+
+    problem: Problem
+    m: int
+    owner: Tensor | None
+
+    @classmethod
+    def checked(cls, norm: Norm, X: Design, Y: Values) -> Responses:
+        """The model of a user's arguments, or an error that names the bad one."""
+        values = real_tensor(Y, "Y")
+        if values.ndim < 2 or not values.shape[-1]:
+            raise ValueError(f"Y must have shape (*batch, n, m), but has {tuple(values.shape)}")
+        require_finite(values, "Y")
+        n, m = values.shape[-2:]
+        if not isinstance(X, Operator) and not hasattr(X, "tocoo"):
+            given = real_tensor(X, "X")
+            given = given if isinstance(X, Tensor) else given.to(values.device)
+            if given.layout == torch.strided:
+                if given.shape[-norm.ndim - 2 : -norm.ndim] != (n, m):
+                    raise ValueError(
+                        f"X must have shape (*batch, n, m, *shape) with (n, m) = {(n, m)} as in Y, "
+                        f"but has shape {tuple(given.shape)}. For one (n, p) design with "
+                        "coefficients for each response, pass gi.SharedDesign(X) and a matrix "
+                        "norm such as gi.L1(ndim=2)"
+                    )
+                X = given.flatten(-norm.ndim - 2, -norm.ndim - 1)
+        if isinstance(X, Tensor) and not isinstance(Y, Tensor):
+            values = values.to(X.device)
+        design = as_operator(X, norm.ndim, values)
+        if design.n != n * m:
+            per_sample = isinstance(X, SharedDesign | BlockDesign)
+            raise ValueError(
+                f"Y has n = {n} samples of m = {m} responses, but X has "
+                + (
+                    f"{design.n // design.responses} of {design.responses}"
+                    if per_sample
+                    else f"{design.n} rows in place of n·m"
+                )
+            )
+        flat = values if design.responses > 1 else values.flatten(-2)
+        return cls(Problem.checked(norm, design, flat), m, _owner(design, values.device))
+
+    @property
+    def n(self) -> int:
+        """The number of samples."""
+        return self.problem.design.n // self.m
+
+    @property
+    def Y(self) -> Tensor:
+        """The responses, `(*batch, n, m)`."""
+        return self.problem.y.unflatten(-1, (self.n, self.m))
+
+    @property
+    def has_units(self) -> bool:
+        """Whether θ keeps its structure when each response's coefficients get their own unit."""
+        norm = self.problem.norm
+        by_column = isinstance(norm, Nuclear | SparsePlusLowRank)
+        return self.owner is not None and (norm.rescalable or by_column)
+
+    def residuals(self, theta: Tensor) -> Tensor:
+        """Y − Xθ, `(*batch, n, m)`."""
+        return self.Y - self.problem.design(theta).unflatten(-1, (self.n, self.m))
+
+    def samples(self, index: Tensor) -> Responses:
+        """The model on the samples `index`."""
+        problem, design = self.problem, self.problem.design
+        rows = (index[:, None] * self.m + torch.arange(self.m, device=index.device)).flatten()
+        if isinstance(design, Kronecker):
+            design = Kronecker(Selected(design.left, index), self.m, design.right)
+        else:
+            design = Selected(design, rows)
+        return replace(self, problem=replace(problem, design=design, y=problem.y[..., rows]))
+
+    def whitened(self, covariance: Tensor, rescale: bool, sample: Tensor | None = None) -> Whitened:
+        """The problem under the working `covariance`, `(*batch, m, m)`.
+
+        Args:
+            covariance: Σ.
+            rescale: Whether to measure each response's coefficients in the unit that gives their
+                whitened columns one length, so that one λ suits all responses.
+            sample: The covariance that the noise is believed to have, for calibrating λ.
+        """
+        problem, design = self.problem, self.problem.design
+        broadcast(data=problem.batch_shape, covariance=covariance.shape[:-2])
+        mix = whitener(covariance)
+        unit = torch.linalg.vector_norm(mix, dim=-2).reciprocal()
+        units = unit[..., self.owner] if rescale else unit.new_ones(())
+        if isinstance(design, Kronecker):
+            design = Kronecker(design.left, self.m, mix * unit[..., None, :] if rescale else mix)
+        else:
+            design = Mixed(design, mix[..., None, :, :])
+            design = Scaled(design, mix.new_ones(design.n), units) if rescale else design
+        y = mix_rows(problem.y, mix[..., None, :, :])
+        colour = None if sample is None else loose_root(mix @ sample @ mix.mT)
+        return Whitened(replace(problem, design=design, y=y, colour=colour), units)
+
+
+def whitener(covariance: Tensor) -> Tensor:
+    """W with WᵀW = Σ⁻¹. Cholesky's factor, unlike the symmetric root, is smooth at Σ = I."""
+    identity = torch.eye(covariance.shape[-1], dtype=covariance.dtype, device=covariance.device)
+    return torch.linalg.solve_triangular(torch.linalg.cholesky(covariance), identity, upper=False)
+
+
+def loose_root(matrix: Tensor) -> Tensor:
+    """L with LLᵀ within 10⁻¹⁰ of a positive semidefinite `matrix`, which may be singular."""
+    own = matrix.diagonal(dim1=-2, dim2=-1)
+    return torch.linalg.cholesky(matrix + (1e-10 * own + 1e-200).diag_embed())
+
+
+def _owner(design: Operator, device: torch.device) -> Tensor | None:
+    if isinstance(design, Kronecker):
+        return torch.arange(design.p, device=device) % design.responses
+    if isinstance(design, BlockDesign):
+        return torch.repeat_interleave(torch.tensor([X.p for X in design.blocks], device=device))
+    return None
+
+
+def known_covariance(values: Values, name: str, m: int | None = None) -> Tensor:
+    """A user's Σ, `(*batch, m, m)`, in float64, checked to be symmetric and positive definite."""
+    matrix = real_tensor(values, name).double()
+    side = m or (matrix.shape[-1] if matrix.ndim else 1)
+    if matrix.shape[-2:] != (side, side):
+        raise ValueError(
+            f"{name} must be an m × m matrix{f' with m = {m}' if m else ''}, "
+            f"but has shape {tuple(matrix.shape)}"
+        )
+    require_finite(matrix, name)
+    scale = matrix.detach().diagonal(dim1=-2, dim2=-1).rsqrt()
+    unit = matrix.detach() * scale[..., :, None] * scale[..., None, :]
+    if not ((unit - unit.mT).abs() < 1e-4).all() or torch.linalg.eigvalsh(unit).lt(1e-12).any():
+        raise ValueError(f"{name} must be symmetric and positive definite")
+    return (matrix + matrix.mT) / 2

@@ -1,0 +1,178 @@
+"""Chen and Banerjee's alternation between θ and Σ."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.alternation.residuals import best_predictor, inflated, unshrunken
+from torchgeo_inv.alternation.responses import Responses, Whitened
+from torchgeo_inv.covariance import Covariance, Diagonal
+from torchgeo_inv.norms.base import or_one, root
+from torchgeo_inv.programs import Problem, Solution
+
+ThetaStep = Callable[[Problem, Solution | None], Solution]
+"""From a whitened problem and the last round's solution to this round's."""
+
+_MOST_CONTRAST = 1e-3
+_LEAST_NOISE = 1e-8
+
+
+@dataclass(frozen=True)
+class Noise:
+    """What is believed of the noise.
+
+    Attributes:
+        covariance: The working Σ, by which the data are whitened, `(*batch, m, m)`.
+        sample: The covariance from which γ is calibrated. None to estimate one σ for all.
+    """
+
+    covariance: Tensor
+    sample: Tensor | None
+
+    def where(self, chosen: Tensor, other: Noise) -> Noise:
+        """This for the `chosen` batch items, and `other` for the rest."""
+        assert self.sample is not None and other.sample is not None
+        chosen = chosen[..., None, None]
+        return Noise(
+            self.covariance.where(chosen, other.covariance), self.sample.where(chosen, other.sample)
+        )
+
+
+@dataclass(frozen=True)
+class Round:
+    """A θ step, and the Σ step that follows it. That is taken only when it is asked for.
+
+    Attributes:
+        plan: The options.
+        model: The data of the θ step.
+        later: The data of the Σ step.
+        given: The noise under which θ was estimated.
+        white: `model`, whitened.
+        solution: The solution of `white`.
+    """
+
+    plan: Alternation
+    model: Responses
+    later: Responses
+    given: Noise
+    white: Whitened
+    solution: Solution
+
+    @property
+    def theta(self) -> Tensor:
+        """The estimate, in the user's units."""
+        return self.white.restore(self.solution.theta)
+
+    @cached_property
+    def residuals(self) -> Tensor:
+        """What the Σ step takes for noise, `(*batch, n, m)`."""
+        if self.plan.plain:
+            return self.later.residuals(self.theta)
+        theta, df = unshrunken(self.model, self.white, self.solution)
+        residuals = self.later.residuals(theta)
+        return inflated(residuals, df) if self.later is self.model else residuals
+
+    @cached_property
+    def noise(self) -> Noise:
+        """The result of the Σ step."""
+        if self.plan.estimator is None:
+            return self.given
+        return estimate_noise(self.plan.estimator, self.residuals, self.later.Y)
+
+
+@dataclass(frozen=True)
+class Alternation:
+    """The options of `AltEst` that shape its loop.
+
+    Attributes:
+        estimator: The Σ step. None keeps the first Σ, and so takes one round.
+        plain: Whether to follow the paper: start from Σ = I, and take the shrunken residuals.
+        rounds: The most rounds.
+        rtol: An item stops once a round moves its θ by less than this share.
+        resample: Whether each step takes a fresh part of the samples.
+        rescale: As for `Responses.whitened`.
+    """
+
+    estimator: Covariance | None
+    plain: bool = False
+    rounds: int = 5
+    rtol: float | None = None
+    resample: bool = False
+    rescale: bool = False
+
+    def __call__(
+        self, model: Responses, step: ThetaStep, known: Noise | None = None
+    ) -> tuple[list[Round], Tensor]:
+        """The rounds, and the share by which each item's θ moved in its last one."""
+        parts = self._parts(model)
+        noise, history = known or self._first_noise(parts[0]), list[Round]()
+        change = model.Y.new_full((), torch.inf)
+        for number in range(1 if self.estimator is None else self.rounds):
+            last = history[-1] if history else None
+            if last is not None:
+                # An item that is at rest keeps its Σ, and so its θ, whatever the batch goes on to.
+                resting = self.rtol is not None and number > 1
+                noise = last.noise.where(change > self.rtol, noise) if resting else last.noise
+            own, later = (parts[(2 * number + i) % len(parts)] for i in (0, 1))
+            white = own.whitened(noise.covariance, self.rescale, noise.sample)
+            solution = step(white.problem, None if last is None else last.solution)
+            history.append(Round(self, own, later, noise, white, solution))
+            if last is not None and self.rtol is not None:
+                change = _change(last, history[-1])
+                if (change <= self.rtol).all():
+                    break
+        return history, change
+
+    def _parts(self, model: Responses) -> list[Responses]:
+        if not self.resample:
+            return [model]
+        count = 2 * self.rounds
+        if model.n < count:
+            raise ValueError(
+                f"resample needs a sample for each of the {count} steps, but n = {model.n}"
+            )
+        # Interleaved parts stay alike even if the samples are sorted.
+        index = torch.arange(model.n, device=model.Y.device)
+        return [model.samples(index[part::count]) for part in range(count)]
+
+    def _first_noise(self, model: Responses) -> Noise:
+        """Σ₀: the identity, or each response's variance about a pilot fit."""
+        Y = model.Y
+        if self.plain or self.estimator is None:
+            return Noise(torch.eye(model.m, dtype=Y.dtype, device=Y.device), None)
+        theta, df = best_predictor(
+            model, model.whitened(_sizes(Y).square().diag_embed(), model.has_units)
+        )
+        return estimate_noise(Diagonal(), inflated(model.residuals(theta), df), Y)
+
+
+def estimate_noise(estimator: Covariance, residuals: Tensor, Y: Tensor) -> Noise:
+    """The Σ step.
+
+    A response that is fitted exactly would get an infinite weight. So as a share of its own size,
+    none counts as a thousand times less noisy than the noisiest.
+    """
+    size = _sizes(Y)
+    noisiest = (root(residuals.square().mean(-2)) / size).amax(-1, keepdim=True)
+    least = size * (_MOST_CONTRAST * noisiest).clamp(min=_LEAST_NOISE)
+    sample = residuals.mT @ residuals / residuals.shape[-2]
+    return Noise(estimator.with_deviations(residuals, least), sample)
+
+
+def _sizes(Y: Tensor) -> Tensor:
+    """Each response's root mean square, or the largest of them for one that is all zero."""
+    size = root(Y.square().mean(-2))
+    return size.where(size > 0, or_one(size.amax(-1, keepdim=True)))
+
+
+@torch.no_grad()
+def _change(before: Round, after: Round) -> Tensor:
+    """In the whitened problem's units, so that responses of every scale count."""
+    new, axes = after.solution.theta, after.solution.lam.ndim
+    moved = (after.theta - before.theta).flatten(axes) / after.white.units
+    return moved.norm(dim=-1) / or_one(new.flatten(axes).norm(dim=-1))

@@ -1,0 +1,18 @@
+"""Independent responses."""
+
+from torch import Tensor
+
+from torchgeo_inv.covariance.base import Covariance, identity_like
+
+
+class Diagonal(Covariance):
+    """A variance for each response, and no correlation.
+
+    Example:
+        >>> gi.Diagonal()(torch.tensor([[2.0, 1.0], [0.0, 1.0]]))
+        tensor([[2., 0.],
+                [0., 1.]])
+    """
+
+    def correlation(self, sample: Tensor, n: int) -> Tensor:
+        return identity_like(sample).expand_as(sample)
