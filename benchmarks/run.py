@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from benchmarks import inference, large, layers, real_data, specialists
+from benchmarks import inference, large, layers, real_data, responses, specialists
 from benchmarks.measure import DATA
 
 
@@ -18,8 +18,13 @@ def main() -> None:
         "completion": large.completion_rows,
         "imaging": large.imaging_rows,
         "inference": inference.main,
+        "altest": responses.loop_rows,
     }
-    on_data = {"regression": real_data.regression_rows, "volcano": real_data.completion_rows}
+    on_data = {
+        "regression": real_data.regression_rows,
+        "volcano": real_data.completion_rows,
+        "responses": responses.real_rows,
+    }
     names = [*tables, *on_data]
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(names)}; all by default")
     parser.add_argument("--data", type=Path, default=DATA, help="the folder of public data sets")

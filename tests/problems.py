@@ -61,3 +61,45 @@ def dantzig_optimum(X, y, lam, weights=None):
     )
     assert result.status == 0, result.message
     return result.fun
+
+
+def pooled_problem(n=30, m=4, p=20, s=3, rho=0.8, seed=0):
+    """X `(n, m, p)`, Y, θ, and the noise's covariance, which is AR(rho)."""
+    rng = np.random.default_rng(seed)
+    sigma = rho ** np.abs(np.subtract.outer(range(m), range(m)))
+    X, theta = rng.standard_normal((n, m, p)), np.r_[np.ones(s), np.zeros(p - s)]
+    Y = X @ theta + rng.standard_normal((n, m)) @ np.linalg.cholesky(sigma).T
+    return tuple(map(torch.tensor, (X, Y, theta, sigma)))
+
+
+def shared_problem(n=40, m=3, p=12, rho=0.8, seed=0):
+    """X `(n, p)`, Y, a Θ with two non-zeros for each response, and the noise's covariance."""
+    rng = np.random.default_rng(seed)
+    sigma = rho ** np.abs(np.subtract.outer(range(m), range(m)))
+    X, theta = rng.standard_normal((n, p)), np.zeros((p, m))
+    for k in range(m):
+        theta[rng.choice(p, 2, replace=False), k] = [1.5, -1.5]
+    Y = X @ theta + rng.standard_normal((n, m)) @ np.linalg.cholesky(sigma).T
+    return tuple(map(torch.tensor, (X, Y, theta, sigma)))
+
+
+def grunfeld():
+    """The five firms' designs and investments, in alphabetical order."""
+    import pandas as pd
+
+    firms = [firm for _, firm in pd.read_csv(DATA / "grunfeld_greene.csv").groupby("firm")]
+    blocks = [np.c_[np.ones(20), firm["value"], firm["capital"]] for firm in firms]
+    return blocks, np.column_stack([firm["invest"] for firm in firms])
+
+
+def assert_slope(function, *inputs, step=1e-6, rtol=1e-4):
+    """Autograd equals central differences, along a random direction in each input in turn."""
+    rng = np.random.default_rng(5)
+    leaves = [value.clone().requires_grad_() for value in inputs]
+    output = function(*leaves)
+    weights = torch.tensor(rng.standard_normal(output.shape))
+    for k, grad in enumerate(torch.autograd.grad(output, leaves, weights)):
+        move = step * torch.tensor(rng.standard_normal(grad.shape))
+        up, down = (function(*inputs[:k], inputs[k] + h, *inputs[k + 1 :]) for h in (move, -move))
+        expected = ((up - down) * weights).sum().item() / 2
+        assert expected and (grad * move).sum().item() == pytest.approx(expected, rtol, abs=0)

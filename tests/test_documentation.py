@@ -72,3 +72,8 @@ def test_demo_reads_a_file(run):
     np.savez("data.npz", X=X, y=y, X_cols=[f"gene{j}" for j in range(90)])
     table = run("demo", "data.npz").split("Holm p\n")[1].splitlines()
     assert {line.split()[0] for line in table[:2]} == {f"gene{j}" for j in theta.nonzero()[:, 0]}
+
+
+def test_the_correlation_lowers_the_held_out_error(run):
+    ours, *others = map(float, re.findall(r"error ([\d.]+)", run("several_responses")))
+    assert len(others) == 4 and ours < min(others)

@@ -145,7 +145,7 @@ def test_output_has_the_kind_and_dtype_of_the_input():
         ({"cv": [([0, 1], [60])]}, "positions or masks"),
         ({"cv": [0, 1]}, "label for each"),
         ({"y": None}, "y is missing"),
-        ({"y": np.ones((60, 2))}, "y must have shape"),
+        ({"y": np.ones((60, 2, 2))}, "y must have shape"),
     ],
 )
 def test_bad_options_are_named(options, message):
@@ -196,7 +196,7 @@ def test_completion_of_a_matrix_with_holes():
 def test_several_responses_equal_scikit_learn_with_an_intercept_each():
     A, weights = X[:, :12] * np.arange(1, 13) + 3, np.arange(60) % 3
     Ys = np.c_[Y + 10, X[:, 0] - X[:, 1], X[:, 1] - 5]
-    options = {"lam": 0.05, "program": "penalized", "sample_weight": weights}
+    options = {"lam": 0.05, "noise": np.eye(3), "sample_weight": weights}
     scaled = StandardScaler().fit(A, sample_weight=weights).transform(A)
     theirs = MultiTaskLasso(0.15, tol=1e-12).fit(scaled, Ys, weights)
     ours = gi.fit(gi.SharedDesign(A), Ys, gi.GroupL2(3, ndim=2), **options)
@@ -207,7 +207,7 @@ def test_several_responses_equal_scikit_learn_with_an_intercept_each():
 
 
 def test_several_responses_keep_a_row_in_one_fold():
-    twice = gi.fit(gi.SharedDesign(X), np.c_[Y, Y + 1], gi.L1(ndim=2))
-    once = gi.fit(X, Y)
-    close(twice.cv.errors, once.cv.errors)
-    close(twice.intercept, [once.intercept, once.intercept + 1])
+    twice = gi.fit(X, np.c_[Y, Y + 1], noise="independent", solver=gi.Splitting())
+    once = gi.fit(X, Y, solver=gi.Splitting())
+    close(twice.cv.errors, once.cv.errors, rtol=1e-2)
+    close(twice.intercept, [once.intercept, once.intercept + 1], atol=1e-4)

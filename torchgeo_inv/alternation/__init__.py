@@ -1,5 +1,6 @@
 """Several responses with correlated noise: whitening, alternation and intervals."""
 
+from torchgeo_inv.alternation.intervals import Debiasing
 from torchgeo_inv.alternation.responses import Responses, Whitened, known_covariance
 from torchgeo_inv.alternation.result import AltEstSolution, History
 from torchgeo_inv.alternation.rounds import Alternation, Noise, Round
@@ -7,6 +8,7 @@ from torchgeo_inv.alternation.rounds import Alternation, Noise, Round
 __all__ = [
     "AltEstSolution",
     "Alternation",
+    "Debiasing",
     "History",
     "Noise",
     "Responses",

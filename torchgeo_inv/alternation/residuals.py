@@ -33,15 +33,15 @@ def unshrunken(model: Responses, white: Whitened, solution: Solution) -> tuple[T
         bound = _MOST_GROWTH * start.abs()
         latent = latent.clamp(-bound, bound)
     theta = problem.restore(latent.flatten(solution.lam.ndim))
-    return white.restore(theta), _freedom(model, problem, solution)
+    return white.restore(theta), freedom(model, problem, solution)
 
 
 def best_predictor(model: Responses, white: Whitened) -> tuple[Tensor, Tensor]:
     """The penalised θ of generalised cross-validation, and each response's degrees of freedom."""
-    fit, df = best_fit(white.problem)
+    fit, df = best_fit(white.problem, rough=True)
     each = (df / model.m)[..., None]
     if model.owner is not None and _has_face(white.problem.lift.norm):
-        shares = _freedom(model, white.problem, fit) + 1e-9
+        shares = freedom(model, white.problem, fit) + 1e-9
         each = each * shares / shares.mean(-1, keepdim=True)
     return white.restore(fit.theta), each
 
@@ -57,7 +57,7 @@ def _has_face(norm: Norm) -> bool:
 
 
 @torch.no_grad()
-def _freedom(model: Responses, problem: Problem, solution: Solution) -> Tensor:
+def freedom(model: Responses, problem: Problem, solution: Solution) -> Tensor:
     """The dimension of the solution's face, by response. It is rounded, so locally constant."""
     latent, axes = solution.latent, solution.lam.ndim
     face = problem.lift.norm.face(latent)

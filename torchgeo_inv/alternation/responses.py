@@ -123,6 +123,7 @@ class Responses:
             design = Kronecker(Selected(design.left, index), self.m, design.right)
         else:
             design = Selected(design, rows)
+            design.responses = problem.design.responses
         return replace(self, problem=replace(problem, design=design, y=problem.y[..., rows]))
 
     def whitened(self, covariance: Tensor, rescale: bool, sample: Tensor | None = None) -> Whitened:

@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from torchgeo_inv.alternation.residuals import best_predictor, inflated, unshrunken
+from torchgeo_inv.alternation.residuals import best_predictor, freedom, inflated, unshrunken
 from torchgeo_inv.alternation.responses import Responses, Whitened
 from torchgeo_inv.covariance import Covariance, Diagonal
 from torchgeo_inv.norms.base import or_one, root
@@ -18,6 +18,7 @@ from torchgeo_inv.programs import Problem, Solution
 ThetaStep = Callable[[Problem, Solution | None], Solution]
 """From a whitened problem and the last round's solution to this round's."""
 
+_TRUST = (1.0, 0.7, 0.35, 0.0)
 _MOST_CONTRAST = 1e-3
 _LEAST_NOISE = 1e-8
 
@@ -33,6 +34,11 @@ class Noise:
 
     covariance: Tensor
     sample: Tensor | None
+
+    def doubted(self, doubt: Tensor) -> Tensor:
+        """Σ with its correlations cut by `doubt`, `(*batch,)`, a place in a list of shares."""
+        trust = self.covariance.new_tensor(_TRUST)[doubt, None, None]
+        return self.covariance.diagonal(dim1=-2, dim2=-1).diag_embed().lerp(self.covariance, trust)
 
     def where(self, chosen: Tensor, other: Noise) -> Noise:
         """This for the `chosen` batch items, and `other` for the rest."""
@@ -52,6 +58,7 @@ class Round:
         model: The data of the θ step.
         later: The data of the Σ step.
         given: The noise under which θ was estimated.
+        doubt: How far its correlations were cut.
         white: `model`, whitened.
         solution: The solution of `white`.
     """
@@ -60,6 +67,7 @@ class Round:
     model: Responses
     later: Responses
     given: Noise
+    doubt: Tensor
     white: Whitened
     solution: Solution
 
@@ -67,6 +75,14 @@ class Round:
     def theta(self) -> Tensor:
         """The estimate, in the user's units."""
         return self.white.restore(self.solution.theta)
+
+    @cached_property
+    @torch.no_grad()
+    def risk(self) -> Tensor:
+        """The sum over responses of the log of θ's generalised cross-validation score."""
+        df = freedom(self.model, self.white.problem, self.solution)
+        score = self.model.residuals(self.theta).norm(dim=-2) / (self.model.n - df).clamp(min=1)
+        return score.clamp(min=1e-150).log().sum(-1)
 
     @cached_property
     def residuals(self) -> Tensor:
@@ -96,6 +112,9 @@ class Alternation:
         rtol: An item stops once a round moves its θ by less than this share.
         resample: Whether each step takes a fresh part of the samples.
         rescale: As for `Responses.whitened`.
+        guarded: Whether to cut the correlations while they make θ predict worse than in the first
+            round. They do where responses share their signal as well as their noise: whitening
+            then cancels the signal, and the norm takes what is left for noise.
     """
 
     estimator: Covariance | None
@@ -104,6 +123,7 @@ class Alternation:
     rtol: float | None = None
     resample: bool = False
     rescale: bool = False
+    guarded: bool = False
 
     def __call__(
         self, model: Responses, step: ThetaStep, known: Noise | None = None
@@ -111,21 +131,27 @@ class Alternation:
         """The rounds, and the share by which each item's θ moved in its last one."""
         parts = self._parts(model)
         noise, history = known or self._first_noise(parts[0]), list[Round]()
-        change = model.Y.new_full((), torch.inf)
-        for number in range(1 if self.estimator is None else self.rounds):
-            last = history[-1] if history else None
-            if last is not None:
-                # An item that is at rest keeps its Σ, and so its θ, whatever the batch goes on to.
-                resting = self.rtol is not None and number > 1
-                noise = last.noise.where(change > self.rtol, noise) if resting else last.noise
+        change, doubt = model.Y.new_full((), torch.inf), model.Y.new_zeros((), dtype=torch.long)
+        for number in range(self.rounds):
             own, later = (parts[(2 * number + i) % len(parts)] for i in (0, 1))
-            white = own.whitened(noise.covariance, self.rescale, noise.sample)
-            solution = step(white.problem, None if last is None else last.solution)
-            history.append(Round(self, own, later, noise, white, solution))
-            if last is not None and self.rtol is not None:
-                change = _change(last, history[-1])
-                if (change <= self.rtol).all():
+            start = history[-1].solution if history else None
+            while True:
+                white = own.whitened(noise.doubted(doubt), self.rescale, noise.sample)
+                result = Round(self, own, later, noise, doubt, white, step(white.problem, start))
+                if not (self.guarded and history):
                     break
+                worse = (result.risk > history[0].risk) & (doubt < len(_TRUST) - 1)
+                if not worse.any():
+                    break
+                doubt = doubt + worse
+            history.append(result)
+            if number and self.rtol is not None:
+                change = _change(*history[-2:])
+            moving = change > (self.rtol or 0)
+            if not moving.any() or number + 1 == self.rounds or self.estimator is None:
+                break
+            # An item that is at rest keeps its Σ, and so its θ, whatever the batch goes on to.
+            noise = result.noise if moving.all() else result.noise.where(moving, noise)
         return history, change
 
     def _parts(self, model: Responses) -> list[Responses]:

@@ -13,6 +13,7 @@ from torchgeo_inv.solvers import solve
 _RATIO = 0.8
 _DEEPEST = 80
 _PATIENCE = 2
+_GAIN = 0.9999
 _FULLEST = 0.8
 _TOL = 1e-4
 
@@ -27,13 +28,15 @@ def estimate_sigma(problem: Problem) -> Tensor:
     return _residual_norm(problem, fit.theta) / (problem.design.n - df).clamp(min=1).sqrt()
 
 
-def best_fit(problem: Problem) -> tuple[Solution, Tensor]:
+def best_fit(problem: Problem, *, rough: bool = False) -> tuple[Solution, Tensor]:
     """The penalised fit with the least generalised cross-validation score, and its df.
 
     The candidates are λ = λ_max·0.8ᵏ. Both k and the rounded df are locally constant in the data,
-    so the fit's gradient is that of the whole procedure.
+    so the fit's gradient is that of the whole procedure. A `rough` search takes every other
+    candidate, and stops at the first rise.
     """
     n, top = problem.design.n, problem.lam_max()
+    ratio, patience = (_RATIO**2, 1) if rough else (_RATIO, _PATIENCE)
     with torch.no_grad():
         # A rough noise level lets the search skip λ that are far too large.
         level = noise_level(problem, draws=4)
@@ -42,19 +45,19 @@ def best_fit(problem: Problem) -> tuple[Solution, Tensor]:
         best = torch.full_like(top, torch.inf)
         searching, fit = torch.ones_like(top, dtype=torch.bool), None
         while searching.any():
-            lam = top * _RATIO**depth
+            lam = top * ratio**depth
             fit = solve(PenalizedProgram, problem, lam, tol=_TOL, strict=False, start=fit)
             df = degrees_of_freedom(PenalizedProgram, problem, fit).round()
             spread = _residual_norm(problem, fit.theta) / (n - df).clamp(min=1).sqrt()
             score = spread / (n - df).clamp(min=1).sqrt()
             allowed = (depth == 0) | ((n - df >= (1 - _FULLEST) * n) & fit.converged)
-            better = searching & allowed & (score < best)
+            better = searching & allowed & (score < _GAIN * best)
             best, best_depth = score.where(better, best), depth.where(better, best_depth)
             best_df, worse = df.where(better, best_df), (worse + 1) * ~better
-            searching = searching & allowed & (worse < _PATIENCE) & (depth < _DEEPEST) & (top > 0)
-            skip = ((level * spread / top).log() / math.log(_RATIO)).floor().nan_to_num(0, 0, 0)
+            searching = searching & allowed & (worse < patience) & (depth < _DEEPEST) & (top > 0)
+            skip = ((level * spread / top).log() / math.log(ratio)).floor().nan_to_num(0, 0, 0)
             depth = torch.maximum(depth + 1, skip.minimum(depth + 10)).where(searching, best_depth)
-    return solve(PenalizedProgram, problem, top * _RATIO**best_depth, start=fit), best_df
+    return solve(PenalizedProgram, problem, top * ratio**best_depth, start=fit), best_df
 
 
 def _residual_norm(problem: Problem, theta: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ from torch import Tensor
 from torchgeo_inv.front.data import Array
 from torchgeo_inv.front.standardize import Standardized
 from torchgeo_inv.norms import L1
-from torchgeo_inv.programs import Program
+from torchgeo_inv.operators import Kronecker
+from torchgeo_inv.programs import PenalizedProgram, Program
 from torchgeo_inv.solvers import Solver, refit, solve
 
 _LOWEST = 1e-6
@@ -47,6 +48,9 @@ def cross_validate(
     """
     # The exact ℓ1 solver pays by the distance travelled; the others pay for each solve.
     exact = isinstance(folds.problem.lift.norm, L1) and solver is None
+    exact = exact and not (
+        kind is PenalizedProgram and isinstance(folds.problem.reduced, Kronecker)
+    )
     # The search ends when λ has fallen by `patience` without a real gain. An ℓ1 curve is rough.
     ratio, tol, patience = (0.9, None, 4) if exact else (0.7, 1e-3, 2)
     lam, gained_at, record, solution = lam_max, lam_max, torch.inf, None

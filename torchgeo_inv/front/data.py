@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchgeo_inv.norms import Norm, require_norm
+from torchgeo_inv.alternation import Responses
+from torchgeo_inv.norms import L1, Norm, require_norm
 from torchgeo_inv.operators import BlockDesign, Design, Entries, Operator, SharedDesign
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.validation import Values, nonnegative, real_tensor
@@ -40,12 +42,16 @@ class Dataset:
         weights: The weight of each measurement, `(n,)`.
         names: The columns' names, if X was a data frame.
         output: The kind of array to return.
+        responses: The model of a response matrix, and None for one response.
+        targets: The responses' names, if they were a data frame.
     """
 
     problem: Problem
     weights: Tensor
     names: tuple[Any, ...] | None
     output: Output
+    responses: Responses | None = None
+    targets: tuple[Any, ...] | None = None
 
     @classmethod
     def read(
@@ -54,26 +60,31 @@ class Dataset:
         y: Values | None,
         norm: Norm,
         sample_weight: Values | None,
-        several: bool = False,
     ) -> Dataset:
-        """Check a front door's arguments. Without y, X is a matrix with NaN holes.
-
-        `several` admits a response matrix, if X is a design for several responses.
-        """
+        """Check a front door's arguments. Without y, X is a matrix with NaN holes."""
         require_norm(norm)
+        shared = isinstance(X, SharedDesign)
+        X = X.X if isinstance(X, SharedDesign) else X
         tensors = isinstance(X, Tensor) or isinstance(y, Tensor)
         if y is None:
             X, y, sample_weight = _observed(X, norm, sample_weight)
         _require_aligned(X, y=y, sample_weight=sample_weight)
-        names = column_names(X)
-        several = several and isinstance(X, SharedDesign | BlockDesign)
-        response = real_tensor(y, "y") if several else _vector(y, "y")
-        features = read_features(X, norm.ndim, names)
+        names, targets = column_names(X), column_names(y)
+        response = real_tensor(y, "y") if targets is None else _read_frame(y, targets, targets, "y")
+        if response.ndim not in (1, 2):
+            raise ValueError(f"y must have shape (n,) or (n, m), but has {tuple(response.shape)}")
+        wide = response.ndim == 2 and response.shape[1] != 1
+        features = read_features(X, 1 if wide or shared else norm.ndim, names)
         if not isinstance(y, Tensor) and isinstance(X, Tensor):
             response = response.to(X.device)
         elif not isinstance(X, Tensor) and isinstance(features, Tensor):
             features = features.to(response.device)
-        problem = Problem.checked(norm, features, response)
+        responses = None
+        if wide or shared or isinstance(X, BlockDesign):
+            responses = _several(features, response.reshape(len(response), -1), norm, shared)
+        problem = (
+            responses.problem if responses else Problem.checked(norm, features, response.flatten())
+        )
         if problem.batch_shape:
             raise ValueError(
                 f"X must have shape (n, *shape) with {norm.ndim} axes in shape, but has the "
@@ -94,7 +105,29 @@ class Dataset:
             weights.to(rows).repeat_interleave(m),
             names,
             Output(problem.dtype, not tensors),
+            responses if m > 1 else None,
+            targets,
         )
+
+
+def _several(X: Any, Y: Tensor, norm: Norm, shared: bool) -> Responses:
+    """The model of a response matrix. An `(n, p)` design has coefficients for each response."""
+    if isinstance(X, Operator):
+        shared = shared or (not isinstance(X, BlockDesign) and len(X.shape) == 1 and X.n == len(Y))
+    if shared or (not isinstance(X, Operator) and X.ndim == 2):
+        if type(norm) is L1 and norm.ndim == 1:
+            weights = norm.weights
+            norm = L1(None if weights is None else weights[:, None].expand(-1, Y.shape[1]), ndim=2)
+        if norm.ndim != 2:
+            raise ValueError(
+                f"with an (n, p) design and {Y.shape[1]} responses θ is a (p, m) matrix, but the "
+                "norm has ndim=1: use gi.L1(), gi.GroupL2(m, ndim=2) for rows, or gi.Nuclear()"
+            )
+        X = SharedDesign(X)
+    model = Responses.checked(norm, X, Y)
+    design = copy.copy(model.problem.design)
+    design.responses = model.m
+    return replace(model, problem=replace(model.problem, design=design))
 
 
 def column_names(X: Any) -> tuple[Any, ...] | None:
@@ -141,7 +174,9 @@ def _observed(
     return Entries(rows, cols, values.shape), values[seen], weights
 
 
-def _read_frame(frame: Any, own: tuple[Any, ...], names: tuple[Any, ...]) -> Tensor:
+def _read_frame(
+    frame: Any, own: tuple[Any, ...], names: tuple[Any, ...], argument: str = "X"
+) -> Tensor:
     if own != names:
         present = set(own)
         missing = [name for name in names if name not in present]
@@ -154,23 +189,25 @@ def _read_frame(frame: Any, own: tuple[Any, ...], names: tuple[Any, ...]) -> Ten
         frame = frame[list(names)]
     array = np.asarray(frame)
     if array.dtype.kind not in "biufc":
-        columns = [_numbers(column, name) for column, name in zip(array.T, names, strict=True)]
+        columns = [
+            _numbers(column, name, argument) for column, name in zip(array.T, names, strict=True)
+        ]
         array = np.stack(columns, 1)
     bad = np.argwhere(~np.isfinite(array))
     if len(bad):
         row, column = bad[0]
         raise ValueError(
-            f"X must be finite, but column {names[column]!r} holds {array[row, column]} "
+            f"{argument} must be finite, but column {names[column]!r} holds {array[row, column]} "
             f"in row {row}"
         )
-    return real_tensor(array, "X")
+    return real_tensor(array, argument)
 
 
-def _numbers(column: NDArray[Any], name: Any) -> NDArray[np.float64]:
+def _numbers(column: NDArray[Any], name: Any, argument: str) -> NDArray[np.float64]:
     for row, value in enumerate(column):
         if isinstance(value, str) or not hasattr(value, "__float__") or column.dtype.kind in "mM":
             raise TypeError(
-                f"X must be numeric, but column {name!r} holds {value!r} in row {row}: "
+                f"{argument} must be numeric, but column {name!r} holds {value!r} in row {row}: "
                 "encode it as numbers, or drop it"
             )
     return column.astype(np.float64)

@@ -1,6 +1,6 @@
 """The front door for estimation."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -10,9 +10,10 @@ from torchgeo_inv.calibration import Calibrated, estimate_sigma, noise_level
 from torchgeo_inv.front.crossval import Curve, cross_validate
 from torchgeo_inv.front.data import Array, Dataset, Output, read_features
 from torchgeo_inv.front.folds import Folds, fold_weights
+from torchgeo_inv.front.noise import NoiseModel, Whitening
 from torchgeo_inv.front.standardize import Standardized
 from torchgeo_inv.norms import L1, Norm
-from torchgeo_inv.operators import Design, Entries, Operator, as_operator
+from torchgeo_inv.operators import Design, Entries, Kronecker, Operator, SharedDesign, as_operator
 from torchgeo_inv.programs import program_named
 from torchgeo_inv.solvers import Solver, solve
 from torchgeo_inv.solvers import refit as refit_on_face
@@ -28,7 +29,9 @@ class Fit:
             observation is not identified, and is NaN.
         intercept: Zero if none was fitted. With several responses, one for each.
         lam: The λ used. It applies to the centred columns, standardised if they were.
-        sigma: The noise's standard deviation, for a sample of average weight.
+        sigma: The noise's standard deviation, for a sample of average weight. With several
+            responses, the root of their mean variance.
+        covariance: The noise's covariance, `(m, m)`, if there are several responses; else None.
         latent: The coefficients on a `Dictionary`'s atoms, or the two parts of `SparsePlusLowRank`.
             None for other norms.
         names: The columns' names, if X was a data frame.
@@ -39,20 +42,25 @@ class Fit:
     intercept: float | Array
     lam: float
     sigma: float
+    covariance: Array | None = field(repr=False)
     latent: Array | None = field(repr=False)
     names: tuple[Any, ...] | None = field(repr=False)
     cv: Curve | None = field(repr=False)
+    _shared: bool = field(default=False, repr=False)
 
     def predict(self, X: Design) -> Array:
         """X·coef + intercept for new rows. A data frame's columns are matched by name."""
         coef = real_tensor(self.coef, "coef")
+        X = X.X if isinstance(X, SharedDesign) else X
         if (
             len(coef) > 1
+            and not self._shared
             and getattr(X, "shape", None) == coef.shape
             and not isinstance(X, Operator)
         ):
             raise ValueError(f"X has the shape {tuple(coef.shape)} of one sample: pass X[None]")
-        design = as_operator(read_features(X, coef.ndim, self.names), coef.ndim, coef)
+        features = read_features(X, 1 if self._shared else coef.ndim, self.names)
+        design = as_operator(SharedDesign(features) if self._shared else features, coef.ndim, coef)
         if design.shape != coef.shape:
             raise ValueError(
                 f"each row of X must have shape {tuple(coef.shape)}, as in the fit, "
@@ -60,7 +68,7 @@ class Fit:
             )
         tensors = isinstance(X, Tensor) or isinstance(self.coef, Tensor)
         values = design(coef.to(design.device, torch.float64))
-        if design.responses > 1:
+        if design.responses > 1 or self._shared:
             values = values.unflatten(-1, (-1, design.responses))
         return Output(coef.dtype, not tensors)(
             values + real_tensor(self.intercept, "intercept").to(values)
@@ -75,6 +83,7 @@ def fit(
     lam: Literal["cv", "noise"] | float | Calibrated = "cv",
     *,
     program: Literal["penalized", "dantzig"] = "penalized",
+    noise: NoiseModel = "correlated",
     intercept: bool = True,
     standardize: bool = True,
     sample_weight: Values | None = None,
@@ -86,12 +95,15 @@ def fit(
 
     Args:
         X: `(n, *shape)`: an array, a data frame, a tensor, a sparse matrix or an operator.
-        y: `(n,)`, or `(n, m)` with a `SharedDesign` or `BlockDesign`. Leave
-            it out to complete the matrix X, whose holes are NaN or masked.
+        y: `(n,)`, or `(n, m)` for several responses. An `(n, p)` X then has coefficients for each,
+            `(n, m, *shape)` has one θ for all, and a `BlockDesign` has a design for each. Leave y
+            out to complete the matrix X, whose holes are NaN or masked.
         norm: The structure. By default `L1()`.
         lam: "cv" for cross-validation, "noise" or a `Calibrated` rule for a λ set from the noise
             level, or a number.
         program: The penalised (Lasso) form, or the Dantzig selector.
+        noise: For several responses: "correlated" or "independent", each with its own variance; an
+            estimator such as `CLIME()`; or their covariance, up to a factor.
         intercept: Whether to fit an unpenalised intercept.
         standardize: Whether to give columns unit variance, where that keeps the structure.
         sample_weight: `(n,)`. Weights on the rows' squared errors; 0 drops a row. For σ and a λ
@@ -111,25 +123,42 @@ def fit(
     if isinstance(lam, str) and lam not in ("cv", "noise"):
         raise ValueError(f"lam must be 'cv', 'noise', a number or gi.Calibrated, but is {lam!r}")
     kind = program_named(program)
-    data = Dataset.read(X, y, L1() if norm is None else norm, sample_weight, several=True)
+    data = Dataset.read(X, y, L1() if norm is None else norm, sample_weight)
     whole = Standardized.of(data.problem, data.weights, intercept, standardize)
+    m, whitening = data.problem.design.responses, None
+    if data.responses is not None:
+        whitening = Whitening.of(
+            data.responses, data.weights, noise, intercept, standardize, solver
+        )
+        whole = whitening(whole)
     problem, curve = whole.problem, None
     rule = lam if isinstance(lam, Calibrated) else Calibrated()
     # Rows of zero weight count in n, and so inflate the other rows by this much.
     inflation = (data.weights > 0).double().mean().rsqrt()
     if isinstance(lam, str) and lam == "cv":
-        m = data.problem.design.responses
         by_row = fold_weights(cv, data.problem.y[::m], data.weights[::m])
         train, test = (weights.repeat_interleave(m, 1) for weights in by_row)
         folds = Standardized.of(data.problem, train, intercept, standardize)
+        if whitening is not None:
+            # Each response's errors count in units of its own noise.
+            folds, test = (
+                whitening(folds),
+                (by_row[1][..., None] / whitening.shape.diagonal()).flatten(1),
+            )
         lams, errors = cross_validate(kind, folds, test, problem.lam_max(), solver, refit)
         curve, lam = Curve(data.output(lams), data.output(errors)), float(lams[errors.argmin()])
     chosen = None if isinstance(lam, str | Calibrated) else nonnegative(lam, "lam")
     if chosen is not None and chosen.ndim:
         raise ValueError(f"lam must be one number, but has shape {tuple(chosen.shape)}")
-    sigma = estimate_sigma(problem) if rule.sigma is None else rule.sigma * inflation
+    if rule.sigma is not None:
+        sigma, problem = rule.sigma * inflation, replace(problem, colour=None)
+    elif whitening is not None and problem.colour is not None:
+        sigma = whitening.noise.covariance.diagonal().mean().sqrt() * inflation
+    else:
+        sigma = estimate_sigma(problem)
     if chosen is None:
-        chosen = sigma * noise_level(problem, rule.quantile, rule.draws, rule.seed)
+        level = noise_level(problem, rule.quantile, rule.draws, rule.seed, problem.colour)
+        chosen = level * (sigma if problem.colour is None else inflation)
     solution = solve(kind, problem, chosen, solver=solver)
     theta, latent = refit_on_face(problem, solution) if refit else (solution.theta, solution.latent)
     coef, constant = whole.coefficients(theta)
@@ -138,9 +167,13 @@ def fit(
         intercept=data.output(constant) if constant.ndim else float(constant),
         lam=float(chosen),
         sigma=float(sigma / inflation),
+        covariance=None
+        if whitening is None
+        else data.output(whitening.shape * (sigma / inflation) ** 2),
         latent=data.output(latent) if problem.lift.atoms and not problem.norm.rescalable else None,
         names=data.names,
         cv=curve,
+        _shared=isinstance(data.problem.design, Kronecker),
     )
 
 

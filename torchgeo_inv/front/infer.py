@@ -1,12 +1,17 @@
 """The front door for inference."""
 
+from dataclasses import replace
+from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchgeo_inv.alternation import Debiasing
 from torchgeo_inv.calibration import Calibrated
 from torchgeo_inv.front.data import Dataset
+from torchgeo_inv.front.noise import NoiseModel, alternate, read_noise
 from torchgeo_inv.front.standardize import Standardized
 from torchgeo_inv.inference import (
     Analysis,
@@ -21,7 +26,7 @@ from torchgeo_inv.inference import (
 from torchgeo_inv.inference.errors import Weighted
 from torchgeo_inv.inference.scores import each_matrix, least_squares_scores
 from torchgeo_inv.norms import L1, Norm
-from torchgeo_inv.operators import Design
+from torchgeo_inv.operators import Design, Kronecker
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.validation import Values, nonnegative
 
@@ -35,6 +40,7 @@ def infer(
     coords: Coords = None,
     names: Any = None,
     robust: bool = False,
+    noise: NoiseModel = "correlated",
     method: Method = "auto",
     lam: float | Calibrated | None = None,
     intercept: bool = True,
@@ -46,14 +52,16 @@ def infer(
     Args:
         X: `(n, *shape)`: an array, a data frame, a tensor or an operator. With no y, a matrix
             with NaN holes, whose entries are the θ; any constant is then part of its low rank.
-        y: `(n,)`.
+        y: `(n,)`, or `(n, m)` for several responses, as for `fit`.
         norm: The structure. By default `L1()`.
         coords: The quantities wanted, by default all of θ: column names, flat positions, index
             tuples, a mask, or contrasts, which are floats shaped like θ or a stack of such.
         names: A name for each entry of θ. By default a data frame's columns.
         robust: Allow the noise's variance to differ from row to row.
+        noise: For several responses, as for `fit`.
         method: As for `Debias`.
-        lam: The pilot's λ, on the scale of `fit`. By default the pilot tunes itself.
+        lam: The pilot's λ, on the scale of `fit`. By default, and always for several responses,
+            the pilot tunes itself.
         intercept: Whether to fit an intercept.
         standardize: Whether to give columns unit variance, where that keeps the structure.
         progress: Show a progress bar once a step has taken two seconds.
@@ -76,7 +84,17 @@ def infer(
         )
     data = Dataset.read(X, y, L1() if norm is None else norm, None)
     raw, procedure = data.problem, Procedure(method, robust, progress=progress)
-    labels = Labels(raw.design.shape, data.names if names is None else _names(names, raw))
+    labels = _labels(data, names)
+    if data.responses is not None:
+        if lam is not None:
+            raise ValueError("lam is for one response: with several, the pilot tunes itself")
+        ready = Standardized.of(raw, data.weights, intercept, standardize)
+        model = replace(data.responses, problem=ready.problem)
+        last = partial(alternate, noise=read_noise(noise, raw.y, model.m), solver=None)
+        debiasing = Debiasing(procedure, model, last, labels, ready.units)
+        analysis = debiasing(coords)
+        constants = _intercepts(data, ready, debiasing, analysis) if intercept else None
+        return analysis.result(labels, data.output, constants)
     route = procedure.route(raw, lam is not None)
     whole = (
         None
@@ -85,7 +103,7 @@ def infer(
     )
     problem, scale = raw, None
     if whole is not None:
-        problem, scale = whole.problem, whole.scale.where(whole.scale > 0, 1.0)
+        problem, scale = whole.problem, whole.units
         if isinstance(method, Geometric):
             procedure = Procedure(method.rescaled(scale, labels.shape), robust, progress=progress)
     scores = procedure.scores(problem, lam is not None, coords, labels)
@@ -94,11 +112,39 @@ def infer(
     return analysis.result(labels, data.output, constant)
 
 
-def _names(names: Any, raw: Problem) -> tuple[Any, ...]:
-    listed = tuple(names.tolist() if hasattr(names, "tolist") else names)
-    if len(listed) != raw.design.p:
-        raise ValueError(f"names must hold {raw.design.p} names, but holds {len(listed)}")
-    return listed
+def _labels(data: Dataset, names: Any) -> Labels:
+    """On one design with several responses, an entry's name is the pair (column, response)."""
+    design = data.problem.design
+    shared = isinstance(design, Kronecker)
+    count, listed = design.shape[0] if shared else design.p, data.names
+    if names is not None:
+        listed = tuple(names.tolist() if hasattr(names, "tolist") else names)
+        if len(listed) != count:
+            raise ValueError(f"names must hold {count} names, but holds {len(listed)}")
+    if shared and (listed or data.targets):
+        listed = tuple(product(listed or range(count), data.targets or range(design.responses)))
+    return Labels(design.shape, listed)
+
+
+def _intercepts(
+    data: Dataset, whole: Standardized, debiasing: Debiasing, analysis: Analysis
+) -> Intercept:
+    """One for each response: its mean, less the fit at the means of its columns."""
+    assert analysis.theta is not None and analysis.covariance is not None
+    design, model = whole.raw.design, debiasing.model
+    if analysis.scores.method != "least_squares":
+        theta = analysis.theta.view(design.shape)
+        return Intercept(data.output(whole.coefficients(theta)[1]))
+    member = torch.eye(model.m).to(whole.average).repeat(1, model.n)
+    means = design.rmatvec(member / model.n).view(model.m, *design.shape)
+    # A contrast cannot be empty, as it would be on centred columns.
+    fitted = debiasing(means + 1e-150 * ~means.flatten(1).any(1).view(-1, *[1] * len(design.shape)))
+    assert fitted.scores.targets.mix is not None
+    at_means = fitted.estimates.combine(fitted.scores.targets.mix)
+    variance = at_means.errors.variance() + analysis.covariance.diagonal() / model.n
+    stderr = variance.sqrt().where(at_means.identification.flaw == 0, torch.inf)
+    value = whole.raw.y.view(model.n, model.m).mean(0) - at_means.value
+    return Intercept(data.output(value), data.output(stderr))
 
 
 def _lam(lam: float | Calibrated | None, problem: Problem) -> Tensor | None:
@@ -117,9 +163,9 @@ def _intercept(raw: Problem, whole: Standardized, analysis: Analysis) -> Interce
         return Intercept(float(whole.coefficients(pilot.theta.view(raw.design.shape))[1]))
     if raw.design.diagonal:
         # Observed entries are not centred, so their estimates are departures from the mean of y.
-        variance = Weighted(whole.average, pilot.spread).variance()
-        return Intercept(float(whole.average @ raw.y), float(variance.sqrt()))
-    columns = next(each_matrix(raw.design, raw.y)) * whole.scale[:, None]
+        variance = Weighted(whole.average.T, pilot.spread).variance()
+        return Intercept(float(whole.average.T @ raw.y), float(variance.sqrt()))
+    columns = next(each_matrix(raw.design, raw.y)) * whole.units[:, None]
     last = torch.tensor([len(columns)], device=columns.device)
     rows = least_squares_scores(torch.cat([columns, torch.ones_like(columns[:1])]), last)
     if not rows.identification.flaw.any():

@@ -7,7 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchgeo_inv.operators import Dense, Operator, Residualized, Scaled
+from torchgeo_inv.operators import (
+    BlockDesign,
+    Dense,
+    Kronecker,
+    Operator,
+    Residualized,
+    Scaled,
+    Selected,
+)
 from torchgeo_inv.programs import Problem
 
 
@@ -16,49 +24,36 @@ class Standardized:
     """A problem made ready for the layers, once for each row of sample weights.
 
     Attributes:
-        problem: Rows are times √weight, columns and y are centred, and columns are times `scale`.
-        scale: `(*batch, p)`: 1/sd for a standardised column, else 1, and 0 for a constant one.
+        problem: Rows are times √weight, columns and y are centred, and columns times `units`.
+        units: `(*batch, p)`: the user's θ over the problem's. 1/sd for a standardised column.
         raw: The problem on the user's scale.
-        average: `(*batch, m, n)`, the map to each response's weighted mean; zero if no intercept.
+        average: `(*batch, samples, m)`, the weights of each response's mean; zero if no intercept.
     """
 
     problem: Problem
-    scale: Tensor
+    units: Tensor
     raw: Problem
     average: Tensor
 
     @classmethod
     def of(cls, raw: Problem, weights: Tensor, intercept: bool, standardize: bool) -> Standardized:
         """`raw` under `weights`, `(*batch, n)`. All batch items share one copy of X."""
-        design, n, m = raw.design, raw.design.n, raw.design.responses
-        # A column belongs to one response, so weights that sum to 1 in each give its moments.
+        design, m = raw.design, raw.design.responses
         share = m * weights / weights.sum(-1, keepdim=True)
-        shift = share.new_zeros(design.p)
-        if intercept and isinstance(design, Dense):
-            # Centring in the products alone would lose the digits of a column with a large mean.
-            shift = design.matrix.mean(0, dtype=share.dtype)
-            design = Dense((design.matrix - shift).unflatten(-1, design.shape), len(design.shape))
-        # Observed entries keep their diagonal Gram matrix: their intercept is the mean of y.
-        centred = intercept and not design.diagonal
-        power = design.squares(share)
-        variance = power - design.rmatvec(share * centred).square()
-        rounding = 1e3 * design.eps
-        varies = (variance > rounding * power) & (variance > (1e-15 * shift).square())
-        scale = varies.to(share.dtype)
-        if standardize and raw.norm.rescalable:
-            scale = scale * variance.where(varies, 1.0).rsqrt()
-        rows = (share * (n / m)).sqrt()
-        ready: Operator = Scaled(design, rows, scale)
-        member = torch.eye(m, dtype=share.dtype, device=share.device).repeat(1, n // m)
-        average = share[..., None, :] * member * intercept
-        if centred:
-            ready = Residualized(ready, average.sqrt())
-        offset = average @ raw.y @ member
-        y = raw.y - offset
+        standardize = standardize and raw.norm.rescalable
+        ready: Operator
+        if isinstance(design, Kronecker):
+            left, units = _prepare(design.left, share[..., ::m], 1, intercept, standardize)
+            ready, units = Kronecker(left, m), units.repeat_interleave(m, -1)
+        else:
+            ready, units = _prepare(design, share, m, intercept, standardize)
+        average, Y = (share * intercept).unflatten(-1, (-1, m)), raw.y.reshape(-1, m)
+        offset = (average * Y).sum(-2, keepdim=True)
         # What centring leaves of a constant response is rounding error, not something to fit.
-        y = rows * y * (y.abs() > 1e-14 * offset.abs()).any(-1, keepdim=True)
+        varies = ((Y - offset).abs() > 1e-14 * offset.abs()).any(-2, keepdim=True)
+        y = (share * (design.n / m)).sqrt() * ((Y - offset) * varies).flatten(-2)
         spent = m * intercept + int((weights == 0).sum(-1).amax())
-        return cls(Problem(raw.norm, ready, y, raw.dtype, spent), scale, raw, average)
+        return cls(Problem(raw.norm, ready, y, raw.dtype, spent), units, raw, average)
 
     def coefficients(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         """The coefficients `(*batch, *shape)` and intercept on the user's scale.
@@ -66,7 +61,35 @@ class Standardized:
         The intercept is `(*batch,)`, or `(*batch, m)` with several responses.
         """
         design = self.raw.design
-        # A column that was left out may still get its entry from the structure, as in completion.
-        coef = theta.flatten(-len(design.shape)) * self.scale.where(self.scale > 0, 1.0)
+        coef = theta.flatten(-len(design.shape)) * self.units
         left = self.raw.y if design.diagonal else self.raw.y - design.matvec(coef)
-        return coef.view_as(theta), (self.average @ left[..., None])[..., 0].squeeze(-1)
+        means = (self.average * left.unflatten(-1, self.average.shape[-2:])).sum(-2)
+        return coef.view_as(theta), means.squeeze(-1)
+
+
+def _prepare(
+    design: Operator, share: Tensor, m: int, intercept: bool, standardize: bool
+) -> tuple[Operator, Tensor]:
+    """The design made ready, and its units. The weights `share` sum to 1 in each response."""
+    shift = share.new_zeros(design.p)
+    if intercept and isinstance(design, Dense):
+        # Centring in the products alone would lose the digits of a column with a large mean.
+        by_sample = design.matrix.unflatten(0, (-1, m))
+        means = by_sample.mean(0, dtype=share.dtype)
+        design = Dense((by_sample - means).reshape(-1, *design.shape), len(design.shape))
+        shift = means.abs().amax(0)
+    # Observed entries keep their diagonal Gram matrix: their intercept is the mean of y.
+    centred = intercept and not design.diagonal
+    member = torch.eye(m, dtype=share.dtype, device=share.device).repeat(1, design.n // m)
+    average = share[..., None, :] * member
+    power = design.squares(share)
+    variance = power - design.rmatvec(average * centred).square().sum(-2)
+    varies = (variance > 1e3 * design.eps * power) & (variance > (1e-15 * shift).square())
+    units = torch.ones_like(variance)
+    if standardize:
+        # A column serves all responses, unless each has its own design.
+        own = isinstance(design.base if isinstance(design, Selected) else design, BlockDesign)
+        units = (variance / (1 if own else m)).where(varies, 1.0).rsqrt()
+    # A constant column is left out. The structure may still give it an entry, as in completion.
+    ready = Scaled(design, (share * (design.n / m)).sqrt(), units * varies)
+    return Residualized(ready, average.sqrt()) if centred else ready, units

@@ -37,6 +37,11 @@ class Errors(ABC):
         """Each variance's degrees of freedom, `(*batch, k or 1)`, if σ's are `pooled`."""
         return pooled[..., None]
 
+    def reference(self, pooled: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+        """c and ν, each `(*batch,)`, such that c·(Wald statistic)/rank follows F(rank, ν)."""
+        dof = self.dof(pooled).amin(-1)
+        return torch.ones_like(dof), dof
+
 
 @dataclass
 class Weighted(Errors):

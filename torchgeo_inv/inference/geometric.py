@@ -164,7 +164,7 @@ def _least_variance(
     program = problem.program(PenalizedProgram, eta.expand(len(index)))
     # The old b is zero. Solvers tell from b that X wants a gradient, so it stays in the sum.
     program = replace(program, b=program.b + _lifted(problem, units))
-    point = default_solver(program)(program, _TOL, None)
+    point = default_solver(program, _TOL)(program, _TOL, None)
     with torch.no_grad():
         missed = program.certify(point.theta, point.dual).error > _TOL
         if missed.any():

@@ -51,7 +51,7 @@ class Identification:
 
     def scaled(self, scale: Tensor) -> Identification:
         """The standing of the quantities times `scale`, `(k,)`."""
-        return self if self.drift is None else replace(self, drift=self.drift * scale[:, None])
+        return self if self.drift is None else replace(self, drift=self.drift * scale[..., None])
 
     @torch.no_grad()
     def combine(self, mix: Tensor) -> Identification:

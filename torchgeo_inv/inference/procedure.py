@@ -35,9 +35,17 @@ _ABOVE = 1.4
 _ENOUGH_RESIDUALS = 15
 
 
+def is_tall(n: float, p: int) -> bool:
+    """Whether to take least squares: it is exact, and up to here at most doubles an interval."""
+    return n >= 2 * p or n - p >= max(n / 4, _ENOUGH_RESIDUALS)
+
+
 @dataclass(frozen=True)
 class Analysis:
-    """The estimates of the coordinates that `scores` cover, and what led to them."""
+    """The estimates of the coordinates that `scores` cover, and what led to them.
+
+    With several responses, the noise's `covariance` and the first fit `theta` replace the `pilot`.
+    """
 
     scores: Scores
     estimates: Estimates
@@ -45,6 +53,8 @@ class Analysis:
     pilot: Pilot | None
     lam: Tensor | None
     rank: Tensor | None = None
+    covariance: Tensor | None = None
+    theta: Tensor | None = None
 
     def result(
         self, labels: Labels, output: Callable[[Tensor], Any], intercept: Intercept | None = None
@@ -53,7 +63,9 @@ class Analysis:
         rows, targets, estimates = self.scores.rows, self.scores.targets, self.estimates
         eta = None if rows is None or rows.eta is None else rows.eta.amax(-1)
         n, method = estimates.errors.n, self.scores.method
-        provenance = Provenance(method, n, labels, self.robust, self.lam, eta, self.rank)
+        provenance = Provenance(
+            method, n, labels, self.robust, self.lam, eta, self.rank, self.covariance
+        )
         if targets.mix is not None:
             estimates = estimates.combine(targets.mix)
         return Inference(estimates, targets.labels, provenance, output, intercept)
@@ -98,9 +110,7 @@ class Procedure:
             return "completion"
         if self.method != "auto":
             return self.method
-        # Least squares is exact on any design, and up to here at most doubles an interval's length.
-        n, p = problem.design.n, problem.design.p
-        tall = n >= 2 * p or n - p >= max(n / 4, _ENOUGH_RESIDUALS)
+        tall = is_tall(problem.design.n, problem.design.p)
         return "least_squares" if tall and not has_lam and not self.names_program else "adjusted"
 
     def scores(self, problem: Problem, has_lam: bool, coords: Coords, labels: Labels) -> Scores:
@@ -114,7 +124,7 @@ class Procedure:
                 return self._paper.scores(problem.norm, columns, index, labels, self.progress)
             if route == "least_squares":
                 return least_squares_scores(columns, index)
-            return projected_scores(columns, index, self.progress)
+            return projected_scores(columns, index, self.progress, design.responses)
 
         if not problem.batch_shape.numel():
             raise ValueError(f"X and y hold an empty batch, of shape {tuple(problem.batch_shape)}")

@@ -47,8 +47,8 @@ class WaldTest:
 class Intercept:
     """The intercept of a front door. Only least squares gives it a standard error."""
 
-    value: float = 0.0
-    stderr: float | None = None
+    value: Any = 0.0
+    stderr: Any = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,7 @@ class Provenance:
         lam: The pilot's λ, if a program was solved.
         eta: The largest R°(Gω − eⱼ), for the paper's method.
         rank: The rank of a completed matrix.
+        covariance: The noise's covariance among several responses.
     """
 
     method: str
@@ -72,6 +73,7 @@ class Provenance:
     lam: Tensor | None = None
     eta: Tensor | None = None
     rank: Tensor | None = None
+    covariance: Tensor | None = None
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -163,12 +165,17 @@ class Inference:
         return self._optional(self._provenance.rank)
 
     @property
-    def intercept(self) -> float:
-        """The intercept that `infer` fitted, and otherwise zero."""
+    def covariance(self) -> Any:
+        """The noise's covariance among several responses, `(*batch, m, m)`, and otherwise None."""
+        return self._optional(self._provenance.covariance)
+
+    @property
+    def intercept(self) -> Any:
+        """The intercept that `infer` fitted, one for each of several responses; otherwise zero."""
         return (self._intercept or Intercept()).value
 
     @property
-    def intercept_stderr(self) -> float | None:
+    def intercept_stderr(self) -> Any:
         """Its standard error under least squares, and otherwise None."""
         return (self._intercept or Intercept()).stderr
 
@@ -229,7 +236,8 @@ class Inference:
         if ((correlation @ inverse @ z - z).norm(dim=-2) > 1e-4 * z.norm(dim=-2)).any():
             raise ValueError("null contradicts itself: it breaks a relation among the contrasts")
         statistic = (z.mT @ inverse @ z)[..., 0, 0]
-        pvalue = on_host(fdtrc, like.new_tensor(rank), joint._dof().amin(-1), statistic / rank)
+        scale, dof = joint._estimates.errors.reference(joint._estimates.dof, rank)
+        pvalue = on_host(fdtrc, like.new_tensor(rank), dof, scale * statistic / rank)
         return WaldTest(self._output(statistic), rank, self._output(pvalue))
 
     def reasons(self, item: Item = ()) -> dict[Any, str]:
@@ -261,8 +269,8 @@ class Inference:
         lines.append(f"Significant at a family-wise error of {100 * alpha:g}%: {significant}.")
         if self._intercept is not None:
             stderr = self._intercept.stderr
-            note = "of the pilot fit" if stderr is None else f"stderr {stderr:.4g}"
-            lines.append(f"Intercept: {self._intercept.value:.4g} ({note}).")
+            note = "of the pilot fit" if stderr is None else f"stderr {summary.numbers(stderr)}"
+            lines.append(f"Intercept: {summary.numbers(self._intercept.value)} ({note}).")
         named = [(self._labels[j], text) for j, text in reasons.items()]
         return "\n".join(lines + summary.unidentified(named, len(named)))
 

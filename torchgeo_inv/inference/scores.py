@@ -134,7 +134,7 @@ def least_squares_scores(columns: Tensor, index: Tensor) -> Rows:
     return Rows(weights / length[index, None], identification, basis=span.basis)
 
 
-def projected_scores(columns: Tensor, index: Tensor, progress: bool) -> Rows:
+def projected_scores(columns: Tensor, index: Tensor, progress: bool, responses: int = 1) -> Rows:
     """Scores for more columns than rows: each column, freed of what the others say about it.
 
     Dependence takes two forms. Factors that many columns share show as eigenvalues of XXᵀ above
@@ -157,6 +157,8 @@ def projected_scores(columns: Tensor, index: Tensor, progress: bool) -> Rows:
     filtered = normalize(inner @ damping)
     # About one column in two gets a neighbour by chance alone.
     chance = 0.65 + 0.75 * math.sqrt(2 * math.log(p))
+    # A column that belongs to one of several responses has only that one's share of the rows.
+    n = max(1, n // responses)
     threshold = -math.expm1(-(chance**2) / n)
 
     def normalised(vectors: Tensor, own: Tensor) -> Tensor:

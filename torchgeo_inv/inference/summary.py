@@ -21,6 +21,14 @@ def table(names: Sequence[Any], columns: Mapping[str, NDArray[Any]]) -> list[str
     return lines
 
 
+def numbers(values: Any) -> str:
+    """A number, or the first entries of a vector."""
+    listed = values if getattr(values, "ndim", 0) else [values]
+    return ", ".join(
+        [f"{value:.4g}" for value in listed[:_LISTED]] + ["…"] * (len(listed) > _LISTED)
+    )
+
+
 def unidentified(reasons: Sequence[tuple[Any, str]], count: int) -> list[str]:
     """Lines that say why `count` quantities have no interval, from (name, reason) pairs."""
     groups: dict[str, list[str]] = {}

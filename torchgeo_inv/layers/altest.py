@@ -1,5 +1,6 @@
 """Alternating estimation of θ and the noise's covariance, as a module."""
 
+from functools import partial
 from typing import Literal
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torchgeo_inv.alternation import (
     Alternation,
     AltEstSolution,
+    Debiasing,
     History,
     Noise,
     Responses,
@@ -16,6 +18,8 @@ from torchgeo_inv.alternation import (
 )
 from torchgeo_inv.calibration import Calibrated
 from torchgeo_inv.covariance import Covariance, Empirical, Shrinkage
+from torchgeo_inv.inference import Coords, Inference, Labels, Procedure
+from torchgeo_inv.layers.debias import cast
 from torchgeo_inv.layers.regularisation import Lam, Regularisation
 from torchgeo_inv.norms import Norm, hold, require_norm
 from torchgeo_inv.operators import Design
@@ -158,6 +162,35 @@ class AltEst(nn.Module):
         last = vars(rounds[-1].solution.to(dtype)) | {"theta": theta, "converged": converged}
         return AltEstSolution(**last, covariance=covariance, gamma=gamma, history=history)
 
+    def infer(
+        self,
+        X: Design,
+        Y: Values,
+        *,
+        coords: Coords = None,
+        robust: bool = False,
+        method: Literal["auto", "adjusted", "least_squares"] = "auto",
+        progress: bool = True,
+    ) -> Inference:
+        """De-biased intervals under the Σ that the layer estimates, with gradients.
+
+        `X` and `Y` are as for `solve`, and the options are those of `Debias`.
+        """
+        if self.resample:
+            raise ValueError("intervals use all samples in each step: leave resample out")
+        model, procedure = (
+            Responses.checked(self.norm, X, Y),
+            Procedure(method, robust, progress=progress),
+        )
+        problem = model.problem
+
+        def last(part: Responses) -> Round:
+            return self._alternate(part, None, self.strict)[0][-1]
+
+        labels, units = Labels(problem.design.shape), problem.y.new_ones(problem.design.p)
+        analysis = Debiasing(procedure, model, last, labels, units)(coords)
+        return analysis.result(labels, partial(cast, dtype=problem.dtype))
+
     def _alternate(self, model: Responses, gamma: Lam, strict: bool) -> tuple[list[Round], Tensor]:
         """The rounds, and whether each item met its tolerances in all of them."""
         fixed = self.gamma is not None if gamma is None else not isinstance(gamma, Calibrated)
@@ -169,7 +202,13 @@ class AltEst(nn.Module):
         rescale = model.has_units and not (fixed or self.plain)
         rescale = rescale if self.rescale is None else self.rescale
         plan = Alternation(
-            self.covariance, self.plain, self.rounds, self.rtol, self.resample, rescale
+            self.covariance,
+            self.plain,
+            self.rounds,
+            self.rtol,
+            self.resample,
+            rescale,
+            rescale and not (fixed or self.resample),
         )
 
         def step(problem: Problem, start: Solution | None) -> Solution:

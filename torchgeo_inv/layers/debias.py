@@ -109,7 +109,7 @@ class Debias(nn.Module):
         else:
             scores.require_fit(problem.design, self.procedure.route(problem, given is not None))
         analysis = self.procedure.analyse(problem, scores, given, trained)
-        return analysis.result(labels, partial(_cast, dtype=problem.dtype))
+        return analysis.result(labels, partial(cast, dtype=problem.dtype))
 
     def scores(self, X: Design, coords: Coords = None) -> Scores:
         """What the inference for `coords` takes from X alone, for use with many responses."""
@@ -127,5 +127,6 @@ class Debias(nn.Module):
         return ", ".join(f"{k}={v!r}" for k, v in vars(self.procedure).items() if v != default[k])
 
 
-def _cast(values: Tensor, dtype: torch.dtype) -> Tensor:
+def cast(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Real `values` in `dtype`."""
     return values.to(dtype) if values.is_floating_point() else values

@@ -47,10 +47,18 @@ class Gram:
 
     def __call__(self, vectors: Tensor) -> Tensor:
         """Gv for `(..., b, p)`."""
-        formed = self.cache.matrix
-        if formed is not None and self.design.p < 2 * self.design.n and not torch.is_grad_enabled():
-            return self._each(lambda v: multiply(v, formed), vectors)
-        return self.rmatvec(self.matvec(vectors) / self.design.n)
+        design, formed = self.design, self.cache.matrix
+        if design.p < 2 * design.n and not torch.is_grad_enabled():
+            if formed is not None:
+                return self._each(lambda v: multiply(v, formed), vectors)
+            if (
+                isinstance(design, Kronecker)
+                and (left := self._left(design).cache.matrix) is not None
+            ):
+                right = None if design.right is None else design.right.mT @ design.right
+                product = Kronecker(Dense(left, 1), design.responses, right)
+                return self._each(product.matvec, vectors) / design.responses
+        return self.rmatvec(self.matvec(vectors) / design.n)
 
     def matvec(self, vectors: Tensor) -> Tensor:
         """Xv, from `(..., b, p)` to `(..., b, n)`."""

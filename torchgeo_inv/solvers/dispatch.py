@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.norms import L1, LInf
+from torchgeo_inv.operators import Kronecker
 from torchgeo_inv.programs import (
     ConvergenceError,
+    PenalizedProgram,
     Point,
     Problem,
     Program,
@@ -22,11 +24,13 @@ from torchgeo_inv.validation import first_index
 _HOMOTOPY = Homotopy()
 
 
-def default_solver(program: Program) -> Solver:
+def default_solver(program: Program, tol: float) -> Solver:
     """The solver that suits the program's norm."""
     norm = program.norm
     if isinstance(norm, L1):
-        return _HOMOTOPY
+        # The supports of many responses make a long path, and their G is quick to invert.
+        rough = tol >= 1e-4 and isinstance(program, PenalizedProgram)
+        return Splitting() if rough and isinstance(program.gram.design, Kronecker) else _HOMOTOPY
     if isinstance(norm, LInf) and program.b.shape[1] <= MOST_UNKNOWNS:
         return InteriorPoint()
     return Conic() if norm.conic_only else Splitting()
@@ -58,7 +62,7 @@ def solve(
     require_options(solver, tol)
     tol = _tolerance(tol, problem.dtype)
     program = problem.program(kind, lam)
-    solver = default_solver(program) if solver is None else solver
+    solver = default_solver(program, tol) if solver is None else solver
     batch, b = program.gram.batch_shape, program.b
     if len(b):
         point = solver(program, tol, None if start is None else _flatten(start, program))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.implicit import Map, attach
-from torchgeo_inv.operators import Span
+from torchgeo_inv.operators import Kronecker, Span
 from torchgeo_inv.programs import (
     ConvergenceError,
     PenalizedProgram,
@@ -17,6 +17,7 @@ from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.solvers.krylov import conjugate_gradients
 
 _DIRECT_ENTRIES = 2**24
+_LEAST_ANGLE = 0.01
 _MOST_INFLATION = 10.0
 _DAMPING = 0.1
 _LIMIT = 5000
@@ -47,20 +48,55 @@ def refit(problem: Problem, solution: Solution) -> tuple[Tensor, Tensor]:
         shaped = v.unflatten(-1, shape)
         return (shaped * face if isinstance(face, Tensor) else face(shaped)).flatten(-len(shape))
 
-    size = int(face.flatten(1).sum(1).amax()) if isinstance(face, Tensor) else None
-    if size is not None and size * len(start) * n <= _DIRECT_ENTRIES:
-        used, index = project(torch.ones_like(start)).topk(max(1, size))
-        span = Span.of(program.gram.columns(index) * used[:, :, None])
-        y = problem.y.expand(*batch, -1).reshape(len(start), -1)
-        latent = start.scatter_add(1, index, span.coefficients(y - program.gram.matvec(start)))
-        room = n - problem.spent - (0 if problem.free is None else len(problem.free.index))
-        crowded = (span.rank >= room) & (used.sum(1) > span.rank)
-        if crowded.any():
-            latent = _on_subspace(program, project, start).where(crowded[:, None], latent)
-    else:
+    latent = None
+    if isinstance(face, Tensor):
+        size = max(1, int(face.flatten(1).sum(1).amax()))
+        used, index = project(torch.ones_like(start)).topk(size)
+        readable = index.numel() * n <= _DIRECT_ENTRIES
+        if readable or isinstance(program.gram.design, Kronecker):
+            latent = _by_cholesky(program, used, index)
+        if latent is None and readable:
+            latent = _on_columns(problem, program, project, start, used, index)
+    if latent is None:
         latent = _on_subspace(program, project, start)
     latent = latent.reshape(*batch, -1)
     return problem.restore(latent), latent.unflatten(-1, shape)
+
+
+def _by_cholesky(program: Program, used: Tensor, index: Tensor) -> Tensor | None:
+    """Least squares on the columns `index` that are `used`; None unless they are well apart."""
+    if index.numel() * index.shape[1] > _DIRECT_ENTRIES:
+        return None
+    block = program.gram.block(index)
+    scale = block.diagonal(dim1=1, dim2=2).rsqrt().nan_to_num_(posinf=0.0).mul_(used)
+    block.mul_(scale[:, :, None]).mul_(scale[:, None, :]).diagonal(dim1=1, dim2=2).add_(1 - used)
+    factor, failed = torch.linalg.cholesky_ex(block)
+    if (failed.bool() | (factor.diagonal(dim1=1, dim2=2).amin(1) < _LEAST_ANGLE)).any():
+        return None
+
+    def solve(right: Tensor) -> Tensor:
+        solved = torch.cholesky_solve((right.gather(1, index) * scale)[:, :, None], factor)
+        return torch.zeros_like(right).scatter(1, index, solved[:, :, 0] * scale)
+
+    with torch.no_grad():
+        fitted = solve(program.b)
+    if not program.tracked:
+        return fitted
+    return attach(fitted, [program.b - program.gram(fitted)], lambda grad: [solve(grad)])
+
+
+def _on_columns(
+    problem: Problem, program: Program, project: Map, start: Tensor, used: Tensor, index: Tensor
+) -> Tensor:
+    """The least-squares point nearest to `start`, on columns that may depend on one another."""
+    span = Span.of(program.gram.columns(index) * used[:, :, None])
+    y = problem.y.expand(*program.gram.batch_shape, -1).reshape(len(start), -1)
+    latent = start.scatter_add(1, index, span.coefficients(y - program.gram.matvec(start)))
+    room = y.shape[1] - problem.spent - (0 if problem.free is None else len(problem.free.index))
+    crowded = (span.rank >= room) & (used.sum(1) > span.rank)
+    if not crowded.any():
+        return latent
+    return _on_subspace(program, project, start).where(crowded[:, None], latent)
 
 
 def _on_subspace(program: Program, project: Map, start: Tensor) -> Tensor:

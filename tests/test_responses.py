@@ -1,0 +1,157 @@
+"""Intervals and front doors for a response matrix."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from problems import assert_slope, pooled_problem, shared_problem
+from scipy import stats
+from torch.testing import assert_close
+
+import torchgeo_inv as gi
+
+X, Y, THETA, SIGMA = (v.numpy() for v in shared_problem(n=50, m=3, p=6))
+Y = Y + np.array([10, 0, -3])
+close = np.testing.assert_allclose
+
+
+def test_one_tall_design_gives_the_exact_t_and_hotelling_laws():
+    A = np.c_[X + 2, np.ones(50)]
+    coef, inverse = np.linalg.lstsq(A, Y)[0], np.linalg.inv(A.T @ A)
+    S = (Y - A @ coef).T @ (Y - A @ coef) / 43
+    stderr = np.sqrt(np.outer(inverse.diagonal(), S.diagonal()))
+    inference = gi.infer(X + 2, Y)
+    close(inference.estimate, coef[:6])
+    close(inference.conf_int()[1], (coef + stats.t.ppf(0.975, 43) * stderr)[:6])
+    close(inference.intercept, coef[6])
+    close(inference.intercept_stderr, stderr[6], rtol=0.02)
+    across = inference.contrast({(2, 0): 1, (2, 1): -1})
+    close(across.stderr**2, inverse[2, 2] * (S[0, 0] + S[1, 1] - 2 * S[0, 1]))
+    null = THETA[2]
+    hotelling = (coef[2] - null) @ np.linalg.solve(S, coef[2] - null) / inverse[2, 2]
+    found = inference.wald([(2, 0), (2, 1), (2, 2)], null).pvalue
+    close(found, stats.f.sf(hotelling * 41 / (3 * 43), 3, 41), rtol=1e-6)
+    down = inference.wald([(0, 1), (1, 1)], THETA[:2, 1]).pvalue
+    close(down, gi.infer(X, Y[:, 1]).wald([0, 1], THETA[:2, 1]).pvalue, rtol=1e-6)
+
+
+@pytest.mark.parametrize("robust", [False, True])
+@pytest.mark.parametrize("p", [6, 80])
+def test_sparse_intervals_on_one_design_are_those_of_each_response(p, robust):
+    A, B, _, _ = (v.numpy() for v in shared_problem(50, 3, p))
+    B = B * [1e-4, 1, 1e4]
+    apart = np.stack([gi.infer(A, y, robust=robust).conf_int() for y in B.T], -1)
+    close(gi.infer(A, B, robust=robust).conf_int(), apart, rtol=1e-5)
+    close(
+        gi.infer(A, B, robust=robust, coords=[(4, 2), (1, 0)]).conf_int(),
+        apart[:, [4, 1], [2, 0]],
+        rtol=1e-5,
+    )
+
+
+def test_a_known_covariance_gives_generalised_least_squares():
+    A, B, _, sigma = pooled_problem(n=200, p=5)
+    inverse = torch.linalg.inv(sigma)
+    information = torch.einsum("ikp,kl,ilq->pq", A, inverse, A)
+    expected = torch.linalg.solve(information, torch.einsum("ikp,kl,il->p", A, inverse, B))
+    inference = gi.AltEst(gi.L1(), covariance=sigma).infer(A, B)
+    assert_close(inference.estimate, expected)
+    assert_close(inference.stderr, information.inverse().diagonal().sqrt(), rtol=0.1, atol=0)
+
+
+def test_pooled_intervals_cover_and_are_shorter():
+    covered, ratios = [], []
+    for seed in range(6):
+        A, B, theta, _ = pooled_problem(40, 4, 170, 5, rho=0.9, seed=seed)
+        low, high = gi.infer(A, B + torch.arange(4)).conf_int()
+        blind = gi.infer(A, B, noise=np.eye(4)).conf_int()
+        covered.append((low <= theta) & (theta <= high))
+        ratios.append((high - low).mean() / (blind[1] - blind[0]).mean())
+    # With 1,020 intervals, 0.025 is over three standard errors.
+    assert torch.stack(covered).double().mean().item() == pytest.approx(0.95, abs=0.025)
+    assert np.mean(ratios) < 0.7
+
+
+@pytest.mark.parametrize("norm", [gi.GroupL2(3, ndim=2), gi.Nuclear()], ids=repr)
+def test_joint_structures_cover(norm):
+    A = shared_problem(40, 3, 50)[0]
+    theta = torch.zeros(50, 3).double().index_fill(0, torch.arange(3), 1.0)
+    noise = torch.stack(
+        [(b - a @ t) for a, b, t, _ in (shared_problem(40, seed=s) for s in range(1, 7))]
+    )
+    inference = gi.AltEst(norm, rounds=2).infer(gi.SharedDesign(A), A @ theta + noise)
+    low, high = inference.conf_int()
+    assert 0.91 < ((low <= theta) & (theta <= high)).double().mean() < 0.985
+    assert (inference.conf_int(simultaneous=True, draws=200)[1] > high).all()
+
+
+@pytest.mark.parametrize("p", [4, 60])
+def test_interval_ends_carry_gradients(p):
+    A, B, _, _ = pooled_problem(20, 2, p)
+    layer = gi.AltEst(gi.L1(), rounds=2)
+    assert_slope(lambda A, B: torch.cat(layer.infer(A, B, coords=[0, 3]).conf_int()), A, B)
+
+
+def test_names_and_columns_that_cannot_be_told_apart():
+    frame = pd.DataFrame(np.c_[X, X[:, 0], np.ones(50)], columns=list("abcdefgh"))
+    inference = gi.infer(frame, pd.DataFrame(Y, columns=["u", "v", "w"]))
+    assert set(inference.reasons()) == {(column, k) for column in "agh" for k in "uvw"}
+    assert "('g', 'v')" in inference.reasons()["a", "v"]
+    assert inference.contrast({("a", "u"): 1, ("g", "u"): 1}).identified
+    assert not inference.contrast({("a", "u"): 1, ("g", "v"): 1}).identified
+    assert "('b', 'u')" in inference.summary(rows=None) and inference.covariance.shape == (3, 3)
+
+
+def test_fit_takes_a_response_matrix_in_every_layout():
+    fit = gi.fit(X, Y)
+    assert np.abs(fit.coef - THETA).max() < 0.5 and np.abs(fit.covariance - SIGMA).max() < 0.45
+    close(fit.intercept, [10, 0, -3], atol=0.4)
+    close(fit.predict(X[:6]), X[:6] @ fit.coef + fit.intercept)
+    close(gi.fit(X, Y, lam=fit.lam).coef, fit.coef)
+    frame = pd.DataFrame(X, columns=list("abcdef"))
+    close(gi.fit(frame, pd.DataFrame(Y)).predict(frame.iloc[:, ::-1]), fit.predict(X))
+    blocks = gi.BlockDesign([X] * 3)
+    close(gi.fit(blocks, Y, lam=fit.lam).predict(blocks), fit.predict(X), atol=1e-4)
+    A, B, theta, _ = (v.numpy() for v in pooled_problem(60))
+    pooled = gi.fit(A + np.arange(4)[:, None], B + 5)
+    assert np.abs(pooled.coef - theta).max() < 0.2
+    close(pooled.predict(A), A @ pooled.coef + pooled.intercept)
+
+
+@pytest.mark.parametrize("lam", ["cv", "noise"])
+@pytest.mark.parametrize("noise", ["correlated", "independent", gi.CLIME()], ids=str)
+def test_fit_ignores_units_and_rows_of_no_weight(lam, noise):
+    scale, options = np.array([1e-5, 1, 1e5]), {"lam": lam, "noise": noise}
+    plain = gi.fit(X, Y, **options)
+    scaled = gi.fit(X * 7, Y * scale, **options)
+    close(scaled.predict(X * 7) / scale, plain.predict(X), atol=1e-5)
+    close(scaled.covariance / scale / scale[:, None], plain.covariance, atol=1e-5)
+    padded = gi.fit(np.r_[X, X], np.r_[Y, 99 * Y], sample_weight=np.repeat([1, 0], 50), **options)
+    close(padded.covariance, plain.covariance, atol=1e-6)
+    close(padded.coef, plain.coef, atol=0.03)
+
+
+def test_modelling_the_correlation_lowers_the_error():
+    errors = np.zeros(2)
+    for seed in range(3):
+        A, B, theta, _ = shared_problem(50, 6, 40, rho=0.9, seed=seed)
+        errors += [
+            (gi.fit(A, B, noise=n).coef - theta).norm() for n in ("correlated", "independent")
+        ]
+    assert errors[0] < 0.75 * errors[1]
+
+
+@pytest.mark.parametrize("door", [gi.fit, gi.infer])
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"noise": "white"}, "noise must be"),
+        ({"noise": np.eye(2)}, "m = 3"),
+        ({"norm": gi.KSupport(2)}, r"θ is a \(p, m\) matrix"),
+        ({"y": Y[1:]}, "n = 49 samples"),
+        ({"y": pd.DataFrame({"u": Y[:, 0], "v": np.nan})}, "y must be finite, but column 'v'"),
+    ],
+)
+def test_bad_input_is_named(door, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        door(X, **{"y": Y} | arguments)

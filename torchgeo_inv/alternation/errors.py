@@ -1,0 +1,140 @@
+"""The errors of estimates when each sample's m noise terms are correlated."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.alternation.responses import loose_root
+from torchgeo_inv.inference.errors import Errors, Weighted
+from torchgeo_inv.norms.base import or_one
+
+
+@dataclass(frozen=True)
+class SampleNoise:
+    """The noise, as effective `residuals`, `(*batch, n, m)`, show it.
+
+    Attributes:
+        residuals: Their covariance estimates the noise's.
+        dof: Each response's residual degrees of freedom, `(*batch, m)`.
+        robust: Whether each sample stands for its own covariance.
+        fold: Each sample's fold, `(n,)`, if the folds were whitened by different matrices.
+    """
+
+    residuals: Tensor
+    dof: Tensor
+    robust: bool
+    fold: Tensor | None = None
+
+    def pooled(self) -> Tensor:
+        """The root L of one covariance for all samples, `(*batch, m, m)`."""
+        return loose_root(self.residuals.mT @ self.residuals / self.residuals.shape[-2])
+
+    def roots(self) -> Tensor:
+        """Sample i's noise is this, `(*batch, n or 1, m, m)`, times standard normal noise."""
+        residuals, m = self.residuals, self.residuals.shape[-1]
+        if self.robust:
+            return residuals[..., None].expand(*residuals.shape, m) / m**0.5
+        if self.fold is None:
+            return self.pooled()[..., None, :, :]
+        # A whitener weighs most where it has understated the noise, which pooling would hide.
+        member = torch.nn.functional.one_hot(self.fold).T.to(residuals)
+        parts = (member / member.sum(1, keepdim=True)).sqrt()[..., None] * residuals[
+            ..., None, :, :
+        ]
+        return loose_root(parts.mT @ parts)[..., self.fold, :, :]
+
+
+class Joint(Weighted):
+    """Errors Σᵢ uᵢᵀηᵢ, with `loadings` u, `(*batch, k, n, m)`."""
+
+    def __init__(self, loadings: Tensor, noise: SampleNoise) -> None:
+        self.loadings, self.noise = loadings, noise
+        weights = torch.einsum("...kim,...imr->...kir", loadings, noise.roots()).flatten(-2)
+        super().__init__(weights, weights.new_ones((*weights.shape[:-2], 1)))
+
+    def combine(self, mix: Tensor) -> Joint:
+        return Joint(torch.einsum("qk,...kim->...qim", mix, self.loadings), self.noise)
+
+    @torch.no_grad()
+    def dof(self, pooled: Tensor) -> Tensor:
+        """Satterthwaite's count: a variance that draws on several responses is known better."""
+        white = self._white()
+        white = white / or_one(torch.linalg.matrix_norm(white, keepdim=True))
+        shares = white.mT @ white
+        count = self.noise.dof.amin(-1, keepdim=True) / shares.square().sum((-2, -1)).clamp(
+            min=1e-9
+        )
+        if self.noise.robust:
+            count = count.minimum(1 / white.square().sum(-1).square().sum(-1) - 1)
+        return count.round().clamp(min=1)
+
+    @torch.no_grad()
+    def reference(self, pooled: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+        """Kenward and Roger's: exact for one response, and for Hotelling's test across all."""
+        white = self._white()
+        basis = torch.linalg.svd(
+            torch.nn.functional.normalize(white.flatten(-2), dim=-1), full_matrices=False
+        ).Vh[..., :rank, :]
+        basis = basis.unflatten(-1, white.shape[-2:])
+        blocks = torch.einsum("...sim,...tir->...stmr", basis, basis)
+        share = 2 / self.noise.dof.amin(-1)
+        if self.noise.robust:
+            share = share.maximum(2 / self.dof(pooled).amin(-1))
+        # The variance of the trace of the covariance's relative error, and its expected square.
+        a1 = share * blocks.diagonal(dim1=-4, dim2=-3).sum(-1).square().sum((-2, -1))
+        a2 = share * ((blocks + blocks.mT) / 2).square().sum((-4, -3, -2, -1))
+        q, b = rank, (a1 + 6 * a2) / (2 * rank)
+        g = ((q + 1) * a1 - (q + 4) * a2) / ((q + 2) * a2)
+        c1, c2, c3 = (b * c / (3 * q + 2 * (1 - g)) for c in (g, q - g, q + 2 - g))
+        shrink = 1 - a2 / q
+        ratio = shrink.square() * (1 + c1) / ((1 - c2).square() * (1 - c3))
+        dof = 4 + (q + 2) / (ratio - 1)
+        scale = dof * shrink / (dof - 2)
+        if not ((dof > 0) & (scale > 0)).all():
+            raise ValueError(f"too few samples are left to test {rank} constraints at once")
+        return scale, dof
+
+    def _white(self) -> Tensor:
+        return self.loadings @ self.noise.pooled()[..., None, :, :]
+
+
+class Separable(Errors):
+    """Errors wⱼᵀηₖ of entries (j, k) of Θ on one design, without their n·m loadings each.
+
+    Args:
+        weights: The scores w of the rows j in question, `(*batch, rows, n)`.
+        row: Each entry's place among those rows, `(entries,)`.
+        response: Each entry's k.
+        noise: The noise.
+    """
+
+    def __init__(self, weights: Tensor, row: Tensor, response: Tensor, noise: SampleNoise) -> None:
+        self.weights, self.row, self.response, self.noise = weights, row, response, noise
+        self.n = noise.residuals.shape[-2:].numel()
+
+    def variance(self) -> Tensor:
+        squares = self.noise.residuals.square()
+        squares = squares if self.noise.robust else squares.mean(-2, True).expand_as(squares)
+        return (self.weights.square() @ squares)[..., self.row, self.response]
+
+    def simulate(self, noise: Tensor) -> Tensor:
+        residuals = self.noise.residuals
+        draws = noise.view(len(noise), *[1] * (residuals.ndim - 2), *residuals.shape[-2:])
+        coloured = torch.einsum("...imr,...ir->...im", self.noise.roots(), draws)
+        return (self.weights @ coloured)[..., self.row, self.response]
+
+    def combine(self, mix: Tensor) -> Joint:
+        rows, m = self.weights.shape[-2], self.noise.residuals.shape[-1]
+        grid = mix.new_zeros(len(mix), rows * m).index_add(1, self.row * m + self.response, mix)
+        loadings = torch.einsum("qjm,...ji->...qim", grid.view(-1, rows, m), self.weights)
+        return Joint(loadings, self.noise)
+
+    def dof(self, pooled: Tensor) -> Tensor:
+        own = self.noise.dof[..., self.response]
+        if not self.noise.robust:
+            return own
+        count = Weighted(self.weights, self.weights[..., 0, :]).dof(own.amax(-1))
+        return own.minimum(count[..., self.row])

@@ -1,0 +1,195 @@
+"""De-biased estimates for several responses.
+
+If they share θ or have their own designs, whitening shortens the intervals. On one design with
+coefficients for each response it cannot, just as generalised least squares is then ordinary least
+squares. There the correlation enters the contrasts and joint tests.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.alternation.errors import Joint, SampleNoise, Separable
+from torchgeo_inv.alternation.pilots import adjusted_pilot, least_squares_residuals
+from torchgeo_inv.alternation.responses import Responses, whitener
+from torchgeo_inv.alternation.rounds import Round
+from torchgeo_inv.calibration import estimate_sigma
+from torchgeo_inv.inference import Analysis, Coords, Labels, Procedure, Scores, Targets
+from torchgeo_inv.inference.errors import Errors, apply
+from torchgeo_inv.inference.estimates import Estimates
+from torchgeo_inv.inference.identity import Identification
+from torchgeo_inv.inference.procedure import is_tall
+from torchgeo_inv.norms import L1
+from torchgeo_inv.norms.base import or_one
+from torchgeo_inv.operators import Kronecker, Mixed, Scaled, mix_rows
+from torchgeo_inv.programs import Problem
+from torchgeo_inv.randomness import gaussian
+
+_FOLDS = 5
+
+
+@dataclass(frozen=True)
+class Debiasing:
+    """Inference on `model`.
+
+    Attributes:
+        alternate: From a model to the last round of the alternation on it.
+        labels: The names of θ's entries.
+        scale: Results are for θ times this, `(p,)`.
+    """
+
+    procedure: Procedure
+    model: Responses
+    alternate: Callable[[Responses], Round]
+    labels: Labels
+    scale: Tensor
+
+    def __call__(self, coords: Coords) -> Analysis:
+        """The estimates for `coords`."""
+        if self.procedure.route(self.model.problem, False) == "geometric":
+            raise ValueError("method='geometric' takes one response, with independent noise")
+        design = self.model.problem.design
+        if isinstance(design, Kronecker):
+            analysis = self._on_one_design(design, coords)
+        else:
+            analysis = self._stacked(coords)
+        sigma = self._covariance.diagonal(dim1=-2, dim2=-1).mean(-1).sqrt()
+        estimates = replace(analysis.estimates, sigma=sigma.expand_as(analysis.estimates.dof))
+        return replace(analysis, estimates=estimates, covariance=self._covariance)
+
+    @cached_property
+    def _last(self) -> Round:
+        return self.alternate(self.model)
+
+    @cached_property
+    def _covariance(self) -> Tensor:
+        noise = self._last.noise
+        if noise.sample is not None:
+            return noise.covariance
+        # This Σ counts only up to a factor.
+        return noise.covariance * estimate_sigma(self._last.white.problem)[..., None, None] ** 2
+
+    @cached_property
+    def _fold(self) -> Tensor | None:
+        """Each sample's fold, if Σ is estimated."""
+        if self._last.plan.estimator is None or self.model.n < _FOLDS:
+            return None
+        return torch.arange(self.model.n, device=self.model.Y.device) % _FOLDS
+
+    @cached_property
+    def _whiteners(self) -> Tensor:
+        """A matrix for each sample, `(*batch, n or 1, m, m)`, from an alternation without its fold.
+
+        A Σ̂ that has seen a sample, even through θ̂ alone, makes its noise look smaller than it is.
+        """
+        model, fold = self.model, self._fold
+        if fold is None:
+            return whitener(self._covariance)[..., None, :, :]
+        rests = (model.samples((fold != k).nonzero()[:, 0]) for k in range(_FOLDS))
+        each = [self.alternate(rest).noise.covariance for rest in rests]
+        return whitener(torch.stack(each, -3))[..., fold, :, :]
+
+    def _stacked(self, coords: Coords) -> Analysis:
+        model, mix, procedure = self.model, self._whiteners, self.procedure
+        n, m, p = model.n, model.m, model.problem.design.p
+        units = self._last.white.units
+        units = units.expand(*units.shape[:-1], p)
+        design = Scaled(Mixed(model.problem.design, mix), mix.new_ones(n * m), units)
+        design.responses = 1 if model.owner is None else m
+        white = replace(model.problem, design=design, y=mix_rows(model.problem.y, mix))
+        if procedure.method == "auto" and not is_tall(_effective_rows(white, m), p):
+            procedure = replace(procedure, method="adjusted")
+        scores = procedure.scores(white, False, coords, self.labels)
+        rows, index = scores.rows, scores.targets.index
+        assert rows is not None
+        if rows.basis is not None:
+            theta, left = white.y.new_zeros(p), white.y.unflatten(-1, (n, m))
+            apart = procedure.robust or self._fold is not None
+            residuals, dof = least_squares_residuals(white, m, rows.basis, apart)
+        else:
+            theta, left, dof = adjusted_pilot(white, m, procedure)
+            residuals = left * (n * m / (n * m - white.spent)) ** 0.5
+        factor = (units * self.scale)[..., index]
+        weights = rows.weights * factor[..., None]
+        value = theta[..., index] * factor + apply(weights, left.flatten(-2))
+        errors = Joint(
+            weights.unflatten(-1, (n, m)), SampleNoise(residuals, dof, procedure.robust, self._fold)
+        )
+        standing = rows.identification.scaled(factor)
+        return self._analysis(scores, theta * units, value, errors, standing, dof)
+
+    def _analysis(
+        self,
+        scores: Scores,
+        theta: Tensor,
+        value: Tensor,
+        errors: Errors,
+        standing: Identification,
+        dof: Tensor,
+    ) -> Analysis:
+        least = dof.amin(-1).expand(value.shape[:-1])
+        estimates = Estimates(value, errors, standing, least, least)
+        return Analysis(scores, estimates, self.procedure.robust, None, None, theta=theta)
+
+    def _on_one_design(self, design: Kronecker, coords: Coords) -> Analysis:
+        model, procedure, norm = self.model, self.procedure, self.model.problem.norm
+        n, m = model.n, model.m
+        Y = model.Y.expand(*model.problem.batch_shape, n, m)
+        targets = Targets.read(coords, self.labels, Y)
+        used, row = (targets.index // m).unique(return_inverse=True)
+        response = targets.index % m
+        apart = Problem(L1(), design.left, Y.movedim(-1, 0), spent=model.problem.spent // m)
+        scores = procedure.scores(apart, False, used.tolist(), Labels(design.left.shape))
+        rows, robust = scores.rows, procedure.robust
+        assert rows is not None
+        if rows.basis is not None:
+            theta, left = Y.new_zeros(design.shape), Y
+            residuals, dof = least_squares_residuals(apart, 1, rows.basis, robust)
+            residuals, dof = residuals[..., 0].movedim(0, -1), dof.expand(*Y.shape[:-2], m)
+        else:
+            if isinstance(norm, L1) and norm.weights is None:
+                pilot = procedure.analyse(apart, scores, None, False).pilot
+                assert pilot is not None
+                theta, left, dof = (
+                    v.movedim(0, -1) for v in (pilot.theta, pilot.residual, pilot.dof)
+                )
+            else:
+                variances = self._covariance.diagonal(dim1=-2, dim2=-1)
+                white = model.whitened(variances.diag_embed(), model.has_units)
+                theta, left, dof = adjusted_pilot(white.problem, m, procedure)
+                theta = (theta * white.units).unflatten(-1, design.shape)
+                left = left * variances.sqrt()[..., None, :]
+            residuals = left * (n / (n - apart.spent)) ** 0.5
+        scale = self.scale.view(-1, m)[used, 0]
+        weights = rows.weights * scale[:, None]
+        value = (theta[..., used, :] * scale[:, None] + weights @ left)[..., row, response]
+        errors = Separable(weights, row, response, SampleNoise(residuals, dof, robust))
+        standing = _by_entry(rows.identification.scaled(scale), row, response, m)
+        scores = replace(scores, targets=targets)
+        return self._analysis(scores, theta.flatten(-2), value, errors, standing, dof)
+
+
+@torch.no_grad()
+def _effective_rows(problem: Problem, m: int) -> float:
+    """How many rows of equal weight are worth the whitened ones, which lean on a few directions."""
+    design = problem.design
+    probes = gaussian((8, *[1] * len(design.batch_shape), design.p), problem.y)
+    rows = design.matvec(probes).unflatten(-1, (-1, m))
+    moments = (rows.mT @ rows).sum(0)
+    spread = moments.diagonal(dim1=-2, dim2=-1).sum(-1) / or_one(torch.linalg.matrix_norm(moments))
+    return design.n / m * float(spread.amin()) ** 2
+
+
+def _by_entry(rows: Identification, row: Tensor, response: Tensor, m: int) -> Identification:
+    """The standing of entries of Θ, from that of the columns of X."""
+    drift = None
+    if rows.drift is not None:
+        unseen = rows.drift[..., row, :][..., rows.drift.flatten(0, -2).any(0)]
+        own = torch.nn.functional.one_hot(response, m)
+        drift = (unseen[..., None] * own[:, None]).flatten(-2)
+    return Identification(rows.flaw[..., row], rows.partner[..., row] * m + response, drift)

@@ -1,0 +1,120 @@
+"""First fits for several responses, whose degrees of freedom are an m × m matrix.
+
+That is A, with Aₖₗ = tr ∂(Xθ̂)ₗ/∂Yₖ. Bellec and Romon's residuals R(I − A/n)⁻¹ stand where one
+response has r/(1 − df/n).
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.calibration import best_fit
+from torchgeo_inv.inference import Procedure
+from torchgeo_inv.inference.errors import apply
+from torchgeo_inv.inference.pilot import Fitter, relaxed_fit, require_room
+from torchgeo_inv.norms import L1
+from torchgeo_inv.operators import Gram, Kronecker, Span, mix_rows
+from torchgeo_inv.programs import PenalizedProgram, Problem
+from torchgeo_inv.randomness import gaussian
+
+_ABOVE = 1.4
+_PROBES = 16
+_NUDGE = 0.25
+
+
+def adjusted_pilot(problem: Problem, m: int, procedure: Procedure) -> tuple[Tensor, Tensor, Tensor]:
+    """θ̂, `(*batch, p)`; adjusted residuals, `(*batch, n, m)`; and their freedom, `(*batch, m)`.
+
+    The noise of `problem` must be of about unit size.
+    """
+    if isinstance(problem.norm, L1) and not isinstance(problem.design, Kronecker):
+        theta, freedom = _sparse_fit(problem, problem.norm, m)
+    else:
+        theta, freedom = _any_fit(
+            problem, m, Fitter(PenalizedProgram, procedure.solver, procedure.tol)
+        )
+    room = _room(problem, freedom)
+    residuals = (problem.y - problem.design.matvec(theta)).unflatten(-1, (-1, m))
+    rows = (problem.design.n - problem.spent) / m
+    return theta, rows * torch.linalg.solve(room, residuals, left=False), _dof(room)
+
+
+def least_squares_residuals(
+    problem: Problem, m: int, basis: Tensor, by_sample: bool
+) -> tuple[Tensor, Tensor]:
+    """Residuals of the size of the noise, `(*batch, n, m)`, and their freedom, `(*batch, m)`.
+
+    They are made up for the mean leverage, or `by_sample` for each sample's own.
+    """
+    n = problem.design.n // m
+    residuals = (problem.y - apply(basis.mT, apply(basis, problem.y))).unflatten(-1, (n, m))
+    parts = basis.unflatten(-1, (n, m))
+    leverage = torch.einsum("...rik,...ril->...ikl", parts, parts)
+    room = _room(problem, leverage.sum(-3))
+    identity = torch.eye(m, dtype=basis.dtype, device=basis.device)
+    left = (
+        (1 - problem.spent / (n * m)) * identity - leverage
+        if by_sample
+        else room[..., None, :, :] / n
+    )
+    return mix_rows(residuals.flatten(-2), _inverse_root(left)).unflatten(-1, (n, m)), _dof(room)
+
+
+def _inverse_root(matrix: Tensor) -> Tensor:
+    """The symmetric inverse root of matrices with eigenvalues from 0 to 1, by Newton and Schulz.
+
+    Unlike an eigendecomposition it has a gradient at ties. It stops growing at about 10⁴.
+    """
+    identity = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
+    root, inverse = matrix, identity
+    for _ in range(24):
+        step = 1.5 * identity - 0.5 * inverse @ root
+        root, inverse = root @ step, step @ inverse
+    return inverse
+
+
+def _sparse_fit(problem: Problem, norm: L1, m: int) -> tuple[Tensor, Tensor]:
+    """A is that of the projector on the selected columns, scaled to the fit's own count."""
+    design, batch = problem.design, problem.batch_shape
+    theta, df = relaxed_fit(problem, norm)
+    count = (df - problem.spent).flatten()
+    with torch.no_grad():
+        size = (
+            (theta * torch.linalg.vector_norm(design.dense(theta), dim=-2))
+            .abs()
+            .view(len(count), -1)
+        )
+        index = size.topk(min(design.p, max(1, int(count.amax())))).indices
+        used = torch.arange(index.shape[1], device=index.device) < count[:, None]
+    span = Span.of(Gram(design, batch).columns(index) * used[..., None])
+    parts = span.basis.unflatten(-1, (-1, m)).flatten(1, 2)
+    freedom = parts.mT @ parts * (count / span.rank.clamp(min=1))[:, None, None]
+    return theta, freedom.view(*batch, m, m)
+
+
+def _any_fit(problem: Problem, m: int, fitter: Fitter) -> tuple[Tensor, Tensor]:
+    """A is taken by differences along fixed probes."""
+    start = best_fit(problem)[0]
+    solution = fitter(problem, _ABOVE * start.lam, start)
+    probes = gaussian((_PROBES, *[1] * start.lam.ndim, problem.design.n), problem.y).sign()
+    moved = replace(problem, y=problem.y + _NUDGE * torch.stack([probes, -probes]))
+    up, down = problem.design(fitter(moved, solution.lam, solution).theta)
+    probes, change = (v.unflatten(-1, (-1, m)) for v in (probes, up - down))
+    freedom = (probes.mT @ change).mean(0) / (2 * _NUDGE)
+    return solution.theta.flatten(start.lam.ndim), (freedom + freedom.mT) / 2
+
+
+def _room(problem: Problem, freedom: Tensor) -> Tensor:
+    """nI − A, less what an intercept has spent."""
+    m, n = freedom.shape[-1], problem.design.n
+    room = (n - problem.spent) / m * torch.eye(
+        m, dtype=freedom.dtype, device=freedom.device
+    ) - freedom
+    require_room(torch.linalg.eigvalsh(room.detach())[..., 0], n // m, "Use more samples")
+    return room
+
+
+def _dof(room: Tensor) -> Tensor:
+    """A variance may rest on any direction among the responses, so the fullest one counts."""
+    return torch.linalg.eigvalsh(room.detach())[..., :1].round().expand(room.shape[:-1])
