@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchgeo_inv.precision import full_precision
+
 Map = Callable[[Tensor], Tensor]
 Pullback = Callable[[Tensor], Sequence[Tensor]]
 
@@ -17,6 +19,34 @@ Pullback = Callable[[Tensor], Sequence[Tensor]]
 def tracked(*tensors: Tensor) -> bool:
     """Whether autograd is recording what is done with any of `tensors`."""
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def transforming() -> bool:
+    """Whether the call is inside a `torch.func` transform."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def linearise(function: Map, point: Tensor) -> tuple[Tensor, Map]:
+    """`function` at `point`, and its transposed Jacobian there, whether or not autograd is on.
+
+    The Jacobian takes one vector or a stack of them.
+    """
+    hookable = torch._C._autograd._saved_tensors_hooks_is_enabled()
+    if transforming() or not hookable or torch.is_inference_mode_enabled():
+        value, pullback, *_ = torch.func.vjp(function, point)
+        return value, lambda v: (torch.func.vmap(pullback) if v.ndim > value.ndim else pullback)(v)[
+            0
+        ]
+    # torch.func takes a second to load, and fails under checkpointing, whose hooks these override.
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
+        leaf = point.detach().requires_grad_()
+        image = function(leaf)
+
+    def transposed(v: Tensor) -> Tensor:
+        options = {"create_graph": torch.is_grad_enabled(), "is_grads_batched": v.ndim > image.ndim}
+        return torch.autograd.grad(image, leaf, v, retain_graph=True, **options)[0]
+
+    return image.detach(), transposed
 
 
 def attach(value: Tensor, inputs: Sequence[Tensor], pullback: Pullback) -> Tensor:
@@ -36,7 +66,7 @@ class _Attach(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        with torch.no_grad():
+        with torch.no_grad(), full_precision():
             results = ctx.pullback(grads[0])
         if torch.is_grad_enabled():
             results = [_FirstOrder.apply(r, grads[0], *ctx.saved_tensors) for r in results]

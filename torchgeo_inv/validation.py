@@ -13,6 +13,8 @@ Values = Tensor | ArrayLike
 
 def real_tensor(values: Values, name: str) -> Tensor:
     """Return `values` as a real tensor, sharing memory where torch can."""
+    if isinstance(values, float) and torch.compiler.is_compiling():
+        return torch.tensor(values, dtype=torch.float64, device="cpu")
     if not isinstance(values, Tensor):
         try:
             if np.ma.is_masked(values):
@@ -39,6 +41,9 @@ def real_tensor(values: Values, name: str) -> Tensor:
 
 def require_finite(values: Tensor, name: str) -> None:
     """Raise unless every entry is finite."""
+    if torch.compiler.is_compiling():
+        torch._assert_async(values.isfinite().all(), f"{name} must be finite")
+        return
     # A sum reads the data once and allocates nothing. It can overflow, so look again if it fails.
     if values.detach().sum().isfinite():
         return
@@ -55,7 +60,9 @@ def nonnegative(values: Values, name: str) -> Tensor:
     if not tensor.is_floating_point():
         tensor = tensor.double()
     require_finite(tensor, name)
-    if (tensor < 0).any():
+    if torch.compiler.is_compiling():
+        torch._assert_async((tensor >= 0).all(), f"{name} must be at least 0")
+    elif (tensor < 0).any():
         raise ValueError(f"{name} must be at least 0, but holds {tensor.min().item():g}")
     return tensor
 

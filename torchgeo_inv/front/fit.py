@@ -14,6 +14,7 @@ from torchgeo_inv.front.noise import NoiseModel, Whitening
 from torchgeo_inv.front.standardize import Standardized
 from torchgeo_inv.norms import L1, Norm
 from torchgeo_inv.operators import Design, Entries, Kronecker, Operator, SharedDesign, as_operator
+from torchgeo_inv.precision import full_precision
 from torchgeo_inv.programs import program_named
 from torchgeo_inv.solvers import Solver, solve
 from torchgeo_inv.solvers import refit as refit_on_face
@@ -76,6 +77,7 @@ class Fit:
 
 
 @torch.no_grad()
+@full_precision()
 def fit(
     X: Design,
     y: Values | None = None,

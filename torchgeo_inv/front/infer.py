@@ -27,11 +27,13 @@ from torchgeo_inv.inference.errors import Weighted
 from torchgeo_inv.inference.scores import each_matrix, least_squares_scores
 from torchgeo_inv.norms import L1, Norm
 from torchgeo_inv.operators import Design, Kronecker
+from torchgeo_inv.precision import full_precision
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.validation import Values, nonnegative
 
 
 @torch.no_grad()
+@full_precision()
 def infer(
     X: Design,
     y: Values | None = None,

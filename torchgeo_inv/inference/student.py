@@ -7,11 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchgeo_inv.boundary import elementwise
+
 
 def on_host(function: Callable[..., Any], *arguments: Tensor) -> Tensor:
     """A SciPy special function of tensors, without gradient."""
-    values = function(*(argument.detach().cpu().numpy() for argument in arguments))
-    return torch.as_tensor(values).to(arguments[0])
+
+    def evaluate(*tensors: Tensor) -> Tensor:
+        return tensors[0].new_tensor(function(*(tensor.cpu().numpy() for tensor in tensors)))
+
+    return elementwise(evaluate, *arguments)
 
 
 def critical_value(alpha: float, dof: Tensor) -> Tensor:
@@ -26,7 +31,7 @@ def matched(critical: Tensor, dof: Tensor, other: Tensor) -> Tensor:
     from scipy.special import stdtr, stdtrit
 
     moved = -on_host(stdtrit, other, on_host(stdtr, dof, -critical))
-    if critical.requires_grad:
+    if torch.is_grad_enabled():
         # The tails move together, so the slope is the ratio of the densities.
         slope = _density(critical.detach(), dof) / _density(moved, other).clamp(min=1e-300)
         moved = moved + slope * (critical - critical.detach())
@@ -39,7 +44,7 @@ def two_sided(statistic: Tensor, dof: Tensor) -> Tensor:
 
     size = statistic.abs()
     tail = 2 * on_host(stdtr, dof, -size)
-    if not size.requires_grad:
+    if not torch.is_grad_enabled():
         return tail
     size = size.clamp(max=1e150)
     return tail - 2 * _density(size.detach(), dof) * (size - size.detach())

@@ -1,10 +1,10 @@
 """Alternating estimation of θ and the noise's covariance, as a module."""
 
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchgeo_inv.alternation import (
     Alternation,
@@ -16,12 +16,13 @@ from torchgeo_inv.alternation import (
     Round,
     known_covariance,
 )
+from torchgeo_inv.boundary import Batchable, entry_point
 from torchgeo_inv.calibration import Calibrated
 from torchgeo_inv.covariance import Covariance, Empirical, Shrinkage
 from torchgeo_inv.inference import Coords, Inference, Labels, Procedure
-from torchgeo_inv.layers.debias import cast
-from torchgeo_inv.layers.regularisation import Lam, Regularisation
-from torchgeo_inv.norms import Norm, hold, require_norm
+from torchgeo_inv.layers.base import Layer, cast
+from torchgeo_inv.layers.regularisation import Lam
+from torchgeo_inv.norms import Norm, hold
 from torchgeo_inv.operators import Design
 from torchgeo_inv.programs import ConvergenceError, Problem, Solution, program_named
 from torchgeo_inv.solvers import Solver, refit, require_options, solve
@@ -30,7 +31,7 @@ from torchgeo_inv.validation import Values, at_least, first_index, real_tensor
 _ROUNDS, _ROUNDS_TO_REST = 5, 200
 
 
-class AltEst(nn.Module):
+class AltEst(Layer):
     """Chen and Banerjee's estimator for yᵢ = Xᵢθ + ηᵢ, whose m noise terms have a covariance Σ.
 
     Each round takes a θ step and then estimates Σ from residuals. The θ step is
@@ -87,12 +88,9 @@ class AltEst(nn.Module):
         tol: float | None = None,
         strict: bool = True,
     ) -> None:
-        super().__init__()
-        require_norm(norm)
+        super().__init__(norm, gamma, learn_gamma, "gamma")
         require_options(solver, tol)
         program_named(program)
-        self.norm = norm
-        self.regularisation = Regularisation(gamma, learn_gamma, "gamma")
         named = covariance if isinstance(covariance, str) else None
         if named not in (None, "plain", "identity"):
             raise ValueError(
@@ -126,12 +124,20 @@ class AltEst(nn.Module):
         """The layer's γ. None if it is calibrated: `solve(X, Y).gamma` then has it."""
         return self.regularisation.value
 
+    def _solve_batchable(
+        self, X: Any, Y: Any, gamma: Any = None, *, strict: Any = None
+    ) -> Batchable:
+        listed = self._batchable(X, Y, gamma, 2)
+        return listed and [*listed, (self.known, 2)]
+
+    @entry_point(_solve_batchable)
     def forward(self, X: Design, Y: Values, gamma: Lam = None) -> Tensor:
         """The estimate θ, `(*batch, *shape)`. The arguments are those of `solve`."""
         model = Responses.checked(self.norm, X, Y)
         rounds, _ = self._alternate(model, gamma, self.strict)
         return self._estimate(rounds[-1]).to(model.problem.dtype)
 
+    @entry_point(_solve_batchable)
     def solve(
         self, X: Design, Y: Values, gamma: Lam = None, *, strict: bool | None = None
     ) -> AltEstSolution:
@@ -162,6 +168,7 @@ class AltEst(nn.Module):
         last = vars(rounds[-1].solution.to(dtype)) | {"theta": theta, "converged": converged}
         return AltEstSolution(**last, covariance=covariance, gamma=gamma, history=history)
 
+    @entry_point()
     def infer(
         self,
         X: Design,

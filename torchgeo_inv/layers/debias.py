@@ -4,18 +4,20 @@ from functools import partial
 from typing import Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from torchgeo_inv.boundary import entry_point
 from torchgeo_inv.inference import Coords, Inference, Labels, Method, Procedure, Scores
-from torchgeo_inv.layers.regularisation import Lam, Regularisation
-from torchgeo_inv.norms import Norm, require_norm
+from torchgeo_inv.layers.base import Layer, cast
+from torchgeo_inv.layers.regularisation import Lam
+from torchgeo_inv.norms import Norm
 from torchgeo_inv.operators import Design, as_operator
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.solvers import Solver
 from torchgeo_inv.validation import Values
 
 
-class Debias(nn.Module):
+class Debias(Layer):
     """De-biased estimates of θ with standard errors, for y = Xθ + ε with σ unknown.
 
     With a pilot fit θ̂, its residual r, its degrees of freedom df and a score vector zⱼ,
@@ -64,11 +66,8 @@ class Debias(nn.Module):
         tol: float | None = None,
         progress: bool = True,
     ) -> None:
-        super().__init__()
-        require_norm(norm)
-        self.norm = norm
+        super().__init__(norm, lam, learn_lam)
         self.procedure = Procedure(method, robust, program, smooth, solver, tol, progress)
-        self.regularisation = Regularisation(lam, learn_lam)
         self._sets_lam = learn_lam or lam is not None
 
     @property
@@ -76,6 +75,7 @@ class Debias(nn.Module):
         """The layer's λ. None if it depends on the data: the result's `lam` then has it."""
         return self.regularisation.value
 
+    @entry_point()
     def forward(
         self,
         X: Design,
@@ -111,9 +111,10 @@ class Debias(nn.Module):
         analysis = self.procedure.analyse(problem, scores, given, trained)
         return analysis.result(labels, partial(cast, dtype=problem.dtype))
 
+    @entry_point()
     def scores(self, X: Design, coords: Coords = None) -> Scores:
         """What the inference for `coords` takes from X alone, for use with many responses."""
-        like = X if isinstance(X, Tensor) else torch.zeros(())
+        like = X if isinstance(X, Tensor) else torch.zeros((), device="cpu")
         design = as_operator(X, self.norm.ndim, like)
         silence = torch.zeros(design.n, dtype=torch.float64, device=design.device or like.device)
         problem = Problem.checked(self.norm, design, silence)
@@ -125,8 +126,3 @@ class Debias(nn.Module):
     def extra_repr(self) -> str:
         default = vars(Procedure())
         return ", ".join(f"{k}={v!r}" for k, v in vars(self.procedure).items() if v != default[k])
-
-
-def cast(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Real `values` in `dtype`."""
-    return values.to(dtype) if values.is_floating_point() else values

@@ -1,12 +1,14 @@
 """The two estimators as modules."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from torchgeo_inv.layers.regularisation import Lam, Regularisation
-from torchgeo_inv.norms import Norm, require_norm
+from torchgeo_inv.boundary import Batchable, entry_point
+from torchgeo_inv.layers.base import Layer
+from torchgeo_inv.layers.regularisation import Lam
+from torchgeo_inv.norms import Norm
 from torchgeo_inv.operators import Design
 from torchgeo_inv.programs import (
     DantzigProgram,
@@ -16,11 +18,11 @@ from torchgeo_inv.programs import (
     Program,
     Solution,
 )
-from torchgeo_inv.solvers import Solver, refit, require_options, solve, trace_path
+from torchgeo_inv.solvers import Solver, Unrolled, refit, require_options, solve, trace_path
 from torchgeo_inv.validation import Values, nonnegative
 
 
-class Estimator(nn.Module):
+class Estimator(Layer):
     """What `Dantzig` and `Penalized` share: they differ only in their program.
 
     Args:
@@ -44,11 +46,8 @@ class Estimator(nn.Module):
         tol: float | None = None,
         strict: bool = True,
     ) -> None:
-        super().__init__()
-        require_norm(norm)
+        super().__init__(norm, lam, learn_lam)
         require_options(solver, tol)
-        self.norm = norm
-        self.regularisation = Regularisation(lam, learn_lam)
         self.solver = solver
         self.tol = tol
         self.strict = strict
@@ -64,6 +63,23 @@ class Estimator(nn.Module):
         """The estimate θ, `(*batch, *shape)`. The arguments are those of `solve`."""
         return self.solve(X, y, lam, start=start).theta
 
+    def _solve_batchable(
+        self, X: Any, y: Any, lam: Any = None, *, start: Any = None, strict: Any = None
+    ) -> Batchable:
+        return self._batchable(X, y, lam, 1) if start is None else []
+
+    def _solve_traceable(
+        self, X: Any, y: Any, lam: Any = None, *, start: Any = None, strict: Any = None
+    ) -> bool:
+        given = self.regularisation.base if lam is None else lam
+        sparse = isinstance(X, Tensor) and X.layout != torch.strided
+        return (
+            isinstance(self.solver, Unrolled)
+            and isinstance(given, Tensor | float | int)
+            and not sparse
+        )
+
+    @entry_point(_solve_batchable, _solve_traceable)
     def solve(
         self,
         X: Design,
@@ -94,6 +110,7 @@ class Estimator(nn.Module):
         )
         return solution.to(problem.dtype)
 
+    @entry_point()
     def refit(self, X: Design, y: Values, solution: Solution) -> Tensor:
         """The step from `solution` back to its structure, `(*batch, *shape)`.
 
@@ -103,11 +120,13 @@ class Estimator(nn.Module):
         problem = Problem.checked(self.norm, X, y)
         return refit(problem, solution)[0].to(problem.dtype)
 
+    @entry_point()
     def lam_max(self, X: Design, y: Values) -> Tensor:
         """R°(Xᵀy/n), `(*batch,)`: the least λ at which the penalised part of θ is zero."""
         problem = Problem.checked(self.norm, X, y)
         return problem.lam_max().to(problem.dtype)
 
+    @entry_point()
     @torch.no_grad()
     def path(self, X: Design, y: Values, lam_min: Values | None = None) -> Path:
         """Every breakpoint of the exact ℓ1 path from λ_max down to `lam_min`, without gradient.

@@ -87,6 +87,10 @@ class GroupL2(Weighted, Lifted):
         if self.size is not None and p % self.size:
             raise ValueError(f"groups of {self.size} do not divide the {p} entries of θ")
         members, labels = self._layout(p)
+        if torch.compiler.is_compiling():
+            in_turn = (members.diff(prepend=members.new_full((1,), -1)) <= 1).all()
+            torch._assert_async(in_turn & (members[-1] == p - 1), "groups must cover θ exactly")
+            return
         covered = members.bincount(minlength=p)
         if len(covered) > p:
             raise ValueError(f"groups reach position {len(covered) - 1}, but θ has {p} entries")
@@ -106,8 +110,10 @@ class GroupL2(Weighted, Lifted):
         members, labels = self._layout(p)
         weights, free = self.weights, None
         if weights is None:
-            weights = torch.ones(int(labels.max()) + 1, dtype=torch.float64, device=labels.device)
-        elif not weights.all():
+            # A compiled graph cannot count the groups, and spare ones are harmless.
+            count = len(labels) if torch.compiler.is_compiling() else int(labels.max()) + 1
+            weights = torch.ones(count, dtype=torch.float64, device=labels.device)
+        elif not self.penalises_all(weights):
             free = members[(weights == 0).to(labels.device)[labels]].unique()
             weights = self.positive(weights)
         if len(members) == p:

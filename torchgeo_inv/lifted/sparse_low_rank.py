@@ -34,7 +34,10 @@ class SparsePlusLowRank(Lifted):
         self.check(torch.Size())
 
     def check(self, shape: torch.Size) -> None:
-        if self.gamma is not None and (self.gamma.ndim or not nonnegative(self.gamma, "gamma")):
+        if self.gamma is None:
+            return
+        gamma = nonnegative(self.gamma, "gamma")
+        if gamma.ndim or not (torch.compiler.is_compiling() or gamma):
             raise ValueError(f"gamma must be one positive number, but is {self.gamma.tolist()}")
 
     def lift(self, shape: torch.Size) -> Lift:

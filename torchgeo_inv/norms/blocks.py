@@ -18,8 +18,10 @@ class Blocks(Norm):
     def lengths(self, v: Tensor) -> Tensor:
         """‖v_g‖₂ for each block, `(*batch, blocks)`."""
         v = v.flatten(-self.ndim)
+        # It serves one call, so a move to the data's device is kept and not repeated.
+        self.labels = self.labels.to(v.device)
         squares = v.new_zeros((*v.shape[:-1], len(self.weights)))
-        return root(squares.scatter_add(-1, self.labels.to(v.device).expand_as(v), v.square()))
+        return root(squares.scatter_add(-1, self.labels.expand_as(v), v.square()))
 
     def forward(self, theta: Tensor) -> Tensor:
         return self.lengths(theta) @ self.weights.to(theta)

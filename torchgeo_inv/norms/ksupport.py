@@ -122,7 +122,7 @@ class KSupport(Norm):
             level, excess = cp.Variable(), cp.Variable(p, nonneg=True)
             return [rotated(v, level + excess, w[0]), k * level + cp.sum(excess) <= w[0]]
 
-        return ConicForm(k, torch.ones(1), value, ball)
+        return ConicForm(k, torch.ones(1, device="cpu"), value, ball)
 
     def extra_repr(self) -> str:
         return f"k={self.k}" + ("" if self.ndim == 1 else f", ndim={self.ndim}")

@@ -62,7 +62,7 @@ class L1(Weighted):
 
     def lift(self, shape: torch.Size) -> Lift:
         weights = self.weights
-        if weights is None or weights.all():
+        if weights is None or self.penalises_all(weights):
             return Lift(self)
         return Lift(L1(self.positive(weights)), free=(weights == 0).flatten().nonzero()[:, 0])
 
@@ -72,7 +72,9 @@ class L1(Weighted):
         weights = self.weights
         return ConicForm(
             key=(),
-            weights=torch.ones(shape.numel()) if weights is None else weights.flatten(),
+            weights=torch.ones(shape.numel(), device="cpu")
+            if weights is None
+            else weights.flatten(),
             value=lambda x, w: (w @ cp.abs(x), []),
             ball=lambda v, w: [v <= w, -v <= w],
         )

@@ -45,7 +45,7 @@ class LInf(Norm):
 
         return ConicForm(
             key=(),
-            weights=torch.ones(1),
+            weights=torch.ones(1, device="cpu"),
             value=lambda x, w: (w[0] * cp.norm_inf(x), []),
             ball=lambda v, w: [cp.norm1(v) <= w[0]],
         )

@@ -37,7 +37,7 @@ class Nuclear(Norm):
 
         return ConicForm(
             key=(),
-            weights=torch.ones(1),
+            weights=torch.ones(1, device="cpu"),
             value=lambda x, w: (w[0] * cp.normNuc(x.reshape(tuple(shape), order="C")), []),
             ball=lambda v, w: [cp.sigma_max(v.reshape(tuple(shape), order="C")) <= w[0]],
             entries=cone_entries(shape),

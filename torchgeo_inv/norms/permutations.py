@@ -48,7 +48,7 @@ class CentredPermutations(Norm):
             total = cp.sum(rows) + cp.sum(cols) - cp.sum(v) / m
             return [v.reshape((m, m), order="C") <= prices, rows[0, 0] == 0, total <= w[0]]
 
-        return ConicForm((), torch.ones(1), value, ball)
+        return ConicForm((), torch.ones(1, device="cpu"), value, ball)
 
     def face(self, theta: Tensor) -> Map:
         projector = _face_projector(theta.detach())

@@ -34,7 +34,7 @@ class Spectral(Norm):
 
         return ConicForm(
             key=(),
-            weights=torch.ones(1),
+            weights=torch.ones(1, device="cpu"),
             value=lambda x, w: (w[0] * cp.sigma_max(x.reshape(tuple(shape), order="C")), []),
             ball=lambda v, w: [cp.normNuc(v.reshape(tuple(shape), order="C")) <= w[0]],
             entries=cone_entries(shape),

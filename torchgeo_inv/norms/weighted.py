@@ -22,10 +22,12 @@ class Weighted(Norm):
     """A norm with weights ≥ 0: `base_weights`, times exp(`log_factor`) if they are learned."""
 
     base_weights: Tensor | None
+    _built_positive = False
 
     def __init__(self, weights: Values | None, learn_weights: bool) -> None:
         super().__init__()
         hold(self, "base_weights", None if weights is None else nonnegative(weights, "weights"))
+        self._built_positive = self.base_weights is None or bool(self.base_weights.all())
         self.log_factor = None
         if learn_weights:
             if self.base_weights is None:
@@ -43,6 +45,13 @@ class Weighted(Norm):
         """The weights, or a scalar 1, in the dtype and on the device of `v`."""
         weights = self.weights
         return v.new_ones(()) if weights is None else weights.to(v)
+
+    def penalises_all(self, weights: Tensor) -> bool:
+        """Whether no weight is zero. A compiled graph takes that from the weights first given."""
+        if torch.compiler.is_compiling() and self._built_positive:
+            torch._assert_async(weights.all(), "a compiled layer's weights must not become zero")
+            return True
+        return bool(weights.all())
 
     @staticmethod
     def positive(weights: Tensor) -> Tensor:

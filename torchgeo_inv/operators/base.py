@@ -114,6 +114,8 @@ class Operator(ABC):
 
 def broadcast(**shapes: torch.Size) -> torch.Size:
     """Batch shapes broadcast together, or an error that names their arguments."""
+    if torch.compiler.is_compiling():
+        return torch.broadcast_shapes(*shapes.values())
     try:
         return torch.Size(np.broadcast_shapes(*shapes.values()))
     except ValueError:

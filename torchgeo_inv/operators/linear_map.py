@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchgeo_inv.implicit import Map
+from torchgeo_inv.implicit import Map, linearise
 from torchgeo_inv.operators.base import Operator
 from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.validation import at_least, sizes
@@ -42,7 +42,8 @@ class LinearMap(Operator):
         bound = copy.copy(self)
         bound.dtype = like.dtype if like.is_floating_point() else torch.float64
         bound.given_dtype, bound.device = bound.dtype, like.device
-        bound.check(like.to(bound.dtype))
+        if not torch.compiler.is_compiling():
+            bound.check(like.to(bound.dtype))
         return bound
 
     @torch.no_grad()
@@ -69,7 +70,7 @@ class LinearMap(Operator):
 
     def _derived(self, residual: Tensor) -> Tensor:
         origin = residual.new_zeros((len(residual), *self.shape))
-        return torch.func.vjp(self._forward, origin)[1](residual)[0]
+        return linearise(self._forward, origin)[1](residual)
 
     def _run(
         self, function: Map, name: str, vectors: Tensor, source: torch.Size, target: torch.Size

@@ -47,7 +47,9 @@ def from_scipy(X: Any) -> Tensor:
     entries = X.tocoo()
     indices = torch.from_numpy(np.stack(entries.coords).astype(np.int64))
     values = real_tensor(entries.data, "X")
-    return torch.sparse_coo_tensor(indices, values, entries.shape, check_invariants=True)
+    return torch.sparse_coo_tensor(
+        indices, values, entries.shape, device="cpu", check_invariants=True
+    )
 
 
 class _Compressed:
@@ -59,7 +61,7 @@ class _Compressed:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
             self.csr = torch.sparse_csr_tensor(
-                self.starts, cols, values.detach(), size, check_invariants=False
+                self.starts, cols, values.detach(), size, device=cols.device, check_invariants=False
             )
 
     def multiply(self, vectors: Tensor) -> Tensor:

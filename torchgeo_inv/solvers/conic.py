@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from torchgeo_inv.implicit import Map, attach
+from torchgeo_inv.implicit import Map, attach, linearise
 from torchgeo_inv.norms import ConicForm
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.programs import DantzigProgram, Point, Program
@@ -129,7 +129,7 @@ def _along_faces(program: Program, point: Point) -> Tensor:
     faces = cast(Map, program.norm.face(torch.stack([theta, dual]).unflatten(-1, shape)))
     free, tight = faces(eye.view(-1, 1, 1, *shape)).flatten(3).movedim(0, 2)
     inverse = torch.linalg.pinv(tight @ program.gram.formed(theta) @ free, rtol=1e-11)
-    normal = torch.func.grad(lambda v: program.value(v).sum())(dual)
+    normal = linearise(program.value, dual)[1](torch.ones_like(program.lam))
     residual = program.b - program.gram(theta) - program.lam[:, None] * normal
     return attach(theta, [residual], lambda grad: [(grad[:, None] @ inverse)[:, 0]])
 

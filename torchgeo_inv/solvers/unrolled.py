@@ -1,13 +1,14 @@
 """A fixed number of splitting steps, with autograd through all of them."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
 from torchgeo_inv.implicit import Map
 from torchgeo_inv.norms.base import or_one
-from torchgeo_inv.operators import Dense, Gram
+from torchgeo_inv.operators import Dense
 from torchgeo_inv.programs import DantzigProgram, Point, Program
-from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.solvers.base import Solver
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
 from torchgeo_inv.solvers.splitting.resolvent import factorisable
@@ -91,10 +92,10 @@ def _inverse(program: Program, factor: Tensor, power: int) -> tuple[Tensor, Map]
     scaled = sigma * small
     inverse = torch.linalg.inv_ex(eye + (scaled @ scaled if power == 2 else scaled)).inverse
     if p <= n:
-        return gram.own(mean, 1), Gram(Dense(inverse, 1), gram.batch_shape).matvec
+        return gram.own(mean, 1), replace(gram, design=Dense(inverse, 1)).matvec
     # Woodbury's identity keeps the factorisation at n × n.
     core = sigma / n * (scaled @ inverse if power == 2 else inverse)
-    middle = Gram(Dense(core, 1), gram.batch_shape)
+    middle = replace(gram, design=Dense(core, 1))
     return gram.own(mean, 1), lambda v: v - gram.rmatvec(middle.matvec(gram.matvec(v)))
 
 
@@ -102,7 +103,9 @@ def _product_steps(
     program: Program, stretch: Tensor, lengths: Tensor, start: Point | None
 ) -> tuple[Inclusion, Tensor]:
     """Chambolle–Pock steps for two blocks, and FISTA for one."""
-    probe = gaussian((program.b.shape[1],), program.b).expand_as(program.b)
+    # A chirp meets every eigenvector as noise would, and needs no generator in a compiled graph.
+    places = torch.arange(1, program.b.shape[1] + 1, dtype=program.b.dtype, device=program.b.device)
+    probe = places.square().sin().expand_as(program.b)
     for _ in range(_POWER_STEPS):
         top = or_one(probe.norm(dim=1, keepdim=True))
         probe = program.gram(probe / top)

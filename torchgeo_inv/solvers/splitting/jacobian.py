@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from torchgeo_inv.implicit import linearise
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
 
 _MOST_ACTIVE = 200
@@ -16,17 +17,12 @@ class Jacobian:
 
     def __init__(self, inclusion: Inclusion, z: Tensor) -> None:
         self.inclusion, self.z = inclusion, z
-        # torch.func differentiates the prox whether or not autograd is switched on.
-        self.x, self._pullback, *_ = torch.func.vjp(inclusion.prox, z)
+        # The Jacobian of a prox is symmetric, so `slope` gives Jv.
+        self.x, self.slope = linearise(inclusion.prox, z)
 
     def select(self, items: Tensor) -> Jacobian:
         """The Jacobian of `items`."""
         return Jacobian(self.inclusion.select(items), self.z[:, items])
-
-    def slope(self, v: Tensor) -> Tensor:
-        """Jv. The Jacobian of a prox is symmetric."""
-        pullback = self._pullback if v.ndim == 3 else torch.func.vmap(self._pullback)
-        return pullback(v)[0]
 
     def transposed(self, v: Tensor) -> Tensor:
         """(∂F/∂z)ᵀv."""

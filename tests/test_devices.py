@@ -1,0 +1,160 @@
+"""Every call follows its input's device.
+
+Calls run with `meta` as the default device, so a tensor that is made without saying where cannot
+meet the data, with or without a GPU. Values and gradients must equal those of a plain CPU call.
+"""
+
+import copy
+from collections import Counter
+
+import pytest
+import torch
+from problems import pooled_problem, shared_problem, sparse_problem
+from structures import LAYERS, STRUCTURES
+from torch.overrides import TorchFunctionMode
+from torch.testing import assert_close
+
+import torchgeo_inv as gi
+
+
+def follows(device, module, call, *data, gradient=True):
+    """`call(module, *data)` gives tensors on the inputs' device, equal to the CPU's."""
+
+    def run(module, inputs):
+        outputs = list(call(module, *inputs))
+        if not gradient:
+            return outputs
+        sources = [*inputs, *module.parameters()]
+        return outputs + list(torch.autograd.grad(outputs[0].square().sum(), sources))
+
+    expected = run(module, [value.clone().requires_grad_(gradient) for value in data])
+    moved = copy.deepcopy(module).to(device)
+    inputs = [value.to(device, copy=True).requires_grad_(gradient) for value in data]
+    with torch.device("meta"):
+        found = run(moved, inputs)
+    assert {value.device.type for value in found} == {device.type}
+    assert_close(found, expected, rtol=1e-3, atol=1e-4, check_device=False)
+
+
+def solved(layer, X, y):
+    solution = layer.solve(X, y)
+    return solution.theta, solution.lam, solution.converged
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("name", STRUCTURES)
+def test_every_norm(device, layer, name):
+    X, y, lam = STRUCTURES[name].problem()
+    model = layer(STRUCTURES[name].make(), lam, learn_lam=True)
+    follows(device, model, solved, torch.stack([X, 2 * X]), y)
+    if name != "own":
+        follows(device, model, lambda m, X, y: [m.refit(X, y, m.solve(X, y))], X, y, gradient=False)
+
+
+@pytest.mark.parametrize("solver", [None, gi.Conic(), gi.Splitting(), gi.Unrolled(9)], ids=repr)
+def test_every_solver_with_free_coordinates_and_a_calibrated_lambda(device, solver):
+    layer = gi.Dantzig(gi.L1([0.0] + [1.0] * 29), solver=solver)
+    follows(device, layer, solved, *sparse_problem(25, 30)[:2])
+
+
+@pytest.mark.parametrize("norm", [gi.L1(ndim=2), gi.Nuclear()], ids=repr)
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda X: X.to_sparse(),
+        lambda X: gi.LinearMap(lambda t: t.flatten(1) @ X.flatten(1).T, None, 12, (4, 5)),
+        lambda X: gi.Entries([0, 1, 2, 3] * 3, [0, 1, 2] * 4, (4, 5)),
+    ],
+)
+def test_operators(device, norm, form):
+    X, y, _ = STRUCTURES["nuclear"].problem()
+    call = lambda layer, X, y: solved(layer, form(X), y * X[0, 0, 0])  # noqa: E731
+    follows(device, gi.Penalized(norm, 0.01), call, X, y)
+
+
+def test_the_path(device):
+    call = lambda layer, X, y: [layer.path(X, y, 0.05).at(0.1)]  # noqa: E731
+    follows(device, gi.Dantzig(gi.L1()), call, *sparse_problem(20, 30)[:2], gradient=False)
+
+
+def inferred(inference):
+    pair = inference.contrast({0: 1, 1: -1})
+    return (
+        inference.conf_int(simultaneous=True, draws=100)[0],
+        inference.adjusted_pvalues("bh"),
+        pair.pvalues,
+        inference.wald([0, 1]).pvalue,
+    )
+
+
+@pytest.mark.parametrize(
+    ("layer", "p"),
+    [
+        (gi.Debias(gi.L1()), 50),
+        (gi.Debias(gi.L1(), robust=True), 6),
+        (gi.Debias(gi.GroupL2(5), 0.2, learn_lam=True), 50),
+        (gi.Debias(gi.L1(), method="geometric"), 20),
+    ],
+)
+def test_debias(device, layer, p):
+    follows(device, layer, lambda m, X, y: inferred(m(X, y)), *sparse_problem(40, p)[:2])
+
+
+@pytest.mark.parametrize("covariance", [None, gi.CLIME(), "plain", torch.eye(4)], ids=str)
+def test_altest(device, covariance):
+    layer = gi.AltEst(gi.L1(), covariance=covariance, rounds=2, learn_gamma=True)
+    X, Y, _, _ = pooled_problem()
+    follows(device, layer, solved, X, Y)
+    follows(device, layer, lambda m, X, Y: solved(m, gi.BlockDesign(X.unbind(1)), Y), X, Y)
+
+
+@pytest.mark.parametrize("door", ["fit", "infer"])
+@pytest.mark.parametrize("model", ["one", "shared", "rows", "pooled", "completion"])
+def test_front_doors(device, door, model):
+    generator = torch.Generator().manual_seed(0)
+    matrix = torch.outer(torch.arange(1.0, 13), torch.arange(1.0, 11)).double()
+    holes = (matrix + torch.randn(12, 10, generator=generator)).where(matrix % 7 != 1, torch.nan)
+    data, norm = {
+        "one": (sparse_problem(30, 40)[:2], gi.L1()),
+        "shared": (shared_problem()[:2], gi.L1()),
+        "rows": (shared_problem(p=45)[:2], gi.GroupL2(3, ndim=2)),
+        "pooled": (pooled_problem(15, 2, 30)[:2], gi.L1()),
+        "completion": ((holes,), gi.Nuclear()),
+    }[model]
+
+    def call(norm, *data):
+        if door == "infer":
+            return inferred(gi.infer(*data, norm=norm))
+        fit = gi.fit(*data, norm=norm)
+        return [fit.coef, fit.cv.errors]
+
+    follows(device, norm, call, *data, gradient=False)
+
+
+class HostTraffic(TorchFunctionMode):
+    """Counts the calls that would wait for a GPU, or copy from it."""
+
+    WAITS = ("__bool__", "__int__", "__float__", "item", "tolist", "nonzero")
+
+    def __init__(self):
+        super().__init__()
+        self.calls = Counter()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.calls[function.__name__] += 1
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("name", ["l1", "signs", "nuclear", "groups"])
+def test_nothing_goes_to_the_host_and_a_batch_waits_no_more_than_one_item(layer, name):
+    X, y, lam = STRUCTURES[name].problem()
+    waits = []
+    for count in (1, 32):
+        with HostTraffic() as traffic:
+            layer(STRUCTURES[name].make(), lam)(
+                X, y.expand(count, -1).clone().requires_grad_()
+            ).sum().backward()
+        assert not {"cpu", "numpy", "__array__"} & set(traffic.calls)
+        waits.append(sum(traffic.calls[call] for call in HostTraffic.WAITS))
+    assert 0 < waits[1] <= 1.5 * waits[0]

@@ -1,0 +1,82 @@
+"""The way into a layer's method."""
+
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.boundary.transforms import as_one_operation
+from torchgeo_inv.boundary.trees import map_tensors
+from torchgeo_inv.implicit import transforming
+from torchgeo_inv.operators import BlockDesign, LinearMap, SharedDesign
+from torchgeo_inv.precision import autocasting, full_precision
+from torchgeo_inv.validation import real_tensor
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+Batchable = list[tuple[Any, int]]
+"""All that has batch axes in a call, each with its number of other axes."""
+
+
+def entry_point(
+    batchable: Callable[..., Batchable] | None = None, traceable: Callable[..., bool] | None = None
+) -> Callable[[Method], Method]:
+    """Make a layer's method fit for autocast, TF32, `torch.func` and `torch.compile`.
+
+    Args:
+        batchable: From the method's arguments to what `vmap` need not loop over.
+        traceable: From them to whether the call is free of branches on values. If not,
+            `torch.compile` leaves it out of its graphs.
+    """
+    return partial(_wrap, batchable=batchable, traceable=traceable)
+
+
+def _wrap(
+    method: Method,
+    batchable: Callable[..., Batchable] | None,
+    traceable: Callable[..., bool] | None,
+) -> Method:
+    def run(call: tuple[Any, tuple[Any, ...], dict[str, Any]]) -> Any:
+        layer, args, kwargs = call
+        with full_precision():
+            return method(layer, *args, **kwargs)
+
+    def eager(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not transforming() or _hides_gradients(args, kwargs):
+            return run((layer, args, kwargs))
+        listed = [] if batchable is None else batchable(layer, *args, **kwargs)
+        events = {id(value): axes for value, axes in listed}
+        return as_one_operation(run, (layer, args, kwargs), events)
+
+    @wraps(method)
+    def entered(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        if autocasting():
+            args, kwargs = map_tensors(_widen, (args, kwargs))
+        if not torch.compiler.is_compiling():
+            return eager(layer, args, kwargs)
+        if traceable is not None and traceable(layer, *args, **kwargs) and not autocasting():
+            return method(layer, *args, **kwargs)
+        return torch.compiler.disable(eager)(layer, args, kwargs)
+
+    return cast(Method, entered)
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    """As autocast does for its own delicate operations."""
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+def _hides_gradients(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether X is given by functions that close over tensors being differentiated."""
+    X = args[0] if args else kwargs.get("X")
+    if isinstance(X, SharedDesign | BlockDesign):
+        parts = [X.X] if isinstance(X, SharedDesign) else X.given
+        return any(_hides_gradients((part, *args[1:]), kwargs | {"X": part}) for part in parts)
+    if not isinstance(X, LinearMap):
+        return False
+    y = real_tensor(args[1] if len(args) > 1 else kwargs.get("y", kwargs.get("Y", 0.0)), "y")
+    dtype = y.dtype if y.is_floating_point() else torch.float64
+    return X.matvec(torch.zeros(X.p, dtype=dtype, device=y.device)).requires_grad

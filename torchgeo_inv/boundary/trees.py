@@ -1,0 +1,44 @@
+"""The tensors inside modules, operators and results."""
+
+import copy
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+T = TypeVar("T")
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], tree: T) -> T:
+    """A copy of `tree` with each tensor changed. It enters modules and this package's objects."""
+    node: Any = tree
+    inner = partial(map_tensors, change)
+    if isinstance(node, Tensor):
+        node = change(node)
+    elif type(node) in (tuple, list):
+        node = type(node)(map(inner, node))
+    elif type(node) is dict:
+        node = {key: inner(value) for key, value in node.items()}
+    elif isinstance(node, nn.Module) or type(node).__module__.startswith("torchgeo_inv."):
+        node = copy.copy(node)
+        vars(node).update(inner(vars(tree)))
+    return node
+
+
+def tensors_of(tree: object) -> list[Tensor]:
+    """The tensors that `map_tensors` reaches, in its order."""
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, tree)
+    return found
+
+
+def with_tensors(tree: T, tensors: Iterable[Tensor]) -> T:
+    """A copy of `tree` that holds `tensors` in place of its own."""
+    supply = iter(tensors)
+    return map_tensors(lambda _: next(supply), tree)
