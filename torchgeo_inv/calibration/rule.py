@@ -46,5 +46,8 @@ class Calibrated:
 
     def __call__(self, problem: Problem) -> Tensor:
         """λ for each item of `problem`, with its gradient in X, y and the norm's parameters."""
-        level = noise_level(problem, self.quantile, self.draws, self.seed)
-        return level * (estimate_sigma(problem) if self.sigma is None else self.sigma)
+        return self.level(problem) * (estimate_sigma(problem) if self.sigma is None else self.sigma)
+
+    def level(self, problem: Problem) -> Tensor:
+        """λ/σ for each design of `problem`. Another rule overrides this."""
+        return noise_level(problem, self.quantile, self.draws, self.seed)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from torchgeo_inv.calibration import Calibrated, estimate_sigma, noise_level
+from torchgeo_inv.calibration import Calibrated, estimate_sigma
 from torchgeo_inv.front.crossval import Curve, cross_validate
 from torchgeo_inv.front.data import Array, Dataset, Output, read_features
 from torchgeo_inv.front.folds import Folds, fold_weights
@@ -129,7 +129,7 @@ def fit(
         raise ValueError(f"lam must be one number, but has shape {tuple(chosen.shape)}")
     sigma = estimate_sigma(problem) if rule.sigma is None else rule.sigma * inflation
     if chosen is None:
-        chosen = sigma * noise_level(problem, rule.quantile, rule.draws, rule.seed)
+        chosen = sigma * rule.level(problem)
     solution = solve(kind, problem, chosen, solver=solver)
     theta, latent = refit_on_face(problem, solution) if refit else (solution.theta, solution.latent)
     coef, constant = whole.coefficients(theta)
