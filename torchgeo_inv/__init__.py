@@ -1,5 +1,6 @@
 """Structured estimation and inference from few noisy linear measurements, in PyTorch."""
 
+from torchgeo_inv import geometry
 from torchgeo_inv.calibration import Calibrated
 from torchgeo_inv.front import Fit, fit, infer
 from torchgeo_inv.inference import Geometric, Inference, Scores, WaldTest
@@ -45,5 +46,6 @@ __all__ = [
     "WaldTest",
     "check_norm",
     "fit",
+    "geometry",
     "infer",
 ]
