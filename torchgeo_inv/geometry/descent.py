@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.norms import Norm
+from torchgeo_inv.norms.base import or_one
 
 _FAR = 1e5
 _FLOOR = 1e-5
@@ -20,6 +21,7 @@ class Descent:
 
     Attributes:
         axis: The subgradient of least length, flat.
+        last: `(2, b)`: each item's t in the last call, and the function's slope there.
     """
 
     def __init__(self, norm: Norm, anchor: Tensor) -> None:
@@ -28,11 +30,11 @@ class Descent:
         self.far = _FAR * anchor.numel() ** 0.5 * unit.flatten()
         # Every subgradient has this much of its length along the anchor.
         self.least = norm(unit)
-        self.axis = self._nearest(0 * self.far[None], 1 / self.least[None])[0] * self.least
-        self.last: tuple[Tensor, Tensor] | None = None
+        self.axis = self._nearest(self.far[None], 1 / self.least[None])[0] * self.least
+        self.last: Tensor | None = None
 
     def _nearest(self, v: Tensor, t: Tensor) -> Tensor:
-        return self.norm.project((v + self.far).unflatten(-1, self.shape), t).flatten(1)
+        return self.norm.project(v.unflatten(-1, self.shape), t).flatten(1)
 
     def __call__(self, v: Tensor, tol: float, *, follow: bool = False) -> Tensor:
         """The projections of `(b, p)`, with squared lengths right to a relative `tol`.
@@ -40,39 +42,39 @@ class Descent:
         The search starts where the last call ended: for each item if `follow`, which suits an
         iteration, and otherwise at the median, which suits fresh draws.
         """
-        size = v.norm(dim=1, keepdim=True) / v.shape[1] ** 0.5
-        v = v / size.where(size > 0, 1.0)
+        size = v.norm(dim=1) / v.shape[1] ** 0.5
+        result = v / or_one(size)[:, None]
         floor, flattest = _FLOOR / self.least, self.least.square()
         if self.last is None:
-            t = self.norm.dual(v.unflatten(-1, self.shape)) / 2
-            slope = self.axis.square().sum().expand_as(t).clone()
-        else:
-            t, slope = (x if follow else x.median().expand(len(v)).clone() for x in self.last)
-        t = t.clamp(min=floor)
+            t = self.norm.dual(result.unflatten(-1, self.shape)) / 2
+            self.last = torch.stack([t, self.axis.square().sum().expand_as(t)])
+        elif not follow:
+            self.last = self.last.median(1, keepdim=True).values.repeat(1, len(v))
+        items = size.nonzero()[:, 0]
+        (t, slope), v = self.last[:, items], result[items]
+        t, shifted = t.clamp(floor), v + self.far
         low, high = torch.zeros_like(t), torch.full_like(t, torch.inf)
-        before, residual, result = torch.zeros_like(t), torch.zeros_like(t), v.clone()
-        items = (size[:, 0] > 0).nonzero()[:, 0]
+        before = residual = t
         for step in range(_MOST_STEPS):
             if not len(items):
                 break
-            now = t[items]
-            z = self._nearest(v[items], now)
-            h = v[items] - z
-            value = torch.linalg.vecdot(h, z) / now
+            z = self._nearest(shifted, t)
+            h = v - z
+            value = (h[:, None] @ z[:, :, None]).flatten() / t
             if step:
-                slope[items] = ((residual[items] - value) / (now - before[items])).clamp(flattest)
-            before[items], residual[items] = now, value
-            below = low[items] = now.where(value > 0, low[items])
-            above = high[items] = now.where(value <= 0, high[items])
-            inside = (value <= 0) & (now <= floor)
-            result[items] = v[items].where(inside[:, None], h)
+                slope = ((residual - value) / (t - before)).clamp(flattest)
+            before, residual = t, value
+            low, high = t.where(value > 0, low), t.where(value <= 0, high)
+            inside = (value <= 0) & (t <= floor)
             # The squared distance is strongly convex in t, which bounds what is left to gain.
-            done = value.square() <= tol * flattest * (h.square().sum(1) + tol)
-            done |= inside | (above - below <= 1e-12 * now)
-            guess = (now + value / slope[items]).clamp(floor)
-            trusted = (guess > below) & (guess < above) & (step < _SECANT_STEPS or step % 2 == 1)
-            halved = ((below + above) / 2).where(above.isfinite(), 2 * now).clamp(floor)
-            t[items] = now.where(done, guess.where(trusted, halved))
-            items = items[~done]
-        self.last = t, slope
-        return result * size
+            done = value.square() <= tol * flattest * (h.norm(dim=1).square() + tol)
+            done |= inside | (high - low <= 1e-12 * t) | (step == _MOST_STEPS - 1)
+            guess = (t + value / slope).clamp(floor)
+            trusted = (guess > low) & (guess < high) & (step < _SECANT_STEPS or step % 2 == 1)
+            t = guess.where(trusted, ((low + high) / 2).where(high.isfinite(), 2 * t).clamp(floor))
+            if done.any():
+                result[items[done & ~inside]] = h[done & ~inside]
+                self.last[:, items[done]] = torch.stack([before, slope])[:, done]
+                state = items, v, shifted, t, slope, low, high, before, residual
+                items, v, shifted, t, slope, low, high, before, residual = (x[~done] for x in state)
+        return result.mul_(size[:, None])

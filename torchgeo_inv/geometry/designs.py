@@ -44,8 +44,16 @@ def read_design(norm: Norm, X: Design | GaussianDesign, theta: Tensor | None = N
     held = [theta, X, *norm.parameters(), *norm.buffers()]
     device = next((t.device for t in held if isinstance(t, Tensor)), torch.device("cpu"))
     like = torch.zeros((), dtype=torch.float64, device=device)
-    given = Identity(sizes(X.shape, "shape")) if isinstance(X, GaussianDesign) else X
-    design = as_operator(given, norm.ndim, like)
+    if isinstance(X, GaussianDesign):
+        shape = sizes(X.shape, "shape")
+        if len(shape) != norm.ndim:
+            raise ValueError(f"shape must have the norm's ndim={norm.ndim} axes, but is {X.shape}")
+        X = Identity(shape)
+    try:
+        design = as_operator(X, norm.ndim, like)
+    except RuntimeError:
+        # A layer calls a LinearMap in y's dtype. There is no y here, so float32 is the second try.
+        design = as_operator(X, norm.ndim, like.float())
     if design.batch_shape:
         raise ValueError(
             f"X must be one design, (n, *shape) with the norm's ndim={norm.ndim} axes in shape, "
@@ -99,4 +107,4 @@ def least_singular_value(design: Operator, like: Tensor) -> Tensor:
             f"columns and {_MOST_ENTRIES:,} entries. If X is Gaussian, pass a GaussianDesign"
         )
     values = torch.linalg.svdvals(design.dense(like))
-    return (values[-1] - p * torch.finfo(values.dtype).eps * values[0]).relu()
+    return (values[-1] - 8 * p**0.5 * design.eps * values[0]).relu()

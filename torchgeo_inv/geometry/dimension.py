@@ -13,7 +13,7 @@ from torchgeo_inv.geometry.sampling import RTOL, mean, mean_length, simulate
 from torchgeo_inv.geometry.structures import Structure
 from torchgeo_inv.norms import Norm
 
-_TOL = 1e-4
+_TOL = 1e-6
 
 
 @torch.no_grad()
@@ -92,7 +92,7 @@ def projected_lengths(cone: TangentCone, draws: int, seed: int) -> Tensor:
     """‖Π_T(g)‖ and ‖g‖ for standard normal g, `(draws, 2)`."""
 
     def lengths(g: Tensor) -> Tensor:
-        return torch.stack([cone.project(g, _TOL / 100), g], 1).norm(dim=2)
+        return torch.stack([cone.project(g, _TOL), g], 1).norm(dim=2)
 
     return simulate(lengths, cone.theta.flatten(), lambda _: draws, seed)
 
@@ -100,12 +100,14 @@ def projected_lengths(cone: TangentCone, draws: int, seed: int) -> Tensor:
 def _mean_power(cone: TangentCone, power: int, rtol: float, seed: int) -> tuple[float, float]:
     """E‖Π_T(u)‖ᵏ over unit vectors u: the length of g is independent of them, and is known."""
     axis = cone.theta.new_zeros(cone.p) if cone.face is None else cone.anchor
+    support = ((axis != 0) | ~cone.kept).nonzero()[:, 0]
 
     def statistic(g: Tensor) -> Tensor:
-        unit = g / g.norm(dim=1, keepdim=True)
-        # In a narrow cone most of the variance comes from the part of g along θ.
-        along = math.sqrt(cone.p) * unit @ axis
-        size = cone.project(unit, _TOL).norm(dim=1) ** power
-        return torch.stack([size, along, along.square() - axis @ axis], 1)
+        length = g.norm(dim=1)
+        size = cone.project(g, min(rtol / 10, 1e-3)).norm(dim=1) / length
+        # A narrow cone has most of its variance in the parts of g along θ and on its support.
+        along = math.sqrt(cone.p) * (g @ axis) / length
+        on = cone.p * (g[:, support].norm(dim=1) / length).square() - len(support)
+        return torch.stack([size**power, along, along.square() - axis @ axis, on], 1)
 
     return mean(statistic, axis, rtol, seed)

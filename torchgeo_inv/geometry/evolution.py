@@ -25,7 +25,7 @@ def evolve(
     half = normal((min(64, max(4, _ENTRIES // cone.p)), *cone.shape), truth, seed)
     # Pairs of opposite draws cancel the shrinkage out of the divergence.
     g = half.new_tensor([1, -1]).view(2, 1, *[1] * truth.ndim) * half
-    point = truth if cone.lift.center is None else truth - cone.lift.center.to(truth).view_as(truth)
+    point = truth - cone.center.view_as(truth)
     width = float(atom_width(cone.norm, cone.shape, seed=seed))
     risks: list[Tensor] = []
 

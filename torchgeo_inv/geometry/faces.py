@@ -10,16 +10,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from torchgeo_inv.geometry.quantity import Quantity
-from torchgeo_inv.norms import L1, Blocks, KSupport, LInf, Norm, Nuclear, Parts, Spectral
-
-_ZERO = 1e-9
-"""Entries and groups under this share of the largest count as zero."""
+from torchgeo_inv.norms import L1, Blocks, KSupport, Lift, LInf, Norm, Nuclear, Parts, Spectral
 
 _TIE = 1e-5
-"""The same for singular values, and for ties. It passes over the rounding errors of float32."""
+"""Singular values and ties are read to this share of the largest, past float32's rounding."""
 
 
 @dataclass(frozen=True)
@@ -39,22 +37,37 @@ class Face:
     log_share: float | None = None
 
 
-def face_of(norm: Norm, theta: Tensor, kept: Tensor) -> Face:
-    """The face of `theta`, which is not zero, among the penalised coordinates `kept`."""
+def penalised(lift: Lift, like: Tensor) -> Tensor:
+    """A mask of the coordinates that carry a penalty, shaped like the flat vector `like`."""
+    kept = torch.ones_like(like, dtype=torch.bool)
+    return kept if lift.free is None else kept.index_fill(0, lift.free.to(like.device), False)
+
+
+def tally(weights: Tensor, counts: Tensor) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    """The distinct pairs of a group's weight and size, and how often each occurs."""
+    pairs, times = np.unique((weights + 1j * counts).cpu().numpy(), return_counts=True)
+    return pairs.real, pairs.imag, times
+
+
+def face_of(norm: Norm, theta: Tensor, kept: Tensor, zero: float) -> Face:
+    """The face of `theta`, which is not zero, among the penalised coordinates `kept`.
+
+    Entries and groups under the share `zero` of the largest count as zero.
+    """
     known = _KNOWN.get(type(norm))
-    return Face(theta) if known is None else known(norm, theta, kept)
+    return Face(theta) if known is None else known(norm, theta, kept, zero)
 
 
-def _entries(norm: L1, theta: Tensor, kept: Tensor) -> Face:
+def _entries(norm: L1, theta: Tensor, kept: Tensor, zero: float) -> Face:
     weights = norm.weights_like(theta).expand_as(theta)
-    active = theta.abs() > _ZERO * theta.abs().max()
+    active = theta.abs() > zero * theta.abs().max()
     anchor = theta.sign() * active
     return _separable(anchor, weights[kept], kept[kept].long(), active[kept])
 
 
-def _blocks(norm: Blocks, theta: Tensor, kept: Tensor) -> Face:
+def _blocks(norm: Blocks, theta: Tensor, kept: Tensor, zero: float) -> Face:
     lengths, labels = norm.lengths(theta), norm.labels.to(theta.device)
-    active = lengths > _ZERO * lengths.max()
+    active = lengths > zero * lengths.max()
     anchor = (theta / lengths[labels]).where(active[labels], 0.0)
     counts = labels[kept].bincount(minlength=len(lengths))
     used = counts > 0
@@ -71,7 +84,7 @@ def _separable(anchor: Tensor, weights: Tensor, counts: Tensor, active: Tensor) 
     def dimension() -> Quantity:
         from scipy.special import gammaincc, poch
 
-        w, k = (v[~active].cpu().numpy() for v in (weights, counts))
+        w, k, times = tally(weights[~active], counts[~active])
 
         def distance(t: float) -> float:
             # E(χ − a)₊² from the upper partial moments of the χ distribution.
@@ -80,7 +93,7 @@ def _separable(anchor: Tensor, weights: Tensor, counts: Tensor, active: Tensor) 
                 2 ** (j / 2) * poch(k / 2, j / 2) * gammaincc((k + j) / 2, a * a / 2)
                 for j in range(3)
             )
-            return float(p - k.sum() + t * t * inside + (m2 - 2 * a * m1 + a * a * m0).sum())
+            return float(p + t * t * inside + (m2 - 2 * a * m1 + a * a * m0 - k) @ times)
 
         least = _minimum(distance, math.sqrt(p / inside))
         return Quantity(least, "upper bound", "least mean distance to a scaled subdifferential")
@@ -88,7 +101,7 @@ def _separable(anchor: Tensor, weights: Tensor, counts: Tensor, active: Tensor) 
     return Face(anchor, dimension, gamma)
 
 
-def _nuclear(norm: Nuclear, theta: Tensor, kept: Tensor) -> Face:
+def _nuclear(norm: Nuclear, theta: Tensor, kept: Tensor, zero: float) -> Face:
     left, values, right = torch.linalg.svd(theta, full_matrices=False)
     r, (m, k) = int((values > _TIE * values[0]).sum()), sorted(theta.shape)
     anchor, gamma = left[:, :r] @ right[:r], _asphericity(r, m - r)
@@ -110,14 +123,14 @@ def _nuclear(norm: Nuclear, theta: Tensor, kept: Tensor) -> Face:
     return Face(anchor, dimension, gamma)
 
 
-def _signs(norm: LInf, theta: Tensor, kept: Tensor) -> Face:
+def _signs(norm: LInf, theta: Tensor, kept: Tensor, zero: float) -> Face:
     tied = theta.abs() >= (1 - _TIE) * theta.abs().max()
     k = int(tied.sum())
     dimension = Quantity(theta.numel() - k / 2, "exact", "closed form of an orthant")
     return Face(theta.sign() * tied, lambda: dimension, _exact(1.0), -k * math.log(2))
 
 
-def _orthogonal(norm: Spectral, theta: Tensor, kept: Tensor) -> Face:
+def _orthogonal(norm: Spectral, theta: Tensor, kept: Tensor, zero: float) -> Face:
     left, values, right = torch.linalg.svd(theta, full_matrices=False)
     k = int((values >= (1 - _TIE) * values[0]).sum())
     # The polar cone is that of the semidefinite k × k matrices, which is its own polar.
@@ -126,8 +139,8 @@ def _orthogonal(norm: Spectral, theta: Tensor, kept: Tensor) -> Face:
     return Face(left[:, :k] @ right[:k], lambda: dimension, _exact(1.0))
 
 
-def _k_support(norm: KSupport, theta: Tensor, kept: Tensor) -> Face:
-    support = theta.abs() > _ZERO * theta.abs().max()
+def _k_support(norm: KSupport, theta: Tensor, kept: Tensor, zero: float) -> Face:
+    support = theta.abs() > zero * theta.abs().max()
     anchor, s, p, k = theta * support, int(support.sum()), theta.numel(), norm.k
     if s < k or s == p:
         return _half_space(anchor, p, _exact(math.sqrt(p / k)))
@@ -143,9 +156,9 @@ def _k_support(norm: KSupport, theta: Tensor, kept: Tensor) -> Face:
     return Face(anchor, gamma=gamma)
 
 
-def _parts(norm: Parts, theta: Tensor, kept: Tensor) -> Face:
+def _parts(norm: Parts, theta: Tensor, kept: Tensor, zero: float) -> Face:
     # Both parts come from a solver, so its error is measured against the two together.
-    floor = _TIE * theta.norm()
+    floor = zero * theta.norm()
     left, values, right = torch.linalg.svd(theta[1], full_matrices=False)
     sparse = theta[0].sign() * (theta[0].abs() > floor / theta[0].numel() ** 0.5)
     return Face(torch.stack([sparse, left * (values > floor) @ right]))
@@ -175,7 +188,7 @@ def _minimum(convex: Callable[[float], float], end: float) -> float:
     return float(minimize_scalar(convex, bounds=(0, end), options={"xatol": 1e-9 * end}).fun)
 
 
-_KNOWN: dict[type[Norm], Callable[[Any, Tensor, Tensor], Face]] = {
+_KNOWN: dict[type[Norm], Callable[[Any, Tensor, Tensor, float], Face]] = {
     L1: _entries,
     Blocks: _blocks,
     Nuclear: _nuclear,

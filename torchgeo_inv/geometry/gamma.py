@@ -3,10 +3,12 @@
 import math
 
 import torch
+from torch import Tensor
 
 from torchgeo_inv.geometry.cone import TangentCone
 from torchgeo_inv.geometry.quantity import Quantity, Side, require_choice
-from torchgeo_inv.geometry.search import climb
+from torchgeo_inv.geometry.sampling import normal
+from torchgeo_inv.geometry.search import STEPS, climb
 from torchgeo_inv.geometry.structures import Structure
 from torchgeo_inv.norms import L1, Blocks, Norm, Parts
 from torchgeo_inv.operators import WORKSPACE
@@ -43,7 +45,18 @@ def asphericity_of(cone: TangentCone, side: Side = "upper", seed: int = 0) -> Qu
         return known
     if side == "upper":
         return Quantity(_everywhere(cone), "upper bound", "over all directions")
-    return Quantity(climb(cone, cone.subgradient, cone.value, seed), "lower bound", "local search")
+    # At a kink of the norm, a nudge picks an extreme subgradient, which lets the search leave it.
+    nudge = 1e-3 / math.sqrt(cone.p) * normal((cone.p,), cone.theta, seed, 1)
+    z = 0 * nudge
+
+    def move(h: Tensor) -> Tensor:
+        nonlocal z
+        return (z := cone.subgradient(h + nudge))
+
+    # ⟨z, h⟩ is at most R(h), however roughly a solver found z. Each such step is a solve.
+    steps = STEPS if cone.lift.atoms is None else 12
+    best = climb(cone, move, lambda h: torch.linalg.vecdot(z, h), seed, steps)
+    return Quantity(best, "lower bound", "local search")
 
 
 def _everywhere(cone: TangentCone) -> float:

@@ -45,10 +45,11 @@ def plan_recovery(
     width = stderr = 0.0
     if score and cone.face is not None:
         # On a face of dimension V, the projection keeps a Beta(V/2, (p − V)/2) share of ‖g‖².
-        inside, whole = projected_lengths(cone, _DRAWS, seed).square().T
+        draws = _DRAWS if cone.lift.atoms is None else _DRAWS // 4
+        inside, whole = projected_lengths(cone, draws, seed).square().T
         squares = p * (p + 2) * (inside / whole - size.value / p).square()
         width = math.sqrt(max(0.25, float(squares.mean()) - 2 * size.value * (1 - size.value / p)))
-        stderr = score * float(squares.std()) / math.sqrt(_DRAWS) / (2 * width)
+        stderr = score * float(squares.std()) / math.sqrt(draws) / (2 * width)
     n = min(p, max(1, math.ceil(size.value + score * width)))
     return Quantity(n, "estimate", "phase transition", math.hypot(size.stderr, stderr))
 
@@ -93,8 +94,7 @@ def plan_error(
         raise ValueError("method='formula' holds only for program='penalized'")
     cone = TangentCone(norm, theta)
     truth = cone.theta * (_STRONG * error if isinstance(theta, Sparse | LowRank) else 1.0)
-    center = 0 if cone.lift.center is None else cone.lift.center.to(truth)
-    if not cone.free and (reach := float((truth.flatten() - center).norm())) <= error:
+    if not cone.free and (reach := float((truth.flatten() - cone.center).norm())) <= error:
         raise ValueError(
             f"error={error:g} needs no measurement: the estimate without data is {reach:.3g} from "
             "theta. Give theta at its true size"

@@ -7,12 +7,12 @@ from torchgeo_inv.geometry.cone import TangentCone
 from torchgeo_inv.geometry.sampling import normal
 from torchgeo_inv.implicit import Map
 
+STEPS = 500
 _STARTS = 8
-_MOST_STEPS = 500
 _PATIENCE = 10
 
 
-def climb(cone: TangentCone, move: Map, score: Map, seed: int) -> float:
+def climb(cone: TangentCone, move: Map, score: Map, seed: int, steps: int = STEPS) -> float:
     """The best `score` met when `move` and the projection on the cone alternate, with momentum.
 
     Every point that is scored lies in the cone, so the supremum is at least this.
@@ -26,7 +26,7 @@ def climb(cone: TangentCone, move: Map, score: Map, seed: int) -> float:
     point = ahead = unit(normal((_STARTS, cone.p), cone.theta, seed), follow=False)
     value = score(point)
     age, history = torch.zeros_like(value), [float(value.max())]
-    for step in range(_MOST_STEPS):
+    for step in range(steps):
         moved = unit(move(ahead))
         previous, value = value, score(moved)
         age = (age + 1) * (value >= previous)

@@ -71,7 +71,7 @@ def read_theta(norm: Norm, theta: Structure) -> Tensor:
     if given.ndim != norm.ndim or not given.numel():
         raise ValueError(
             f"theta must be one parameter, not empty and with the norm's ndim={norm.ndim} axes, "
-            f"but has shape {tuple(given.shape)}"
+            f"but has shape {tuple(given.shape)}. The vector norms take ndim, as in gi.L1(ndim=2)"
         )
     require_finite(given, "theta")
     norm.check(given.shape)

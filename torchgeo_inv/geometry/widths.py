@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.geometry.designs import GaussianDesign, read_design
+from torchgeo_inv.geometry.faces import penalised, tally
 from torchgeo_inv.geometry.quantity import Quantity, product, share
 from torchgeo_inv.geometry.sampling import RTOL, mean, mean_length
 from torchgeo_inv.norms import L1, Blocks, LInf, Norm
@@ -89,9 +90,7 @@ def _closed_form(problem: Problem) -> Quantity | None:
     simple, p = problem.lift.norm, problem.design.p
     if problem.lift.atoms is not None:
         return None
-    kept = torch.ones_like(problem.y, dtype=torch.bool)
-    if problem.lift.free is not None:
-        kept[problem.lift.free.to(kept.device)] = False
+    kept = penalised(problem.lift, problem.y)
     if type(simple) is LInf:
         return Quantity(p * math.sqrt(2 / math.pi), "exact", "closed form")
     if type(simple) is L1:
@@ -101,13 +100,13 @@ def _closed_form(problem: Problem) -> Quantity | None:
         counts = simple.labels.to(kept.device)[kept].bincount(minlength=len(weights))
     else:
         return None
-    w, k = (v[counts > 0].cpu().numpy() for v in (weights, counts))
+    w, k, times = tally(weights[counts > 0], counts[counts > 0])
     if not len(w):
         return Quantity(0.0, "exact", "nothing is penalised")
     # The largest of the independent χ_k/w is positive, so its mean is the area under its tail.
     middle, end = (((k**0.5 + margin) / w).max() for margin in (0, 10))
 
     def tail(t: float) -> float:
-        return float(1 - gammainc(k / 2, (t * end * w) ** 2 / 2).prod())
+        return float(1 - (gammainc(k / 2, (t * end * w) ** 2 / 2) ** times).prod())
 
     return Quantity(float(end * quad(tail, 0, 1, points=[middle / end])[0]), "exact", "quadrature")

@@ -1,0 +1,101 @@
+"""Projection on the tangent cones of the norms that have no cheap projection of their own."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchgeo_inv.geometry.descent import Descent
+from torchgeo_inv.implicit import Map
+from torchgeo_inv.norms.base import or_one
+from torchgeo_inv.norms.permutations import centred
+from torchgeo_inv.programs import ConvergenceError
+from torchgeo_inv.randomness import gaussian
+
+_MOST_STEPS = 20_000
+_RELAXATION = 1.6
+_STEP = 1e-7
+"""The squared step at which ADMM stops. Any sooner and it is biased; later digits come slowly."""
+
+
+class Image:
+    """The image under A of a descent cone: least squares for Aw ≈ v with w in that cone, by ADMM.
+
+    Attributes:
+        last: The state of the iteration for each item of the last call.
+    """
+
+    last: Tensor
+
+    def __init__(self, descent: Descent, combine: Map, adjoint: Map, like: Tensor) -> None:
+        self.descent, self.combine, self.adjoint = descent, combine, adjoint
+        # For groups and for sums of parts, AAᵀ only counts the copies of each entry.
+        probe, self.basis = gaussian(like.shape, like), None
+        self.values = combine(adjoint(torch.ones_like(like)))
+        if not torch.allclose(combine(adjoint(probe)), self.values * probe):
+            square = combine(adjoint(torch.ones_like(like).diag()))
+            self.values, self.basis = torch.linalg.eigh(square)
+        self.penalty = self.values[self.values > 1e-12 * self.values.max()].median() / 2
+
+    def _solve(self, residual: Tensor) -> Tensor:
+        """Aᵀ(penalty + AAᵀ)⁻¹ applied to `residual`."""
+        if self.basis is None:
+            return self.adjoint(residual / (self.penalty + self.values))
+        return self.adjoint(residual @ self.basis / (self.penalty + self.values) @ self.basis.T)
+
+    def __call__(self, v: Tensor, tol: float, *, follow: bool = False) -> Tensor:
+        size = or_one(v.norm(dim=1, keepdim=True))
+        v = v / size
+        state = self.last if follow else self._solve(v)
+        for step in range(_MOST_STEPS):
+            w = self.descent(state, _STEP / 1e4, follow=follow or step > 0)
+            reflected = 2 * w - state
+            move = reflected + self._solve(v - self.combine(reflected)) - w
+            self.last = state = state + _RELAXATION * move
+            if (self.penalty * move.square().sum(1) <= _STEP).all():
+                # Any iterate lies in the cone. On its ray, the nearest point errs to second order.
+                h = self.combine(w)
+                return h * size * (h * v).sum(1, True).relu() / or_one(h.square().sum(1, True))
+        raise _unsettled()
+
+
+class Generated:
+    """The cone that the rows of `edges` generate. Coherent atoms stall a first-order method."""
+
+    def __init__(self, edges: Tensor) -> None:
+        lengths = edges.norm(dim=1, keepdim=True)
+        self.edges = (edges / lengths).where(lengths > 1e-9 * lengths.max(), 0.0)
+
+    def __call__(self, v: Tensor, tol: float, *, follow: bool = False) -> Tensor:
+        from scipy.optimize import nnls
+
+        matrix, most = self.edges.T.cpu().numpy(), 30 * len(self.edges)
+        mixes = np.array([nnls(matrix, row, maxiter=most)[0] for row in v.cpu().numpy()])
+        return torch.from_numpy(mixes).to(v) @ self.edges
+
+
+class Transport:
+    """The matrices whose lines sum to zero, with no negative entry where `anchor` is least."""
+
+    def __init__(self, anchor: Tensor) -> None:
+        self.floor = anchor <= (1 - 1e-5) * anchor.min()
+
+    def __call__(self, v: Tensor, tol: float, *, follow: bool = False) -> Tensor:
+        # FISTA with restarts, on the multipliers that push those entries up.
+        matrices, axes = v.unflatten(1, self.floor.shape), (1, 2)
+        enough = tol / 1e4 * matrices.square().sum(axes, True)
+        push = ahead = -matrices
+        age = torch.zeros_like(enough)
+        for _ in range(_MOST_STEPS):
+            moved = (ahead - centred(matrices + ahead)).relu() * self.floor
+            if ((moved - ahead).square().sum(axes, True) <= enough).all():
+                return centred(matrices + moved).flatten(1)
+            age = (age + 1) * (((ahead - moved) * (moved - push)).sum(axes, True) <= 0)
+            push, ahead = moved, moved + age / (age + 3) * (moved - push)
+        raise _unsettled()
+
+
+def _unsettled() -> ConvergenceError:
+    return ConvergenceError(
+        f"the projection on the tangent cone did not settle in {_MOST_STEPS} steps. The norm's "
+        "atoms are badly conditioned, or its `project` is wrong: try gi.check_norm"
+    )
