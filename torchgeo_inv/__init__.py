@@ -1,5 +1,6 @@
 """Structured estimation and inference from few noisy linear measurements, in PyTorch."""
 
+from torchgeo_inv import geometry
 from torchgeo_inv.alternation import AltEstSolution
 from torchgeo_inv.calibration import Calibrated
 from torchgeo_inv.covariance import CLIME, Covariance, Diagonal, Empirical, Shrinkage
@@ -54,5 +55,6 @@ __all__ = [
     "WaldTest",
     "check_norm",
     "fit",
+    "geometry",
     "infer",
 ]

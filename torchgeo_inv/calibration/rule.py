@@ -1,7 +1,7 @@
 """λ set from the noise."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
@@ -46,7 +46,12 @@ class Calibrated:
 
     def __call__(self, problem: Problem) -> Tensor:
         """λ for each item of `problem`, with its gradient in X, y and the norm's parameters."""
-        if self.sigma is None and problem.colour is not None:
-            return noise_level(problem, self.quantile, self.draws, self.seed, problem.colour)
-        level = noise_level(problem, self.quantile, self.draws, self.seed)
-        return level * (estimate_sigma(problem) if self.sigma is None else self.sigma)
+        if self.sigma is not None:
+            return self.sigma * self.level(
+                problem if problem.colour is None else replace(problem, colour=None)
+            )
+        return self.level(problem) * (estimate_sigma(problem) if problem.colour is None else 1)
+
+    def level(self, problem: Problem) -> Tensor:
+        """λ/σ for each design of `problem`. Another rule overrides this."""
+        return noise_level(problem, self.quantile, self.draws, self.seed, problem.colour)

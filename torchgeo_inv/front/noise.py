@@ -94,7 +94,7 @@ class Whitening:
     def __call__(self, ready: Standardized) -> Standardized:
         """`ready`, whitened."""
         model = replace(self.model, problem=ready.problem)
-        white = model.whitened(
-            Noise(self.shape, None).doubted(self.doubt), model.has_units, self.noise.sample
-        )
+        sample, level = self.noise.sample, self.noise.covariance.diagonal().mean()
+        working = self.noise.doubted(self.doubt) / level
+        white = model.whitened(working, model.has_units, None if sample is None else sample / level)
         return replace(ready, problem=white.problem, units=ready.units * white.units)
