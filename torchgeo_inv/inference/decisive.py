@@ -7,23 +7,35 @@ from torch import Tensor
 
 from torchgeo_inv.operators import WORKSPACE
 
+_BANDWIDTH = 4.0
+"""About the change in the evidence that half a standard error makes, near the threshold."""
+
 
 @torch.no_grad()
-def decisive(unit: Tensor, y: Tensor, candidates: Tensor) -> Tensor:
-    """The `candidates`, a mask `(b, p)`, that beat their best substitute by a wide margin.
+def decisive(unit: Tensor, y: Tensor, candidates: Tensor) -> tuple[Tensor, Tensor]:
+    """The `candidates` that beat their best substitute by a wide margin, and what that choice costs.
 
     Each candidate in turn is swapped, in a least-squares fit on all of them, for the best other
     column. It is decisive if twice the log-likelihood then falls by more than 2 log p.
 
+    A fit that stops shrinking a column jumps where the evidence crosses that threshold. Stein's
+    formula counts a jump as degrees of freedom: its height, times the density of the data at it.
+
     Args:
         unit: The columns, `(p, n)`, of unit length or zero.
         y: The responses, `(b, n)`.
-        candidates: The columns that a fit has selected for each.
+        candidates: The columns that a fit has selected for each, a mask `(b, p)`.
+
+    Returns:
+        The mask of the decisive ones, and each column's degrees of freedom per unit of the
+        penalty that it would be freed of, `(b, p)`.
     """
     p, n = unit.shape
     count = candidates.sum(1)
+    cost = y.new_zeros(candidates.shape)
     if not count.any():
-        return candidates
+        return candidates, cost
+    threshold = 2 * math.log(max(p, 100))
     result, coarse = torch.zeros_like(candidates), unit.T.float()
     # Items of like size share a block, so that little of it is padding.
     size = max(1, WORKSPACE // 16 // (max(p, n) * int(count.amax())))
@@ -50,9 +62,15 @@ def decisive(unit: Tensor, y: Tensor, candidates: Tensor) -> Tensor:
         # The gain of column k once j is gone.
         length = torch.addcmul(left[:, None], share, share, out=overlap)
         inner = share.mul_(stake).add_(((residual * scale).float() @ coarse)[:, None])
-        best = inner.square_().div_(length).amax(2)
-        margin = (stake[..., 0].square() - best) / (rss * scale.square())
-        evidence = (n - count[items, None]) * margin.log1p()
-        passed = (on > 0) & (evidence > 2 * math.log(max(p, 100)))
-        result[items] = result[items].scatter(1, index, passed)
-    return result
+        best, rival = inner.square_().div_(length).max(2)
+        own, noise, room = stake[..., 0].abs(), rss * scale.square(), n - count[items, None]
+        margin = (own.square() - best) / noise
+        excess = (room * margin.log1p() - threshold).nan_to_num(-math.inf)
+        result[items] = result[items].scatter(1, index, (on > 0) & (excess > 0))
+        # The jump is along the lost direction, of which the substitute follows a part.
+        followed = 1 - left.gather(1, rival) / length.gather(2, rival[..., None])[..., 0]
+        slope = 2 * room * scale * (own - (best * followed).sqrt()) / (noise * (1 + margin))
+        density = (-0.5 * (excess / _BANDWIDTH).square()).exp() / (_BANDWIDTH * math.tau**0.5)
+        each = (on * whiten.norm(dim=1) * slope * density).nan_to_num(0, 0, 0).clamp(min=0)
+        cost[items] = cost[items].scatter(1, index, each)
+    return result, cost

@@ -31,7 +31,10 @@ _EXACT = 1e-11
 _CANDIDATE = 1.0
 _HOPEFUL = 2.0
 _SPARE = 10
-_PASSES = 2
+_PASSES = 4
+_CASCADE = 1.4
+"""Freeing one column can tip others over the threshold, which adds to its jump. By simulation."""
+_NEGLIGIBLE = 0.02
 _CLOSE = 0.2
 _RIVAL = 0.4
 
@@ -85,7 +88,7 @@ class RelaxedLasso:
         # Starting from too small a λ avoids the fixed point at which all signal counts as noise.
         sigma = 0.3 * torch.linalg.vector_norm(y, dim=1, keepdim=True) / y.shape[1] ** 0.5
         start = y @ self.ridge
-        penalty = self.penalty.expand_as(start)
+        penalty, search = self.penalty.expand_as(start), y.new_zeros(len(y))
         state = _State(start, torch.zeros_like(start), sigma, torch.zeros_like(y))
         # Freeing some columns sharpens the fit, which can make further ones decisive.
         items = torch.arange(len(y), device=y.device)
@@ -93,7 +96,7 @@ class RelaxedLasso:
             part = self._settle(
                 y[items], _State(*(v[items] for v in state)), penalty[items], _ROUGH
             )
-            freed = self._decisive(y[items], part, penalty[items] == 0)
+            freed, search[items] = self._decisive(y[items], part, penalty[items] == 0)
             part = part._replace(theta=part.theta + part.dual * freed, dual=part.dual * ~freed)
             state = _State(
                 *(v.index_copy(0, items, new) for v, new in zip(state, part, strict=True))
@@ -103,15 +106,19 @@ class RelaxedLasso:
             if not len(items):
                 break
         state = self._settle(y, state, penalty, _TOL)
-        return self._fit(y, state.theta - state.dual) / self.length, self._df(state.theta).round()
-
-    def _decisive(self, y: Tensor, state: _State, free: Tensor) -> Tensor:
-        candidates = (state.theta.abs() > _CANDIDATE * state.sigma) | free
-        hopeful = _shrunken(state, free).any(1) & (candidates.sum(1) < self.rows)
-        chosen = decisive(self.unit, y, candidates & hopeful[:, None]) & ~free
-        return chosen & ~self._crowded(state.theta.detach(), chosen)
+        df = (self._df(state.theta) + search).round()
+        return self._fit(y, state.theta - state.dual) / self.length, df
 
     @torch.no_grad()
+    def _decisive(self, y: Tensor, state: _State, free: Tensor) -> tuple[Tensor, Tensor]:
+        """The columns to free, and the degrees of freedom that the choice takes, `(b,)`."""
+        candidates = (state.theta.abs() > _CANDIDATE * state.sigma) | free
+        hopeful = _shrunken(state, free).any(1) & (candidates.sum(1) < self.rows)
+        chosen, cost = decisive(self.unit, y, candidates & hopeful[:, None])
+        chosen, cost = chosen & ~free, _CASCADE * cost * self.penalty * (self.step * state.sigma)
+        alone = ~self._crowded(state.theta, chosen | (cost > _NEGLIGIBLE))
+        return chosen & alone, (cost * alone).sum(1)
+
     def _crowded(self, theta: Tensor, chosen: Tensor) -> Tensor:
         """The `chosen` columns that have a close relative with a coefficient of like size.
 
