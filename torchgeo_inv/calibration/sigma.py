@@ -14,6 +14,7 @@ _RATIO = 0.8
 _DEEPEST = 80
 _PATIENCE = 2
 _FULLEST = 0.8
+_STEEP = 0.97
 _TOL = 1e-4
 
 
@@ -27,11 +28,12 @@ def estimate_sigma(problem: Problem) -> Tensor:
     return _residual_norm(problem, fit.theta) / (problem.design.n - df).clamp(min=1).sqrt()
 
 
-def best_fit(problem: Problem) -> tuple[Solution, Tensor]:
+def best_fit(problem: Problem, caution: float = 0.0) -> tuple[Solution, Tensor]:
     """The penalised fit with the least generalised cross-validation score, and its df.
 
-    The candidates are λ = λ_max·0.8ᵏ. Both k and the rounded df are locally constant in the data,
-    so the fit's gradient is that of the whole procedure.
+    The score is ‖r‖/(n − df)^(1 + caution), and the candidates are λ = λ_max·0.8ᵏ. Both k and the
+    rounded df are locally constant in the data, so the fit's gradient is that of the whole
+    procedure.
     """
     n, top = problem.design.n, problem.lam_max()
     with torch.no_grad():
@@ -39,18 +41,22 @@ def best_fit(problem: Problem) -> tuple[Solution, Tensor]:
         level = noise_level(problem, draws=4)
         depth = torch.zeros_like(top)
         best_depth, best_df, worse = depth, depth, depth
-        best = torch.full_like(top, torch.inf)
+        best = previous = torch.full_like(top, torch.inf)
         searching, fit = torch.ones_like(top, dtype=torch.bool), None
         while searching.any():
             lam = top * _RATIO**depth
             fit = solve(PenalizedProgram, problem, lam, tol=_TOL, strict=False, start=fit)
             df = degrees_of_freedom(PenalizedProgram, problem, fit).round()
-            spread = _residual_norm(problem, fit.theta) / (n - df).clamp(min=1).sqrt()
-            score = spread / (n - df).clamp(min=1).sqrt()
+            room = (n - df).clamp(min=1)
+            spread = _residual_norm(problem, fit.theta) / room.sqrt()
+            plain = spread / room.sqrt()
+            score = plain / room**caution
             allowed = (depth == 0) | ((n - df >= (1 - _FULLEST) * n) & fit.converged)
             better = searching & allowed & (score < best)
             best, best_depth = score.where(better, best), depth.where(better, best_depth)
-            best_df, worse = df.where(better, best_df), (worse + 1) * ~better
+            # Near the limit of recovery, a cautious score can rise for a while before it falls.
+            hopeful = better | ((plain < _STEEP * previous) & (caution > 0))
+            best_df, worse, previous = df.where(better, best_df), (worse + 1) * ~hopeful, plain
             searching = searching & allowed & (worse < _PATIENCE) & (depth < _DEEPEST) & (top > 0)
             skip = ((level * spread / top).log() / math.log(_RATIO)).floor().nan_to_num(0, 0, 0)
             depth = torch.maximum(depth + 1, skip.minimum(depth + 10)).where(searching, best_depth)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from torchgeo_inv.calibration import degrees_of_freedom
+from torchgeo_inv.calibration import best_fit, degrees_of_freedom
 from torchgeo_inv.inference.errors import apply
 from torchgeo_inv.inference.relaxed import RelaxedLasso
 from torchgeo_inv.inference.scores import each_matrix
@@ -17,6 +17,9 @@ from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.solvers import Solver, solve
 from torchgeo_inv.validation import first_index
 
+_CAUTION = 0.5
+_FULLEST = 0.8
+_FEWEST = 6
 _PROBES = 8
 _NUDGE = 0.25
 _ACCURACY = 1e-9
@@ -106,6 +109,15 @@ def require_room(dof: Tensor, n: int, remedy: str) -> None:
         )
 
 
+def tuned_fit(problem: Problem) -> tuple[Solution, Tensor]:
+    """The penalised fit whose λ suits inference, and its rounded df.
+
+    An interval's length is ‖r‖/(n − df). As λ falls, that wanders ever further from the error that
+    it stands for, so its minimum is a lucky dip. Freedom must therefore buy a clear gain.
+    """
+    return best_fit(problem, _CAUTION)
+
+
 def relaxed_fit(problem: Problem, norm: L1) -> tuple[Tensor, Tensor]:
     """θ̂, `(*batch, p)`, and df of the default ℓ1 pilot. Each design serves all its responses."""
     design, batch = problem.design, problem.batch_shape
@@ -115,11 +127,27 @@ def relaxed_fit(problem: Problem, norm: L1) -> tuple[Tensor, Tensor]:
     order = owner.expand(batch).flatten().argsort(stable=True)
     groups = y[order].unflatten(0, (owner.numel(), -1))
     fits = [
-        RelaxedLasso(columns, weights, problem.spent)(responses)
+        _one_design(columns, responses, weights, problem.spent)
         for columns, responses in zip(each_matrix(design, y), groups, strict=True)
     ]
     theta, df = (torch.cat(field)[order.argsort()] for field in zip(*fits, strict=True))
     return theta.view(*batch, design.p), df.view(batch) + problem.spent
+
+
+def _one_design(
+    columns: Tensor, y: Tensor, weights: Tensor | None, spent: int
+) -> tuple[Tensor, Tensor]:
+    lasso = RelaxedLasso(columns, weights, spent)
+    few = lasso.rows < _FEWEST
+    theta, df = (y.new_zeros(len(y), len(columns)), y.new_zeros(len(y))) if few else lasso(y)
+    # With very few rows, or a dense θ on columns that are all alike, λ and σ̂ pull each other down
+    # to a fit that leaves no residual. A search along the path cannot fall that far.
+    full = ((df > _FULLEST * lasso.rows) | few).nonzero()[:, 0]
+    if not len(full):
+        return theta, df
+    norm = L1(None if weights is None else weights / lasso.length)
+    fit, used = tuned_fit(replace(Problem.checked(norm, lasso.unit.T, y[full]), spent=spent))
+    return theta.index_copy(0, full, fit.theta / lasso.length), df.index_copy(0, full, used - spent)
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from torchgeo_inv.calibration import best_fit
 from torchgeo_inv.inference.completion import complete
 from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.geometric import Geometric
-from torchgeo_inv.inference.pilot import Fitter, Pilot, relaxed_fit
+from torchgeo_inv.inference.pilot import Fitter, Pilot, relaxed_fit, tuned_fit
 from torchgeo_inv.inference.result import Inference, Intercept, Provenance
 from torchgeo_inv.inference.scores import (
     Rows,
@@ -31,7 +30,6 @@ from torchgeo_inv.solvers import Solver, require_options
 
 Method = Literal["auto", "adjusted", "least_squares", "geometric"] | Geometric
 
-_ABOVE = 1.4
 _ENOUGH_RESIDUALS = 15
 
 
@@ -152,10 +150,8 @@ class Procedure:
         fitter = self._fitter("penalized")
         start, tuned = None, lam is None
         if lam is None:
-            # Generalised cross-validation minimises ‖r‖/(n − df), and so the intervals' length.
-            # Its minimum is flat and falls on a lucky dip, so the pilot stands a little above it.
-            start = best_fit(problem)[0]
-            lam = _ABOVE * start.lam
+            start = tuned_fit(problem)[0]
+            lam = start.lam
         solution = fitter(problem, lam, start if fitter.kind is PenalizedProgram else None)
         smooth = self.smooth
         if smooth is None:
