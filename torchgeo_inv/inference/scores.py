@@ -23,7 +23,7 @@ LARGEST = 2**28
 """The most entries of a design whose columns are read into memory."""
 
 _BLOCK = 2**20
-_EDGE = 0.9
+_EDGE = 1.5
 _LEAK = 0.12
 _TWIN = 0.2
 
