@@ -6,7 +6,7 @@ its error is, to first order, the noise regressed on the tangent space {AVᵀ + 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,7 +14,9 @@ from torch import Tensor
 from torchgeo_inv.inference.errors import Errors, Weighted
 from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.identity import Flaw, Identification
+from torchgeo_inv.inference.linkage import exact_leverage
 from torchgeo_inv.inference.lowrank import Factors, Sample, fit_rank, outer, row_solver
+from torchgeo_inv.inference.remainder import remainder_factor
 from torchgeo_inv.inference.pilot import noise_floor
 from torchgeo_inv.inference.progress import tracked
 from torchgeo_inv.operators import Entries
@@ -39,6 +41,8 @@ class Tangent(Errors):
         used: 1 for each observation that the fit used and else 0, `(*batch, n)`.
         spread: The noise's standard deviation, `(*batch, n)` or `(*batch, 1)`.
         index: Flat positions, `(k,)`.
+        linkage: The factor on each entry's variance for errors that reach it from beyond its own
+            row and column, `(*batch, rows·cols)`.
     """
 
     design: Entries
@@ -48,6 +52,7 @@ class Tangent(Errors):
     used: Tensor
     spread: Tensor
     index: Tensor
+    linkage: Tensor | float = 1.0
 
     def __post_init__(self) -> None:
         self.n = self.design.n
@@ -69,7 +74,7 @@ class Tangent(Errors):
         rows = half(counts * for_rows, power * for_rows, self.right)
         cols = half((counts * for_cols).mT, (power * for_cols).mT, self.left).mT
         total = rows * for_rows + cols * for_cols
-        return total.flatten(-2)[..., self.index]
+        return (total.flatten(-2) * self.linkage)[..., self.index]
 
     def simulate(self, noise: Tensor) -> Tensor:
         noise = noise.view(len(noise), *[1] * (self.used.ndim - 1), self.n)
@@ -182,19 +187,26 @@ def complete(
     floor = noise_floor(y)
     sigma = (torch.linalg.vector_norm(residual, dim=-1) / dof.sqrt()).maximum(floor)
     spread = sigma[..., None]
+    every = torch.arange(design.p, device=y.device)
+    unit = Tangent(design, left, right, core, used, torch.ones_like(spread), every)
+    local = unit.variance()
+    leverage = stack([_leverage(*pair) for pair in zip(fits, local.view(-1, design.p), strict=True)])
     if robust:
-        every = torch.arange(design.p, device=y.device)
-        leverage = Tangent(
-            design, left, right, core, used, torch.ones_like(spread), every
-        ).variance()
         spread = residual.abs() / (1 - design.matvec(leverage)).clamp(min=0.1)
         spread = spread.maximum(floor[..., None])
     flaw = stack([_flaws(fit) for fit in fits]).flatten(-2)[..., index]
-    errors = Tangent(design, left, right, core, used, spread, index)
+    widening = stack([remainder_factor(*pair) for pair in zip(fits, sigma.flatten(), strict=True)])
+    linkage = leverage / local.where(local > 0, 1.0)
+    errors = replace(unit, spread=spread * widening[..., None], index=index, linkage=linkage)
     flaw = flaw.where(flaw > 0, errors.loose() * Flaw.LOOSE)
     identification = Identification(flaw, torch.zeros_like(flaw))
     estimates = Estimates(matrix.flatten(-2)[..., index], errors, identification, sigma, dof)
     return estimates, index.new_tensor([fit.rank for fit in fits]).view(batch)
+
+
+def _leverage(fit: Factors, local: Tensor) -> Tensor:
+    exact = exact_leverage(fit.sample.counts, torch.linalg.qr(fit.left).Q, fit.right)
+    return local if exact is None else exact.flatten()
 
 
 def _flaws(fit: Factors) -> Tensor:
