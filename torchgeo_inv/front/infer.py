@@ -1,5 +1,6 @@
 """The front door for inference."""
 
+from itertools import product
 from typing import Any
 
 import torch
@@ -50,7 +51,8 @@ def infer(
         norm: The structure. By default `L1()`.
         coords: The quantities wanted, by default all of θ: column names, flat positions, index
             tuples, a mask, or contrasts, which are floats shaped like θ or a stack of such.
-        names: A name for each entry of θ. By default a data frame's columns.
+        names: A name for each entry of θ. By default a data frame's columns, or its pairs of
+            row and column labels if it is completed.
         robust: Allow the noise's variance to differ from row to row.
         method: As for `Debias`.
         lam: The pilot's λ, on the scale of `fit`. By default the pilot tunes itself.
@@ -76,6 +78,8 @@ def infer(
         )
     data = Dataset.read(X, y, L1() if norm is None else norm, None)
     raw, procedure = data.problem, Procedure(method, robust, progress=progress)
+    if y is None and names is None and hasattr(X, "iloc"):
+        names = product(*X.axes)  # type: ignore[union-attr]
     labels = Labels(raw.design.shape, data.names if names is None else _names(names, raw))
     route = procedure.route(raw, lam is not None)
     whole = (

@@ -61,7 +61,8 @@ class Labels:
         count = 0 if self.names is None else self.names.count(key)
         if self.names is not None and count == 1:
             return self.names.index(key)
-        if isinstance(key, tuple) and len(key) == len(self.shape) and not count:
+        index = isinstance(key, tuple) and all(isinstance(i, int | np.integer) for i in key)
+        if index and len(key) == len(self.shape) and not count:
             if not all(-size <= i < size for i, size in zip(key, self.shape, strict=True)):
                 raise ValueError(f"{argument} holds {key}, outside the shape {tuple(self.shape)}")
             return int(np.ravel_multi_index(key, self.shape, mode="wrap"))
