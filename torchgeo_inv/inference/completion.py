@@ -190,7 +190,9 @@ def complete(
     every = torch.arange(design.p, device=y.device)
     unit = Tangent(design, left, right, core, used, torch.ones_like(spread), every)
     local = unit.variance()
-    leverage = stack([_leverage(*pair) for pair in zip(fits, local.view(-1, design.p), strict=True)])
+    leverage = stack(
+        [_leverage(*pair) for pair in zip(fits, local.view(-1, design.p), strict=True)]
+    )
     if robust:
         spread = residual.abs() / (1 - design.matvec(leverage)).clamp(min=0.1)
         spread = spread.maximum(floor[..., None])

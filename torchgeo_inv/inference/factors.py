@@ -2,27 +2,65 @@
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+_MOST_CANDIDATES = 256
+_CHANCE = 0.01
 
 
 @torch.no_grad()
-def factor_bounds(columns: Tensor) -> Tensor:
-    """For each of `columns`, `(p, n)`, where its factor starts and stops, as `(p, 2)`.
+def other_levels(columns: Tensor, targets: Tensor) -> Tensor:
+    """The other columns of each target's factor, `(k, most)`, padded with −1.
 
-    A factor is a run of neighbouring two-valued columns of which at most one is high in any row.
-    That survives centring and scaling. Any other column is a factor of its own.
+    A factor is a set of two-valued `columns`, `(p, n)`, of which at most one is high in any row.
+    That survives centring and scaling. Its columns must be neighbours, or too many for chance.
     """
     low, high = columns.aminmax(dim=1, keepdim=True)
     margin = 1e-9 * (high - low)
     on = columns > high - margin
     binary = (on | (columns < low + margin)).all(1)
-    follows = binary[1:] & binary[:-1] & ~(on[1:] & on[:-1]).any(1)
-    starts = np.arange(len(columns))
-    if follows.any():
-        rows, taken = on.cpu().numpy(), np.zeros(columns.shape[1], dtype=bool)
-        for j in follows.nonzero()[:, 0].tolist():
-            taken = rows[j] if starts[j] == j else taken | rows[j]
-            if not (taken & rows[j + 1]).any():
-                starts[j + 1] = starts[j]
-    stops = np.searchsorted(starts, starts, side="right")
-    return torch.from_numpy(np.stack([starts, stops], 1)).to(columns.device)
+    if not binary[targets].any():
+        return targets.new_zeros(len(targets), 0)
+    # The searches take a few small steps for each column, which the host does best.
+    places, rows = binary.nonzero()[:, 0].cpu().numpy(), on[binary].cpu().numpy()
+    starts, marks = _runs(rows, places), rows.astype(np.float32)
+
+    def others(target: int) -> Tensor:
+        j = int(np.searchsorted(places, target))
+        if j == len(places) or places[j] != target:
+            return targets[:0]
+        members = max(np.flatnonzero(starts == starts[j]), _scattered(marks, j), key=len)
+        return targets.new_tensor(places[members[members != j]])
+
+    return pad_sequence([others(target) for target in targets.tolist()], True, -1)
+
+
+def _runs(rows: NDArray[np.bool_], places: NDArray[np.intp]) -> NDArray[np.intp]:
+    """For each column, the first of its run of neighbours that are never high together."""
+    starts, taken = np.arange(len(rows)), rows[0]
+    for j in range(1, len(rows)):
+        if places[j] == places[j - 1] + 1 and not (taken & rows[j]).any():
+            starts[j], taken = starts[j - 1], taken | rows[j]
+        else:
+            taken = rows[j]
+    return starts
+
+
+def _scattered(marks: NDArray[np.float32], j: int) -> NDArray[np.intp]:
+    """Column j, with a set of others that are never high together, if chance cannot explain it."""
+    from scipy.stats import hypergeom
+
+    candidates, members = np.flatnonzero(marks @ marks[j] == 0), [j]
+    if not 0 < len(candidates) <= _MOST_CANDIDATES:
+        return np.array(members)
+    apart = marks[candidates] @ marks[candidates].T == 0
+    while len(candidates):
+        # A true level avoids all the other levels, and a chance one only a few.
+        best = apart.sum(1).argmax()
+        members.append(candidates[best])
+        candidates, apart = candidates[apart[best]], apart[np.ix_(apart[best], apart[best])]
+    sizes = marks[members].sum(1)
+    avoids = hypergeom.logpmf(0, marks.shape[1], sizes.cumsum()[:-1], sizes[1:])
+    return np.array(members if (avoids + np.log(len(marks))).sum() < np.log(_CHANCE) else [j])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from torchgeo_inv.inference.factors import factor_bounds
+from torchgeo_inv.inference.factors import other_levels
 from torchgeo_inv.inference.identity import Flaw, Identification
 from torchgeo_inv.inference.progress import tracked
 from torchgeo_inv.inference.targets import Targets
@@ -164,14 +164,14 @@ def projected_scores(columns: Tensor, index: Tensor, progress: bool) -> Rows:
         reach = (score * own).sum(1, keepdim=True)
         return score / reach.where(reach > 0, 1.0)
 
-    parts, factors = [], factor_bounds(unit)
-    for targets in tracked(index.split(max(1, _BLOCK // p)), "scores", progress):
-        factor = factors[targets]
+    parts, size = [], max(1, _BLOCK // p)
+    blocks = list(zip(index.split(size), other_levels(unit, index).split(size), strict=True))
+    for targets, factor in tracked(blocks, "scores", progress):
         residual, partner = forward_residuals(filtered, targets, factor, threshold, max(1, n // 4))
         left = residual.square().sum(1, keepdim=True)
         # A step back towards the unprojected column shortens the interval by about its size, and
         # lets as much of the pilot's error through. Between twins that error is the whole signal.
-        leak = _LEAK * left.square() / (left.square() + _TWIN**2) * (factor.diff(dim=1) == 1)
+        leak = _LEAK * left.square() / (left.square() + _TWIN**2) * (factor < 0).all(1, True)
         known, own = left > DEPENDENT, inner[targets]
         marginal = normalised(filtered[targets], own)
         weights = normalised(residual * known, own).lerp(marginal, leak) * known

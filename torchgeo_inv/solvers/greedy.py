@@ -18,9 +18,9 @@ def forward_residuals(
     Args:
         columns: `(p, n)`, each of unit length or zero.
         targets: `(k,)` positions among them.
-        given: `(k, 2)`, a range of columns around each target that are selected first, regardless.
+        given: `(k, m)`, columns that are selected first, regardless, padded with −1.
         threshold: Between 0 and 1.
-        most: The most columns to select for one target, beyond the widest range.
+        most: The most columns to select for one target, beyond the most given.
     """
     plain = columns.detach()
     result = residual = columns[targets]
@@ -29,14 +29,13 @@ def forward_residuals(
     left = torch.ones_like(inner).scatter_(1, targets[:, None], torch.inf)
     active, first = torch.arange(len(targets), device=targets.device), targets
     basis = residual.new_zeros(len(targets), 0, columns.shape[1])
-    widest = int(given.diff(dim=1).amax()) - 1
+    widest = given.shape[1]
     for step in range(widest + most):
         gain, best = inner.square().div_(left).max(1)
         size = residual.detach().square().sum(1)
         if step < widest:
-            start, stop = given[active].T
-            due = start + step + (start + step >= targets[active])
-            best, gain = due.where(due < stop, best), gain.masked_fill(due < stop, torch.inf)
+            due = given[active, step]
+            best, gain = due.where(due >= 0, best), gain.masked_fill(due >= 0, torch.inf)
         first = best if step == 0 else first
         going = ((gain > threshold * size) & (size > DEPENDENT)).nonzero()[:, 0]
         if not len(going):
