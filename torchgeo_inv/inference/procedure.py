@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from torchgeo_inv.inference.completion import complete
+from torchgeo_inv.inference.either import either
 from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.geometric import Geometric
 from torchgeo_inv.inference.pilot import Fitter, Pilot, relaxed_fit, tuned_fit
@@ -31,6 +32,8 @@ from torchgeo_inv.solvers import Solver, require_options
 Method = Literal["auto", "adjusted", "least_squares", "geometric"] | Geometric
 
 _ENOUGH_RESIDUALS = 15
+_FEWEST_RESIDUALS = 10
+_DENSE = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -143,6 +146,36 @@ class Procedure:
         factor = torch.ones_like(index) if scale is None else scale[index]
         estimates = Estimates.debiased(pilot.theta[..., index], rows, pilot, factor)
         return Analysis(scores, estimates, self.robust, pilot, pilot.lam)
+
+    def conclude(
+        self,
+        problem: Problem,
+        scores: Scores,
+        lam: Tensor | None,
+        trained: bool,
+        scale: Tensor | None = None,
+    ) -> Analysis:
+        """As `analyse`, but "auto" turns to least squares where the ℓ1 pilot finds θ dense.
+
+        A dense pilot's error gets past the scores of correlated columns. Least squares is exact,
+        and by then about as short.
+        """
+        analysis = self.analyse(problem, scores, lam, trained, scale)
+        design, rows = problem.design, problem.design.n - problem.spent
+        unsteered = self.method == "auto" and lam is None and not self.names_program
+        possible = scores.method == "adjusted" and rows - design.p >= _FEWEST_RESIDUALS
+        if not (unsteered and possible and isinstance(problem.norm, L1)):
+            return analysis
+        dense = rows - analysis.estimates.dof > _DENSE * design.p
+        if not dense.any():
+            return analysis
+        index = scores.targets.index
+        found = for_each_design(design, problem.y, lambda x: least_squares_scores(x, index))
+        scores = replace(scores, rows=found, method="least_squares")
+        exact = self.analyse(problem, scores, None, False, scale)
+        if dense.all():
+            return exact
+        return replace(analysis, estimates=either(dense, exact.estimates, analysis.estimates))
 
     def _adjusted(self, problem: Problem, lam: Tensor | None, trained: bool) -> Pilot:
         if lam is None and isinstance(problem.norm, L1) and not self.names_program:

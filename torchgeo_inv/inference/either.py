@@ -1,0 +1,52 @@
+"""A batch in which each item takes one of two methods."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from torchgeo_inv.inference.errors import Errors, Weighted
+from torchgeo_inv.inference.estimates import Estimates
+from torchgeo_inv.inference.identity import Identification
+
+
+@dataclass
+class Either(Errors):
+    """The errors `first` where `chosen`, `(*batch, 1)`, holds, and `second` elsewhere.
+
+    Keeping them apart spares each item its own copy of a design's weights.
+    """
+
+    chosen: Tensor
+    first: Errors
+    second: Errors
+
+    def __post_init__(self) -> None:
+        self.n = self.first.n
+
+    def variance(self) -> Tensor:
+        return self.first.variance().where(self.chosen, self.second.variance())
+
+    def simulate(self, noise: Tensor) -> Tensor:
+        return self.first.simulate(noise).where(self.chosen, self.second.simulate(noise))
+
+    def combine(self, mix: Tensor) -> Weighted:
+        first, second = self.first.combine(mix), self.second.combine(mix)
+        weights = first.weights.where(self.chosen[..., None], second.weights)
+        return Weighted(weights, first.spread.where(self.chosen, second.spread))
+
+    def dof(self, pooled: Tensor) -> Tensor:
+        return self.first.dof(pooled).where(self.chosen, self.second.dof(pooled))
+
+
+def either(chosen: Tensor, first: Estimates, second: Estimates) -> Estimates:
+    """The estimates `first` for the items `chosen`, `(*batch,)`, and `second` for the others."""
+    each, one, other = chosen[..., None], first.identification, second.identification
+    return Estimates(
+        first.value.where(each, second.value),
+        Either(each, first.errors, second.errors),
+        Identification(one.flaw.where(each, other.flaw), one.partner.where(each, other.partner)),
+        first.sigma.where(chosen, second.sigma),
+        first.dof.where(chosen, second.dof),
+    )
