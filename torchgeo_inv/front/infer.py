@@ -93,7 +93,7 @@ def infer(
         if isinstance(method, Geometric):
             procedure = Procedure(method.rescaled(scale, labels.shape), robust, progress=progress)
     scores = procedure.scores(problem, lam is not None, coords, labels)
-    analysis = procedure.analyse(problem, scores, _lam(lam, problem), False, scale)
+    analysis = procedure.conclude(problem, scores, _lam(lam, problem), False, scale)
     constant = _intercept(raw, whole, analysis) if intercept and whole is not None else None
     return analysis.result(labels, data.output, constant)
 

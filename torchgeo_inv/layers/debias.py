@@ -30,8 +30,8 @@ class Debias(nn.Module):
         learn_lam: Learn a factor on λ, in log space; on `Calibrated()` if no `lam` is given.
         method: "adjusted" for the formula above, "least_squares", or the paper's method as
             "geometric" or a `Geometric`. "auto" is least squares if no option sets the pilot
-            and n ≥ 2p or n − p ≥ max(n/4, 15), and otherwise adjusted. `Entries` under `Nuclear`
-            take a low-rank refit.
+            and n ≥ 2p or n − p ≥ max(n/4, 15), or n − p ≥ 10 and the ℓ1 pilot finds θ dense.
+            Otherwise it is adjusted. `Entries` under `Nuclear` take a low-rank refit.
         robust: Allow the noise's variance to differ from row to row.
         program: The pilot's program. By default "penalized", but "dantzig" in the paper's method.
         smooth: Take df by finite differences, so that its gradient says what freedom costs. By
@@ -108,7 +108,7 @@ class Debias(nn.Module):
             scores = self.procedure.scores(problem, given is not None, coords, labels)
         else:
             scores.require_fit(problem.design, self.procedure.route(problem, given is not None))
-        analysis = self.procedure.analyse(problem, scores, given, trained)
+        analysis = self.procedure.conclude(problem, scores, given, trained)
         return analysis.result(labels, partial(_cast, dtype=problem.dtype))
 
     def scores(self, X: Design, coords: Coords = None) -> Scores:
