@@ -16,6 +16,7 @@ from benchmarks.inference_settings import Setting
 from benchmarks.measure import DATA, header
 
 SEED = 2000
+CONTRASTS = 10
 JOINT = ("contrast", "dense contrast", "Wald", "simultaneous")
 MAIN = ("coverage", "on support", "length", "Holm error", "power", "Holm power")
 
@@ -44,11 +45,12 @@ def joint_measures(inference, theta, rng):
     order = order[np.argsort(-flat.abs().numpy()[order], kind="stable")]
     chosen = np.r_[order[:3], rng.choice(order[3:], 2, replace=False)]
     pair = inference.contrast({chosen[0]: 1, chosen[1]: -1}, flat[chosen[0]] - flat[chosen[1]])
-    v = torch.tensor(rng.standard_normal(len(flat)) * known).view_as(theta)
+    v = torch.tensor(rng.standard_normal((CONTRASTS, len(flat))) * known)
+    dense = inference.contrast(v.view(-1, *theta.shape), v @ flat)
     low, high = inference.conf_int(0.05, simultaneous=True, draws=1000)
     return {
         "contrast": pair.pvalues > 0.05,
-        "dense contrast": inference.contrast(v, (v * theta).sum()).pvalues > 0.05,
+        "dense contrast": dense.pvalues > 0.05,
         "Wald": inference.wald(chosen, flat[chosen]).pvalue > 0.05,
         "simultaneous": ((low <= theta) & (theta <= high)).flatten(1).all(1),
     }
@@ -92,7 +94,7 @@ def row(*cells):
 
 
 def available(rows, match):
-    real = ("eyedata", "riboflavin")
+    real = ("eyedata", "riboflavin", "volcano")
     return [s for s in rows if match in s.name and (DATA.is_dir() or not s.name.startswith(real))]
 
 
@@ -133,7 +135,8 @@ def paper_table(rows, seed):
     header("The paper's method, with the true σ", "setting", *MAIN[:3])
     for setting in rows:
         layer = gi.Debias(gi.L1(), method=gi.Geometric(sigma=setting.sigma), progress=False)
-        row(setting.name, *map(simulate(replace(setting, designs=8), seed, layer).get, MAIN[:3]))
+        result = simulate(replace(setting, designs=8, draws=25), seed, layer)
+        row(setting.name, *map(result.get, MAIN[:3]))
 
 
 def published_table(seed, match):

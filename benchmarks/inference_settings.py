@@ -53,6 +53,16 @@ def dummies(n, factors, levels):
     return design
 
 
+def common_factors(n, p, factors):
+    """Columns that are combinations of a few factors, and 8% noise of their own."""
+
+    def design(rng):
+        shared = rng.standard_normal((n, factors)) @ rng.standard_normal((factors, p))
+        return shared / np.sqrt(factors) + 0.3 * rng.standard_normal((n, p))
+
+    return design
+
+
 def repeated(design, times):
     return lambda rng: np.repeat(design(rng), times, 0)
 
@@ -65,14 +75,21 @@ def public(name):
     return design
 
 
-def observed(low, high):
-    """Entries of a 100 × 100 matrix, at rates that run from `low` to `high` over its rows."""
+def observed(low, high, shape=(100, 100)):
+    """Entries of a matrix, at rates that run from `low` to `high` over its rows."""
 
     def design(rng):
-        seen = rng.random((100, 100)) < np.linspace(low, high, 100)[:, None]
-        return gi.Entries(*seen.nonzero(), (100, 100))
+        seen = rng.random(shape) < np.linspace(low, high, shape[0])[:, None]
+        return gi.Entries(*seen.nonzero(), shape)
 
     return design
+
+
+def two_blocks(shared):
+    """A 60 × 60 matrix whose upper and lower halves have only `shared` columns in common."""
+    seen = np.ones((60, 60), dtype=bool)
+    seen[:30, 25 + shared :] = seen[30:, :25] = False
+    return lambda rng: gi.Entries(*seen.nonzero(), (60, 60))
 
 
 def sparse(s, size=1.0, signs=(-1, 1), group=1):
@@ -104,6 +121,20 @@ def low_rank(rank, size=1.0):
     return signal
 
 
+def decaying(rng, shape):
+    """Forty Gaussian factors, of which the k-th has the weight 1/k."""
+    left, right = (rng.standard_normal((m, 40)) for m in shape)
+    return left / np.arange(1, 41) @ right.T
+
+
+def volcano(rng, shape):
+    return np.loadtxt(DATA / "volcano.csv", delimiter=",")
+
+
+def dense(size):
+    return lambda rng, shape: size * rng.standard_normal(shape)
+
+
 def orthogonal(rng, shape):
     return np.linalg.qr(rng.standard_normal(shape))[0]
 
@@ -133,6 +164,7 @@ def uneven(rng, size, X, theta):
 class Setting:
     """One row of a table. Each design comes with its own θ, and with `draws` noise vectors.
 
+    Draws on one design share the pilot's bias, so many designs say more than many draws.
     Coverage and length are counted on the first `block` coordinates, or on all.
     """
 
@@ -142,8 +174,8 @@ class Setting:
     norm: Callable = gi.L1
     sigma: float = 1.0
     noise: Callable = gaussian
-    designs: int = 40
-    draws: int = 25
+    designs: int = 200
+    draws: int = 10
     block: int | None = None
     longest: float | None = None
 
@@ -158,7 +190,11 @@ class Setting:
 
 
 def _other(name, design, signal, norm, noise=gaussian):
-    return Setting(name, design, signal, norm, 0.5, noise, designs=20, draws=10)
+    return Setting(name, design, signal, norm, 0.5, noise, draws=3)
+
+
+def _completion(name, design, signal, sigma=0.5):
+    return Setting(name, design, signal, gi.Nuclear, sigma, draws=1)
 
 
 SPARSE = [
@@ -179,7 +215,7 @@ STRUCTURED = [
     _other("rank 2, independent", independent(250, (20, 20)), low_rank(2), gi.Nuclear),
     _other("rank 2, AR(0.5)", autoregressive(0.5, 250, (20, 20)), low_rank(2), gi.Nuclear),
     _other("orthogonal", independent(320, (20, 20)), orthogonal, gi.Spectral),
-    Setting("signs", independent(120, (150,)), signs, gi.LInf, 0.5, draws=15),
+    Setting("signs", independent(120, (150,)), signs, gi.LInf, 0.5, designs=400, draws=3),
     _other("4 groups of 5", independent(), sparse(4, group=5), lambda: gi.GroupL2(5)),
     _other("k-support, k = s = 10", independent(), sparse(10), lambda: gi.KSupport(10)),
     _other("completion, even", observed(0.4, 0.4), low_rank(3), gi.Nuclear),
@@ -206,8 +242,16 @@ HARD = [
     Setting("independent, s = 40", independent(), sparse(40)),
     Setting("AR(0.5), s = 100 of ±0.1", autoregressive(0.5), sparse(100, 0.1)),
     Setting("independent 50 × 500, s = 4", independent(50), sparse(4)),
-    Setting("independent 71 × 4,088, s = 3", independent(71, (4088,)), sparse(3), designs=20),
-    Setting("riboflavin's design, s = 3", public("riboflavin"), sparse(3), designs=20),
+    Setting("independent 71 × 4,088, s = 3", independent(71, (4088,)), sparse(3), designs=50),
+    Setting("riboflavin's design, s = 3", public("riboflavin"), sparse(3), designs=50),
+    Setting("40 factors, 200 × 160, dense θ of size 1", common_factors(200, 160, 40), dense(1)),
+    Setting("40 factors, 200 × 160, dense θ of 0.2", common_factors(200, 160, 40), dense(0.2)),
+    Setting("40 factors, 200 × 500, dense θ of size 1", common_factors(200, 500, 40), dense(1)),
     _other("rank 2, entries of 0.1", independent(250, (20, 20)), low_rank(2, 0.1), gi.Nuclear),
-    _other("completion, 15% observed", observed(0.15, 0.15), low_rank(3), gi.Nuclear),
+    _completion("completion, 15% observed", observed(0.15, 0.15), low_rank(3)),
+    _completion("completion, 10% observed", observed(0.1, 0.1), low_rank(3)),
+    _completion("completion, rank 8", observed(0.4, 0.4), low_rank(8)),
+    _completion("completion, two blocks that share 6 columns", two_blocks(6), low_rank(3)),
+    _completion("completion, factors of weight 1/k", observed(0.4, 0.4), decaying),
+    _completion("volcano, half observed, σ = 1", observed(0.5, 0.5, (87, 61)), volcano, 1.0),
 ]
