@@ -23,6 +23,8 @@ from torchgeo_inv.operators import Entries
 from torchgeo_inv.randomness import gaussian
 
 _SWEEPS = 200
+_PROMPT = 12
+"""Where so few sweeps do, a row and a column say all about their entry, to within 1% or so."""
 _PROBES = 3
 _REPRODUCED = 1e-3
 _ALLOWANCE = 1.2
@@ -104,7 +106,7 @@ class Tangent(Errors):
         return Weighted(weights.movedim(0, -2), self.spread)
 
     @torch.no_grad()
-    def loose(self) -> Tensor:
+    def loose(self, sweeps: int = _SWEEPS) -> Tensor:
         """Which holes the regression does not recover from noiseless data, `(*batch, k)`.
 
         A random tangent matrix is missed wherever a direction that no observation sees can move
@@ -117,12 +119,12 @@ class Tangent(Errors):
         )
         probes = _product(a.movedim(0, -1), self.right, self.left, b.movedim(0, -1))
         counts = self.design.adjoint(self.used)
-        a, b = self._regress(counts * probes)
+        a, b = self._regress(counts * probes, sweeps)
         missed = (_product(a, self.right, self.left, b) - probes).square().mean(0)
         size = self.left.square().sum(-1)[..., None] + self.right.square().sum(-1)[..., None, :]
         return ((missed > _REPRODUCED**2 * size) & (counts == 0)).flatten(-2)[..., self.index]
 
-    def _regress(self, target: Tensor) -> tuple[Tensor, Tensor]:
+    def _regress(self, target: Tensor, sweeps: int = _SWEEPS) -> tuple[Tensor, Tensor]:
         """A and B for which counts∘(AVᵀ + UBᵀ) − target is normal to the tangent space.
 
         Running out of sweeps is no error: `loose` reports the holes that it spoils.
@@ -131,7 +133,7 @@ class Tangent(Errors):
         rows, cols = row_solver(counts, right), row_solver(counts.mT, left)
         for_a, for_b = target @ right, target.mT @ left
         b = torch.zeros_like(for_b)
-        for _ in range(_SWEEPS):
+        for _ in range(sweeps):
             a = _each_row(rows, for_a - _each_row(_coupling(counts, right, b), left))
             previous, b = (
                 b,
@@ -189,10 +191,9 @@ def complete(
     spread = sigma[..., None]
     every = torch.arange(design.p, device=y.device)
     unit = Tangent(design, left, right, core, used, torch.ones_like(spread), every)
-    local = unit.variance()
-    leverage = stack(
-        [_leverage(*pair) for pair in zip(fits, local.view(-1, design.p), strict=True)]
-    )
+    local, slow = unit.variance(), unit.loose(_PROMPT).any(-1)
+    parts = zip(fits, local.view(-1, design.p), slow.flatten().tolist(), strict=True)
+    leverage = stack([_leverage(fit, own) if thin else own for fit, own, thin in parts])
     if robust:
         spread = residual.abs() / (1 - design.matvec(leverage)).clamp(min=0.1)
         spread = spread.maximum(floor[..., None])
@@ -200,7 +201,8 @@ def complete(
     widening = stack([remainder_factor(*pair) for pair in zip(fits, sigma.flatten(), strict=True)])
     linkage = leverage / local.where(local > 0, 1.0)
     errors = replace(unit, spread=spread * widening[..., None], index=index, linkage=linkage)
-    flaw = flaw.where(flaw > 0, errors.loose() * Flaw.LOOSE)
+    if slow.any():
+        flaw = flaw.where(flaw > 0, errors.loose() * Flaw.LOOSE)
     identification = Identification(flaw, torch.zeros_like(flaw))
     estimates = Estimates(matrix.flatten(-2)[..., index], errors, identification, sigma, dof)
     return estimates, index.new_tensor([fit.rank for fit in fits]).view(batch)
