@@ -168,8 +168,9 @@ def complete(
     rows, cols, values = (
         v.expand_as(y).reshape(-1, design.n) for v in (design.rows, design.cols, y)
     )
+    designs = [Entries(*pair, design.shape) for pair in zip(rows, cols, strict=True)]
     fits = [
-        fit_rank(Entries(rows[i], cols[i], design.shape), values[i], given[i])
+        fit_rank(designs[i], values[i], given[i])
         for i in tracked(range(len(given)), "fits", progress)
     ]
     most = max(1, *(fit.rank for fit in fits))
@@ -198,7 +199,8 @@ def complete(
         spread = residual.abs() / (1 - design.matvec(leverage)).clamp(min=0.1)
         spread = spread.maximum(floor[..., None])
     flaw = stack([_flaws(fit) for fit in fits]).flatten(-2)[..., index]
-    widening = stack([remainder_factor(*pair) for pair in zip(fits, sigma.flatten(), strict=True)])
+    items = zip(designs, fits, residual.view(-1, design.n), sigma.flatten(), strict=True)
+    widening = stack([remainder_factor(*item) for item in items])
     linkage = leverage / local.where(local > 0, 1.0)
     errors = replace(unit, spread=spread * widening[..., None], index=index, linkage=linkage)
     if slow.any():

@@ -95,7 +95,7 @@ def fit_rank(design: Entries, y: Tensor, limit: int | None) -> Factors:
             residual = fit.residual(design, y)
             if residual.norm() <= _EXACT * y.norm():
                 break
-            _, values, right = torch.linalg.svd(_balanced(design, fit.sample, residual), False)
+            _, values, right = torch.linalg.svd(balanced(design, fit.sample, residual), False)
             sample, wider = Sample.of(design, fit.rank + 1, y), fit
             if sample.dof > 0:
                 start = Factors(fit.left, torch.cat([fit.right, right[:1].T], 1), sample)
@@ -125,7 +125,7 @@ def fit_rank(design: Entries, y: Tensor, limit: int | None) -> Factors:
     return fit
 
 
-def _balanced(design: Entries, sample: Sample, residual: Tensor) -> Tensor:
+def balanced(design: Entries, sample: Sample, residual: Tensor) -> Tensor:
     """The residuals as a matrix, scaled so that often and rarely observed rows weigh the same."""
     rows, cols = (sample.counts.sum(axis).clamp(min=1).rsqrt() for axis in (1, 0))
     return design.adjoint(residual) * rows[:, None] * cols
@@ -134,7 +134,7 @@ def _balanced(design: Entries, sample: Sample, residual: Tensor) -> Tensor:
 def _noise_edge(design: Entries, sample: Sample) -> Tensor:
     """A value that the top singular value of balanced unit noise rarely exceeds."""
     noise = gaussian((_DRAWS, design.n), sample.counts)
-    tops = torch.stack([torch.linalg.matrix_norm(_balanced(design, sample, g), 2) for g in noise])
+    tops = torch.stack([torch.linalg.matrix_norm(balanced(design, sample, g), 2) for g in noise])
     return tops.mean() + 3 * tops.std()
 
 
