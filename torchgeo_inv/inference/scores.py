@@ -14,6 +14,7 @@ from torchgeo_inv.inference.factors import other_levels
 from torchgeo_inv.inference.identity import Flaw, Identification
 from torchgeo_inv.inference.progress import tracked
 from torchgeo_inv.inference.targets import Targets
+from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.norms.singular import shrink
 from torchgeo_inv.operators import Operator, Span
 from torchgeo_inv.randomness import gaussian
@@ -23,7 +24,8 @@ LARGEST = 2**28
 """The most entries of a design whose columns are read into memory."""
 
 _BLOCK = 2**20
-_EDGE = 1.5
+_WIDE = 2.0
+_DAMPING = 3.0
 _LEAK = 0.12
 _TWIN = 0.2
 
@@ -149,11 +151,12 @@ def projected_scores(columns: Tensor, index: Tensor, progress: bool) -> Rows:
     inner = unit if frame is None else unit @ frame.T
     gram = inner.T @ inner
     # Repeated rows leave the columns fewer dimensions, in which chance agreement is greater.
-    rank = max(1, int(torch.linalg.matrix_rank(gram.detach(), rtol=1e-11, hermitian=True)))
+    spectrum = torch.linalg.eigvalsh(gram)
+    rank = max(1, int((spectrum > 1e-11 * spectrum[-1]).sum()))
     n = rank if rank < min(n, p) - 1 else n
-    edge = _EDGE * (1 + math.sqrt(p / n)) ** 2
+    edge = _factor_edge(spectrum, p / n)
     excess = shrink(gram / edge, lambda values: values.new_ones(()))
-    damping = torch.linalg.inv(torch.eye(len(gram)).to(unit) + 2 * excess)
+    damping = torch.linalg.inv(torch.eye(len(gram)).to(unit) + _DAMPING * excess)
     filtered = normalize(inner @ damping)
     # About one column in two gets a neighbour by chance alone.
     chance = 0.65 + 0.75 * math.sqrt(2 * math.log(p))
@@ -178,6 +181,18 @@ def projected_scores(columns: Tensor, index: Tensor, progress: bool) -> Rows:
         parts.append((weights if frame is None else weights @ frame, ~known[:, 0], partner))
     weights, collinear, partner = (torch.cat(field) for field in zip(*parts, strict=True))
     return Rows(weights / length[index, None], _identification(unit[index], collinear, partner))
+
+
+def _factor_edge(spectrum: Tensor, aspect: float) -> Tensor:
+    """The eigenvalue above which a direction counts as a factor that many columns share.
+
+    Where factors hold 60% of the variance or more, it is the Marchenko–Pastur edge of the rest.
+    At 40% or less it is twice that: neighbours only widen the bulk, and damping its top would turn
+    the scores towards the directions in which the pilot's residual is largest.
+    """
+    edge = (1 + math.sqrt(aspect)) ** 2
+    share = or_one(spectrum.clamp(max=_WIDE * edge).sum()) / or_one(spectrum.sum())
+    return edge * share * (5 * share - 1).clamp(1, _WIDE)
 
 
 def _identification(
