@@ -1,7 +1,7 @@
 """The simulated settings in which inference is measured."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -189,12 +189,12 @@ class Setting:
         return X if entries else torch.tensor(X), torch.tensor(y), torch.tensor(theta)
 
 
-def _other(name, design, signal, norm, noise=gaussian):
-    return Setting(name, design, signal, norm, 0.5, noise, draws=3)
+def _other(name, design, signal, norm, noise=gaussian, draws=3):
+    return Setting(name, design, signal, norm, 0.5, noise, draws=draws)
 
 
 def _completion(name, design, signal, sigma=0.5):
-    return Setting(name, design, signal, gi.Nuclear, sigma, draws=1)
+    return Setting(name, design, signal, gi.Nuclear, sigma, draws=2)
 
 
 SPARSE = [
@@ -218,15 +218,15 @@ STRUCTURED = [
     Setting("signs", independent(120, (150,)), signs, gi.LInf, 0.5, designs=400, draws=3),
     _other("4 groups of 5", independent(), sparse(4, group=5), lambda: gi.GroupL2(5)),
     _other("k-support, k = s = 10", independent(), sparse(10), lambda: gi.KSupport(10)),
-    _other("completion, even", observed(0.4, 0.4), low_rank(3), gi.Nuclear),
-    _other("completion, 25% to 70%", observed(0.25, 0.7), low_rank(3), gi.Nuclear),
+    _other("completion, even", observed(0.4, 0.4), low_rank(3), gi.Nuclear, draws=2),
+    _other("completion, 25% to 70%", observed(0.25, 0.7), low_rank(3), gi.Nuclear, draws=2),
     Setting("least squares, 200 × 50, s = 10", autoregressive(0.5, 200, (50,)), sparse(10)),
 ]
 ROBUST = [
     Setting("independent, s = 20", independent(), sparse(20), noise=uneven),
     Setting("AR(0.9), s = 10", autoregressive(0.9), sparse(10), noise=uneven),
     Setting("least squares, 200 × 50", autoregressive(0.5, 200, (50,)), sparse(10), noise=uneven),
-    _other("rank 2", independent(250, (20, 20)), low_rank(2), gi.Nuclear, uneven),
+    _other("rank 2", independent(250, (20, 20)), low_rank(2), gi.Nuclear, uneven, draws=2),
     _other("completion", observed(0.4, 0.4), low_rank(3), gi.Nuclear, uneven),
 ]
 HARD = [
@@ -255,3 +255,4 @@ HARD = [
     _completion("completion, factors of weight 1/k", observed(0.4, 0.4), decaying),
     _completion("volcano, half observed, σ = 1", observed(0.5, 0.5, (87, 61)), volcano, 1.0),
 ]
+HARD = [replace(setting, designs=min(100, setting.designs)) for setting in HARD]
