@@ -235,3 +235,14 @@ def test_summary_frame_and_plot_carry_names():
     assert [label.get_text() for label in ax.get_yticklabels()] == ["gene7", "flat"]
     assert_allclose(ax.collections[0].get_segments()[0][:, 0], np.array(picked.conf_int())[:, 0])
     assert [text.get_text() for text in ax.texts] == ["not identified"]
+
+
+def test_the_tuned_pilot_stops_short_of_the_dip_of_cross_validation():
+    # On an orthogonal design the residual is the clipped response, and df counts what is clipped.
+    z = np.r_[np.full(10, 6.0), np.zeros(190)] + np.random.default_rng(0).standard_normal(200)
+    grid = np.abs(z).max() * 0.8 ** np.arange(14)
+    size = np.linalg.norm(np.minimum(np.abs(z), grid[:, None]), axis=1)
+    room = (np.abs(z) <= grid[:, None]).sum(1)
+    inf = gi.Debias(gi.L1(), program="penalized")(200**0.5 * np.eye(200), 200**0.5 * z)
+    assert_allclose(inf.lam, grid[np.argmin(size / room**1.5)])
+    assert inf.lam > grid[np.argmin(size / room)]

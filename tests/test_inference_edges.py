@@ -119,3 +119,50 @@ def test_errors_give_advice_that_applies():
         gi.infer(X, gi.Nuclear())
     with pytest.raises(ValueError, match=r"noise\. Use more samples"):
         gi.infer(X[:1], y[:1])
+
+
+def test_barely_linked_blocks_get_the_variance_of_the_whole_regression():
+    Y = low_rank(24, 2, 0.05)[1]
+    Y[:12, 15:] = Y[12:, :10] = np.nan
+    inf = gi.infer(Y, norm=gi.Nuclear())
+    U, _, Vt = np.linalg.svd(inf.estimate)
+    tangent = np.c_[np.kron(np.eye(24), Vt[:2].T), np.kron(U[:, :2], np.eye(24))]
+    influence = tangent @ np.linalg.pinv(tangent[~np.isnan(Y).ravel()], rtol=1e-10)
+    assert inf.rank == 2 and inf.identified.all()
+    assert_allclose(inf.stderr.ravel(), inf.sigma * np.linalg.norm(influence, axis=1), rtol=1e-5)
+
+
+def test_a_completed_frame_keeps_its_labels():
+    Y = low_rank(12, 1, 0.1)[1]
+    Y[1, 2] = np.nan
+    frame = pd.DataFrame(Y, range(2000, 2012), list("abcdefghijkl"))
+    inf = gi.infer(frame, norm=gi.Nuclear())
+    assert inf.names[14] == (2001, "c") and "(2001, 'c')" in inf.summary(rows=None)
+    for key in ((2001, "c"), (1, 2)):
+        part = gi.infer(frame, norm=gi.Nuclear(), coords=[key])
+        assert_allclose(part.estimate, inf.estimate[1, 2])
+    with pytest.raises(ValueError, match="'z'"):
+        inf.contrast({(2001, "z"): 1})
+
+
+def test_a_dense_signal_gets_least_squares_where_there_is_room():
+    X, y, _ = regression(70, 58)
+    y = y + X.sum(1)
+    coef, rss = np.linalg.lstsq(np.c_[X, np.ones(70)], y)[:2]
+    inf = gi.infer(X, y)
+    assert inf.method == "least_squares" and gi.infer(X, y, method="adjusted").method == "adjusted"
+    assert_allclose(np.r_[inf.estimate, inf.intercept, inf.sigma], np.r_[coef, np.sqrt(rss / 11)])
+
+
+@pytest.mark.parametrize("robust", [False, True])
+def test_each_item_of_a_batch_takes_its_own_method(robust):
+    def results(inf):
+        ends = inf.conf_int()[0], inf.conf_int(simultaneous=True)[0]
+        return *ends, inf.contrast({0: 1, 5: -1}).pvalues, inf.wald([3, 4]).pvalue, inf.sigma
+
+    X, y, _ = regression(70, 58)
+    Y, layer = np.stack([y, y + X.sum(1)]), gi.Debias(gi.L1(), robust=robust)
+    singles = [layer(X, response) for response in Y]
+    assert [inf.method for inf in singles] == ["adjusted", "least_squares"]
+    for whole, *parts in zip(results(layer(X, Y)), *map(results, singles), strict=True):
+        assert_allclose(whole, np.stack(parts), atol=1e-9)

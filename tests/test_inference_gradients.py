@@ -97,3 +97,12 @@ def test_a_zero_residual_has_finite_gradients(n):
     inf = gi.Debias(gi.L1())(X, y)
     inf.conf_int()[1].sum().backward()
     assert X.grad.isfinite().all() and y.grad.isfinite().all() and (inf.pvalues == 1).all()
+
+
+def test_gradient_of_a_thin_completion_with_weak_factors():
+    rng = np.random.default_rng(0)
+    X = gi.Entries(*(rng.random((24, 20)) < 0.5).nonzero(), (24, 20))
+    truth = rng.standard_normal((24, 8)) / np.arange(1, 9) ** 1.5 @ rng.standard_normal((8, 20))
+    y = (X(torch.tensor(truth)) + 0.2 * torch.tensor(rng.standard_normal(X.n))).requires_grad_()
+    layer = gi.Debias(gi.Nuclear())
+    assert gradcheck(lambda y: layer(X, y).stderr, y, rtol=0.01, fast_mode=True)

@@ -97,3 +97,37 @@ def test_completion_covers_under_uneven_sampling():
     X = gi.Entries(*(rng.random((60, 50)) < np.linspace(0.3, 0.8, 60)[:, None]).nonzero(), (60, 50))
     inf = gi.Debias(gi.Nuclear())(X, X(truth) + 0.5 * torch.tensor(rng.standard_normal((20, X.n))))
     assert (inf.rank == 2).all() and 0.93 < covered(inf, truth).mean() < 0.975
+
+
+def test_the_support_is_covered_near_the_limit_of_recovery():
+    # Long runs give 0.94, and 0.90 if the choice of freed columns is not counted as freedom.
+    rng, theta = np.random.default_rng(0), torch.tensor((np.arange(500) < 40) * 1.0)
+    X = torch.tensor(rng.standard_normal((80, 200, 500)))
+    y = X @ theta + torch.tensor(rng.standard_normal((80, 200)))
+    assert covered(gi.Debias(gi.L1())(X, y, coords=range(40)), 1).mean() > 0.92
+
+
+@pytest.mark.parametrize("n", [3, 4, 5])
+def test_a_handful_of_rows_gives_wide_intervals(n):
+    rng, theta = np.random.default_rng(n), 3 * np.eye(30)[0]
+    designs = rng.standard_normal((10, n, 30))
+    ends = [gi.infer(X, X @ theta + rng.standard_normal(n)).conf_int() for X in designs]
+    assert np.isfinite(ends).all()
+    assert np.mean([(low < theta) & (theta < high) for low, high in ends]) > 0.9
+
+
+def test_a_dense_signal_along_a_common_factor_is_covered():
+    X, theta = sparse_problem(100, 250, kind="equicorrelated")[0], torch.ones(250).double()
+    inf = gi.Debias(gi.L1())(X, responses(X, theta, 2))
+    assert (inf.dof >= 20).all() and covered(inf, theta).mean() > 0.9
+
+
+def test_completion_allows_for_factors_too_weak_to_find():
+    # Long runs give 0.93, and 0.80 with no allowance.
+    rng, shares = np.random.default_rng(0), []
+    for _ in range(8):
+        truth = rng.standard_normal((100, 40)) / np.arange(1, 41) @ rng.standard_normal((40, 100))
+        Y = np.where(rng.random((100, 100)) < 0.4, rng.normal(truth, 0.5), np.nan)
+        inf = gi.infer(torch.tensor(Y), norm=gi.Nuclear())
+        shares.append(covered(inf, torch.tensor(truth)).mean())
+    assert 0.88 < np.mean(shares) < 0.98

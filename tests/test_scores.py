@@ -46,3 +46,12 @@ def test_repeating_the_rows_shortens_the_intervals():
     _, once = coverage_and_length(X, theta, 20, rng)
     share, often = coverage_and_length(np.repeat(X, 4, 0), theta, 100, rng)
     assert share > 0.88 and often.median() < 0.7 * once.median()
+
+
+def test_the_order_of_dummy_columns_does_not_matter():
+    rng = np.random.default_rng(0)
+    X = np.c_[np.hstack(one_hot(rng, 6)[..., 1:]), rng.standard_normal((150, 120))]
+    y, order = X[:, :9].sum(1) + rng.standard_normal(150), rng.permutation(174)
+    inf, shuffled = gi.infer(X, y), gi.infer(X[:, order], y)
+    assert np.allclose(shuffled.stderr, inf.stderr[order])
+    assert np.allclose(shuffled.estimate, inf.estimate[order])

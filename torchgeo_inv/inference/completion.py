@@ -16,9 +16,9 @@ from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.identity import Flaw, Identification
 from torchgeo_inv.inference.linkage import exact_leverage
 from torchgeo_inv.inference.lowrank import Factors, Sample, fit_rank, outer, row_solver
-from torchgeo_inv.inference.remainder import remainder_factor
 from torchgeo_inv.inference.pilot import noise_floor
 from torchgeo_inv.inference.progress import tracked
+from torchgeo_inv.inference.remainder import remainder_factor
 from torchgeo_inv.operators import Entries
 from torchgeo_inv.randomness import gaussian
 

@@ -13,7 +13,7 @@ _BANDWIDTH = 4.0
 
 @torch.no_grad()
 def decisive(unit: Tensor, y: Tensor, candidates: Tensor) -> tuple[Tensor, Tensor]:
-    """The `candidates` that beat their best substitute by a wide margin, and what that choice costs.
+    """The `candidates` that beat their best substitute by a wide margin, and what that costs.
 
     Each candidate in turn is swapped, in a least-squares fit on all of them, for the best other
     column. It is decisive if twice the log-likelihood then falls by more than 2 log p.
