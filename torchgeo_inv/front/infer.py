@@ -58,7 +58,8 @@ def infer(
         norm: The structure. By default `L1()`.
         coords: The quantities wanted, by default all of θ: column names, flat positions, index
             tuples, a mask, or contrasts, which are floats shaped like θ or a stack of such.
-        names: A name for each entry of θ. By default a data frame's columns.
+        names: A name for each entry of θ. By default a data frame's columns, or its pairs of
+            row and column labels if it is completed.
         robust: Allow the noise's variance to differ from row to row.
         noise: For several responses, as for `fit`.
         method: As for `Debias`.
@@ -86,6 +87,8 @@ def infer(
         )
     data = Dataset.read(X, y, L1() if norm is None else norm, None)
     raw, procedure = data.problem, Procedure(method, robust, progress=progress)
+    if y is None and names is None and hasattr(X, "iloc"):
+        names = product(*X.axes)  # type: ignore[union-attr]
     labels = _labels(data, names)
     if data.responses is not None:
         if lam is not None:
@@ -109,7 +112,7 @@ def infer(
         if isinstance(method, Geometric):
             procedure = Procedure(method.rescaled(scale, labels.shape), robust, progress=progress)
     scores = procedure.scores(problem, lam is not None, coords, labels)
-    analysis = procedure.analyse(problem, scores, _lam(lam, problem), False, scale)
+    analysis = procedure.conclude(problem, scores, _lam(lam, problem), False, scale)
     constant = _intercept(raw, whole, analysis) if intercept and whole is not None else None
     return analysis.result(labels, data.output, constant)
 

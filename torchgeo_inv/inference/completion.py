@@ -6,7 +6,7 @@ its error is, to first order, the noise regressed on the tangent space {AVᵀ + 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,13 +14,17 @@ from torch import Tensor
 from torchgeo_inv.inference.errors import Errors, Weighted
 from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.identity import Flaw, Identification
+from torchgeo_inv.inference.linkage import exact_leverage
 from torchgeo_inv.inference.lowrank import Factors, Sample, fit_rank, outer, row_solver
 from torchgeo_inv.inference.pilot import noise_floor
 from torchgeo_inv.inference.progress import tracked
+from torchgeo_inv.inference.remainder import remainder_factor
 from torchgeo_inv.operators import Entries
 from torchgeo_inv.randomness import gaussian
 
 _SWEEPS = 200
+_PROMPT = 12
+"""Where so few sweeps do, a row and a column say all about their entry, to within 1% or so."""
 _PROBES = 3
 _REPRODUCED = 1e-3
 _ALLOWANCE = 1.2
@@ -39,6 +43,8 @@ class Tangent(Errors):
         used: 1 for each observation that the fit used and else 0, `(*batch, n)`.
         spread: The noise's standard deviation, `(*batch, n)` or `(*batch, 1)`.
         index: Flat positions, `(k,)`.
+        linkage: The factor on each entry's variance for errors that reach it from beyond its own
+            row and column, `(*batch, rows·cols)`.
     """
 
     design: Entries
@@ -48,6 +54,7 @@ class Tangent(Errors):
     used: Tensor
     spread: Tensor
     index: Tensor
+    linkage: Tensor | float = 1.0
 
     def __post_init__(self) -> None:
         self.n = self.design.n
@@ -69,7 +76,7 @@ class Tangent(Errors):
         rows = half(counts * for_rows, power * for_rows, self.right)
         cols = half((counts * for_cols).mT, (power * for_cols).mT, self.left).mT
         total = rows * for_rows + cols * for_cols
-        return total.flatten(-2)[..., self.index]
+        return (total.flatten(-2) * self.linkage)[..., self.index]
 
     def simulate(self, noise: Tensor) -> Tensor:
         noise = noise.view(len(noise), *[1] * (self.used.ndim - 1), self.n)
@@ -99,7 +106,7 @@ class Tangent(Errors):
         return Weighted(weights.movedim(0, -2), self.spread)
 
     @torch.no_grad()
-    def loose(self) -> Tensor:
+    def loose(self, sweeps: int = _SWEEPS) -> Tensor:
         """Which holes the regression does not recover from noiseless data, `(*batch, k)`.
 
         A random tangent matrix is missed wherever a direction that no observation sees can move
@@ -112,12 +119,12 @@ class Tangent(Errors):
         )
         probes = _product(a.movedim(0, -1), self.right, self.left, b.movedim(0, -1))
         counts = self.design.adjoint(self.used)
-        a, b = self._regress(counts * probes)
+        a, b = self._regress(counts * probes, sweeps)
         missed = (_product(a, self.right, self.left, b) - probes).square().mean(0)
         size = self.left.square().sum(-1)[..., None] + self.right.square().sum(-1)[..., None, :]
         return ((missed > _REPRODUCED**2 * size) & (counts == 0)).flatten(-2)[..., self.index]
 
-    def _regress(self, target: Tensor) -> tuple[Tensor, Tensor]:
+    def _regress(self, target: Tensor, sweeps: int = _SWEEPS) -> tuple[Tensor, Tensor]:
         """A and B for which counts∘(AVᵀ + UBᵀ) − target is normal to the tangent space.
 
         Running out of sweeps is no error: `loose` reports the holes that it spoils.
@@ -126,7 +133,7 @@ class Tangent(Errors):
         rows, cols = row_solver(counts, right), row_solver(counts.mT, left)
         for_a, for_b = target @ right, target.mT @ left
         b = torch.zeros_like(for_b)
-        for _ in range(_SWEEPS):
+        for _ in range(sweeps):
             a = _each_row(rows, for_a - _each_row(_coupling(counts, right, b), left))
             previous, b = (
                 b,
@@ -161,8 +168,9 @@ def complete(
     rows, cols, values = (
         v.expand_as(y).reshape(-1, design.n) for v in (design.rows, design.cols, y)
     )
+    designs = [Entries(*pair, design.shape) for pair in zip(rows, cols, strict=True)]
     fits = [
-        fit_rank(Entries(rows[i], cols[i], design.shape), values[i], given[i])
+        fit_rank(designs[i], values[i], given[i])
         for i in tracked(range(len(given)), "fits", progress)
     ]
     most = max(1, *(fit.rank for fit in fits))
@@ -182,19 +190,29 @@ def complete(
     floor = noise_floor(y)
     sigma = (torch.linalg.vector_norm(residual, dim=-1) / dof.sqrt()).maximum(floor)
     spread = sigma[..., None]
+    every = torch.arange(design.p, device=y.device)
+    unit = Tangent(design, left, right, core, used, torch.ones_like(spread), every)
+    local, slow = unit.variance(), unit.loose(_PROMPT).any(-1)
+    parts = zip(fits, local.view(-1, design.p), slow.flatten().tolist(), strict=True)
+    leverage = stack([_leverage(fit, own) if thin else own for fit, own, thin in parts])
     if robust:
-        every = torch.arange(design.p, device=y.device)
-        leverage = Tangent(
-            design, left, right, core, used, torch.ones_like(spread), every
-        ).variance()
         spread = residual.abs() / (1 - design.matvec(leverage)).clamp(min=0.1)
         spread = spread.maximum(floor[..., None])
     flaw = stack([_flaws(fit) for fit in fits]).flatten(-2)[..., index]
-    errors = Tangent(design, left, right, core, used, spread, index)
-    flaw = flaw.where(flaw > 0, errors.loose() * Flaw.LOOSE)
+    items = zip(designs, fits, residual.view(-1, design.n), sigma.flatten(), strict=True)
+    widening = stack([remainder_factor(*item) for item in items])
+    linkage = leverage / local.where(local > 0, 1.0)
+    errors = replace(unit, spread=spread * widening[..., None], index=index, linkage=linkage)
+    if slow.any():
+        flaw = flaw.where(flaw > 0, errors.loose() * Flaw.LOOSE)
     identification = Identification(flaw, torch.zeros_like(flaw))
     estimates = Estimates(matrix.flatten(-2)[..., index], errors, identification, sigma, dof)
     return estimates, index.new_tensor([fit.rank for fit in fits]).view(batch)
+
+
+def _leverage(fit: Factors, local: Tensor) -> Tensor:
+    exact = exact_leverage(fit.sample.counts, torch.linalg.qr(fit.left).Q, fit.right)
+    return local if exact is None else exact.flatten()
 
 
 def _flaws(fit: Factors) -> Tensor:

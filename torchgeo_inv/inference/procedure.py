@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from torchgeo_inv.calibration import best_fit
 from torchgeo_inv.inference.completion import complete
+from torchgeo_inv.inference.either import either
 from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.geometric import Geometric
-from torchgeo_inv.inference.pilot import Fitter, Pilot, relaxed_fit
+from torchgeo_inv.inference.pilot import Fitter, Pilot, relaxed_fit, tuned_fit
 from torchgeo_inv.inference.result import Inference, Intercept, Provenance
 from torchgeo_inv.inference.scores import (
     Rows,
@@ -31,8 +31,9 @@ from torchgeo_inv.solvers import Solver, require_options
 
 Method = Literal["auto", "adjusted", "least_squares", "geometric"] | Geometric
 
-_ABOVE = 1.4
 _ENOUGH_RESIDUALS = 15
+_FEWEST_RESIDUALS = 10
+_DENSE = 1 / 3
 
 
 def is_tall(n: float, p: int) -> bool:
@@ -156,16 +157,44 @@ class Procedure:
         estimates = Estimates.debiased(pilot.theta[..., index], rows, pilot, factor)
         return Analysis(scores, estimates, self.robust, pilot, pilot.lam)
 
+    def conclude(
+        self,
+        problem: Problem,
+        scores: Scores,
+        lam: Tensor | None,
+        trained: bool,
+        scale: Tensor | None = None,
+    ) -> Analysis:
+        """As `analyse`, but "auto" turns to least squares where the ℓ1 pilot finds θ dense.
+
+        A dense pilot's error gets past the scores of correlated columns. Least squares is exact,
+        and by then about as short.
+        """
+        analysis = self.analyse(problem, scores, lam, trained, scale)
+        design, rows = problem.design, problem.design.n - problem.spent
+        unsteered = self.method == "auto" and lam is None and not self.names_program
+        possible = scores.method == "adjusted" and rows - design.p >= _FEWEST_RESIDUALS
+        if not (unsteered and possible and isinstance(problem.norm, L1)):
+            return analysis
+        dense = rows - analysis.estimates.dof > _DENSE * design.p
+        if not dense.any():
+            return analysis
+        index = scores.targets.index
+        found = for_each_design(design, problem.y, lambda x: least_squares_scores(x, index))
+        scores = replace(scores, rows=found, method="least_squares")
+        exact = self.analyse(problem, scores, None, False, scale)
+        if dense.all():
+            return exact
+        return replace(analysis, estimates=either(dense, exact.estimates, analysis.estimates))
+
     def _adjusted(self, problem: Problem, lam: Tensor | None, trained: bool) -> Pilot:
         if lam is None and isinstance(problem.norm, L1) and not self.names_program:
             return Pilot.adjusted(problem, *relaxed_fit(problem, problem.norm), self.robust)
         fitter = self._fitter("penalized")
         start, tuned = None, lam is None
         if lam is None:
-            # Generalised cross-validation minimises ‖r‖/(n − df), and so the intervals' length.
-            # Its minimum is flat and falls on a lucky dip, so the pilot stands a little above it.
-            start = best_fit(problem)[0]
-            lam = _ABOVE * start.lam
+            start = tuned_fit(problem)[0]
+            lam = start.lam
         solution = fitter(problem, lam, start if fitter.kind is PenalizedProgram else None)
         smooth = self.smooth
         if smooth is None:
