@@ -278,13 +278,15 @@ def test_volume_ratio_of_known_cones(norm, theta, span, share):
     assert agrees(geo.volume_ratio(norm, theta), math.sqrt(span) * share ** (1 / span), 1e-3)
 
 
-def test_volume_ratio_of_a_circular_cone():
-    # With one active group of one entry, the cone is |h₀| ≥ 2‖the rest‖.
-    norm, theta = gi.GroupL2([0] + [1] * 7, [1, 2]), geo.Sparse(1, 8)
+@pytest.mark.parametrize("nested", [[], [[1, 2, 3], [3, 4]]])
+def test_volume_ratio_of_a_circular_cone(nested):
+    # The cone is |h₀| ≥ 20‖the rest‖. Groups inside another of the same weight change nothing.
+    norm = gi.GroupL2([[0], range(1, 8), *nested], [1] + [20] * (1 + len(nested)))
+    theta = geo.Sparse(1, 8)
     cap, whole = (
-        integrate.quad(lambda a: math.sin(a) ** 6, 0, end)[0] for end in (math.atan(0.5), math.pi)
+        integrate.quad(lambda a: math.sin(a) ** 6, 0, end)[0] for end in (math.atan(0.05), math.pi)
     )
-    assert agrees(geo.volume_ratio(norm, theta), math.sqrt(8) * (cap / whole) ** (1 / 8))
+    assert agrees(geo.volume_ratio(norm, theta), math.sqrt(8) * (cap / whole) ** (1 / 8), 2e-3)
 
 
 @pytest.mark.parametrize(
@@ -306,7 +308,7 @@ def test_sudakov_and_minimax_rate_of_a_large_orthant():
     assert rate.kind == "lower bound" and rate.value == pytest.approx(4 * 100 / (400 * 9))
 
 
-@pytest.mark.parametrize("name", ["groups", "hierarchy", "k-support", "birkhoff"])
+@pytest.mark.parametrize("name", ["rows", "hierarchy", "k-support", "birkhoff"])
 def test_volume_ratio_meets_urysohn(name):
     norm, theta = example(name)
     width = geo.cone_width(norm, theta, rtol=0.01).value

@@ -41,7 +41,8 @@ class ErrorBounds:
     def bias(self, eta: Quantity | Values) -> Quantity:
         """Theorem 5: a bound on each entry of the bias of θ̂ + ΩXᵀ(y − Xθ̂)/n.
 
-        ‖Δ‖∞ ≤ 2γ²λη/φ², if each row of Ω has R°(XᵀXΩⱼ/n − eⱼ) ≤ `eta`.
+        ‖Δ‖∞ ≤ 2γ²λη/φ², if each row of Ω has R°(XᵀXΩⱼ/n − eⱼ) ≤ `eta`; for a gauge such as
+        `Birkhoff`, with either sign.
         """
         return product("Theorem 5", number(eta, "eta"), (self.atomic, 1))
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.geometry.descent import Descent
-from torchgeo_inv.geometry.faces import Face, face_of, penalised
+from torchgeo_inv.geometry.faces import Face, face_of, lifts, penalised
 from torchgeo_inv.geometry.images import Generated, Image, Transport
 from torchgeo_inv.geometry.structures import Structure, read_theta
 from torchgeo_inv.norms import L1, Norm
@@ -32,6 +32,7 @@ class TangentCone:
         theta: θ in float64, in its own shape.
         kept: `(p,)`, true for the penalised coordinates.
         free: The number of the others.
+        lifted: Whether A does more than flatten θ.
         face: The face of the solvers' norm S. None if R(θ) = 0, where T has only the unpenalised
             coordinates.
     """
@@ -42,6 +43,7 @@ class TangentCone:
         self.lift = lift = norm.lift(self.shape)
         self.kept = penalised(lift, self.theta.flatten())
         self.free = int((~self.kept).sum())
+        self.lifted = lifts(lift, self.theta.flatten())
         self.permutations = isinstance(lift.norm, CentredPermutations)
         if lift.norm.conic_only and not self.permutations:
             raise TypeError(f"a tangent cone needs {type(norm).__name__}.project, which it lacks")
@@ -57,17 +59,13 @@ class TangentCone:
         simple, atoms, point = self.lift.norm, self.lift.atoms, offset.view(self.shape)
         if self.permutations and (centred(point) - point).abs().max() > 1e-4:
             raise ValueError("theta must have rows and columns that sum to 1, for Birkhoff")
-        if atoms is None:
-            return face_of(simple, point, self.kept.view(self.shape), _ZERO)
-        places = torch.arange(1, self.p + 1, device=offset.device).to(offset)
-        kept = self.adjoint(torch.ones_like(offset)).view(atoms.shape) != 0
-        if kept.numel() == self.p and torch.equal(atoms.combine(places), places):
-            # A only flattens θ, so the closed forms of S are those of R.
-            return face_of(simple, offset.view(atoms.shape), kept, _ZERO)
+        if not self.lifted:
+            shape = self.shape if atoms is None else atoms.shape
+            return face_of(simple, offset.view(shape), self.kept.view(shape), _ZERO)
         latent = self._decompose(offset, _SOLVED_ZERO / 10, strict=True).latent
         if (self.combine(latent.flatten()) - offset).norm() > 1e-3 * offset.norm():
             raise ValueError("theta is no combination of the norm's atoms, so it has no cone")
-        return Face(face_of(simple, latent, torch.ones_like(kept), _SOLVED_ZERO).anchor)
+        return Face(face_of(simple, latent, latent.isfinite(), _SOLVED_ZERO).anchor)
 
     def _decompose(self, points: Tensor, tol: float, *, strict: bool) -> Solution:
         problem = Problem.checked(self.norm, Identity(self.shape), points)
@@ -105,22 +103,29 @@ class TangentCone:
 
     def subgradient(self, h: Tensor) -> Tensor:
         """For each of the unit vectors `(b, p)`, a z with R°(z) = 1 and ⟨z, h⟩ close to R(h)."""
-        if self.lift.atoms is not None:
+        if self.lifted:
             tol = 1e-6 if type(self.lift.norm) is L1 else 1e-2  # The homotopy costs no more for it.
             z = self.combine(self._decompose(h, tol, strict=False).dual.flatten(1))
         elif self.permutations:
             z = -centred((h == h.amin(1, keepdim=True)).to(h).unflatten(1, self.shape)).flatten(1)
         else:
-            far = (1e5 * self.p**0.5 * h * self.kept).unflatten(1, self.shape)
+            far = (1e5 * self.p**0.5 * h * self.kept).unflatten(1, self.require_face().anchor.shape)
             z = self.lift.norm.project(far, 1 / self.value(self.anchor[None])[0]).flatten(1)
         return (z / self.norm.dual(z.unflatten(1, self.shape))[:, None]).nan_to_num(0, 0, 0)
+
+    def depths(self, rays: Tensor) -> Tensor:
+        """For each of the unit vectors u, `(b, p)`, the least τ that puts u − τ·anchor in T."""
+        height = self.value(self.anchor[None])
+        if isinstance(self._projector, Image):
+            return self._projector.slopes(rays) / height
+        return (self.value(self.anchor + 1e-6 * rays) / height - 1) / 1e-6
 
     @cached_property
     def _projector(self) -> Descent | Image | Generated | Transport:
         simple, latent = self.lift.norm, self.require_face().anchor
         if self.permutations:
             return Transport(latent)
-        if self.lift.atoms is None:
+        if not self.lifted:
             return Descent(simple, latent)
         if type(simple) is L1:
             # Finitely many atoms a generate T as a − θ/R(θ).

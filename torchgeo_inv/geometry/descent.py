@@ -30,10 +30,11 @@ class Descent:
         self.far = _FAR * anchor.numel() ** 0.5 * unit.flatten()
         # Every subgradient has this much of its length along the anchor.
         self.least = norm(unit)
-        self.axis = self._nearest(self.far[None], 1 / self.least[None])[0] * self.least
+        self.axis = self.nearest(self.far[None], 1 / self.least[None])[0] * self.least
         self.last: Tensor | None = None
 
-    def _nearest(self, v: Tensor, t: Tensor) -> Tensor:
+    def nearest(self, v: Tensor, t: Tensor) -> Tensor:
+        """The point of t·∂R nearest to `v` − `far`."""
         return self.norm.project(v.unflatten(-1, self.shape), t).flatten(1)
 
     def __call__(self, v: Tensor, tol: float, *, follow: bool = False) -> Tensor:
@@ -58,7 +59,7 @@ class Descent:
         for step in range(_MOST_STEPS):
             if not len(items):
                 break
-            z = self._nearest(shifted, t)
+            z = self.nearest(shifted, t)
             h = v - z
             value = (h[:, None] @ z[:, :, None]).flatten() / t
             if step:

@@ -19,7 +19,6 @@ _MOST_ENTRIES = 36
 _RAYS = 2**15
 _LIFTED_RAYS = 2**12
 _ROUNDS = 7
-_NEWTON_STEPS = 5
 _POINTS = 1024
 _PACKINGS = 16
 
@@ -141,14 +140,14 @@ def _shares(cone: TangentCone, basis: Tensor, seed: int) -> Tensor:
     """
     from scipy.special import stdtr
 
-    m, count = len(basis), _RAYS if cone.lift.atoms is None else _LIFTED_RAYS
+    m, count = len(basis), _LIFTED_RAYS if cone.lifted else _RAYS
     stretch = torch.eye(m, dtype=basis.dtype, device=basis.device)
     for batch in range(1, _ROUNDS + 1):
         g = normal((count, m), basis, seed, batch)
         rays = g @ stretch.T
         lengths = rays.norm(dim=1)
         rays = rays / lengths[:, None]
-        tails = stdtr(m, -math.sqrt(m) * _entry_depths(cone, rays @ basis).cpu().numpy())
+        tails = stdtr(m, -math.sqrt(m) * cone.depths(rays @ basis).cpu().numpy())
         shares = torch.from_numpy(tails).to(g) * stretch.det() * (g.norm(dim=1) / lengths) ** m
         if _effective(shares) >= count / (4 * 2**batch):
             return shares
@@ -164,20 +163,6 @@ def _shares(cone: TangentCone, basis: Tensor, seed: int) -> Tensor:
 def _effective(weights: Tensor) -> float:
     """How many equal weights are worth as much."""
     return float((weights / weights.sum()).square().sum().reciprocal())
-
-
-def _entry_depths(cone: TangentCone, rays: Tensor) -> Tensor:
-    """For each unit vector u, the least τ at which u − τ·anchor lies in the cone."""
-    axis = cone.anchor
-    if cone.lift.atoms is None:
-        return (cone.value(axis + 1e-7 * rays) / cone.value(axis[None]) - 1) / 1e-7
-    # The norm's value would take a solve. Instead, each face seen from just outside bounds τ.
-    points, depths = axis.expand_as(rays), torch.full_like(rays[:, 0], -torch.inf)
-    for step in range(_NEWTON_STEPS):
-        outward = points - cone.project(points, follow=step > 0)
-        depths = depths.fmax(torch.linalg.vecdot(outward, rays) / (outward @ axis))
-        points = rays - (depths - 0.1 * (1 + depths.abs()))[:, None] * axis
-    return depths
 
 
 def _sudakov(cone: TangentCone, volume: Quantity, seed: int) -> Quantity:

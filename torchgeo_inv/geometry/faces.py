@@ -43,6 +43,14 @@ def penalised(lift: Lift, like: Tensor) -> Tensor:
     return kept if lift.free is None else kept.index_fill(0, lift.free.to(like.device), False)
 
 
+def lifts(lift: Lift, like: Tensor) -> bool:
+    """Whether the latent variable is anything but θ flattened, as the vector `like` is."""
+    if lift.atoms is None or lift.atoms.shape.numel() != len(like):
+        return lift.atoms is not None
+    places = torch.ones_like(like).cumsum(0)
+    return not torch.equal(lift.atoms.combine(places), places)
+
+
 def tally(weights: Tensor, counts: Tensor) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
     """The distinct pairs of a group's weight and size, and how often each occurs."""
     pairs, times = np.unique((weights + 1j * counts).cpu().numpy(), return_counts=True)

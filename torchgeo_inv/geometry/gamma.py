@@ -54,7 +54,7 @@ def asphericity_of(cone: TangentCone, side: Side = "upper", seed: int = 0) -> Qu
         return (z := cone.subgradient(h + nudge))
 
     # ⟨z, h⟩ is at most R(h), however roughly a solver found z. Each such step is a solve.
-    steps = STEPS if cone.lift.atoms is None else 12
+    steps = 12 if cone.lifted else STEPS
     best = climb(cone, move, lambda h: torch.linalg.vecdot(z, h), seed, steps)
     return Quantity(best, "lower bound", "local search")
 

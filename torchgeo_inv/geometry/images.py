@@ -34,22 +34,40 @@ class Image:
         if not torch.allclose(combine(adjoint(probe)), self.values * probe):
             square = combine(adjoint(torch.ones_like(like).diag()))
             self.values, self.basis = torch.linalg.eigh(square)
-        self.penalty = self.values[self.values > 1e-12 * self.values.max()].median() / 2
+        spanned = self.values > 1e-12 * self.values.max()
+        self.penalty = self.values[spanned].median() / 2
+        self.values = self.values.where(spanned, torch.inf)
 
-    def _solve(self, residual: Tensor) -> Tensor:
-        """Aᵀ(penalty + AAᵀ)⁻¹ applied to `residual`."""
+    def _solve(self, residual: Tensor, penalty: Tensor | float) -> Tensor:
+        """Aᵀ(penalty + AAᵀ)⁺ applied to `residual`."""
         if self.basis is None:
-            return self.adjoint(residual / (self.penalty + self.values))
-        return self.adjoint(residual @ self.basis / (self.penalty + self.values) @ self.basis.T)
+            return self.adjoint(residual / (penalty + self.values))
+        return self.adjoint(residual @ self.basis / (penalty + self.values) @ self.basis.T)
+
+    def slopes(self, rays: Tensor) -> Tensor:
+        """R's derivative along each unit vector u: the least derivative of S over Aw = u."""
+        descent, state = self.descent, self._solve(rays, 0.0)
+        t = (state.norm(dim=1) / descent.axis.norm()).mean() / 4
+        result, items = torch.zeros_like(rays[:, 0]), torch.arange(len(rays), device=rays.device)
+        for _ in range(_MOST_STEPS // 10):
+            z = descent.nearest(state + descent.far, t.expand(len(items)))
+            w = state - 2 * z
+            w = w + self._solve(rays[items] - self.combine(w), 0.0)
+            result[items], move = torch.linalg.vecdot(z, w) / t, w + z - state
+            moving = move.norm(dim=1) > 1e-3 * t * descent.least
+            items, state = items[moving], (state + _RELAXATION * move)[moving]
+            if not len(items):
+                break
+        return result
 
     def __call__(self, v: Tensor, tol: float, *, follow: bool = False) -> Tensor:
         size = or_one(v.norm(dim=1, keepdim=True))
         v = v / size
-        state = self.last if follow else self._solve(v)
+        state = self.last if follow else self._solve(v, self.penalty)
         for step in range(_MOST_STEPS):
             w = self.descent(state, _STEP / 1e4, follow=follow or step > 0)
             reflected = 2 * w - state
-            move = reflected + self._solve(v - self.combine(reflected)) - w
+            move = reflected + self._solve(v - self.combine(reflected), self.penalty) - w
             self.last = state = state + _RELAXATION * move
             if (self.penalty * move.square().sum(1) <= _STEP).all():
                 # Any iterate lies in the cone. On its ray, the nearest point errs to second order.

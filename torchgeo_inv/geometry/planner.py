@@ -45,7 +45,7 @@ def plan_recovery(
     width = stderr = 0.0
     if score and cone.face is not None:
         # On a face of dimension V, the projection keeps a Beta(V/2, (p − V)/2) share of ‖g‖².
-        draws = _DRAWS if cone.lift.atoms is None else _DRAWS // 4
+        draws = _DRAWS // 4 if cone.lifted else _DRAWS
         inside, whole = projected_lengths(cone, draws, seed).square().T
         squares = p * (p + 2) * (inside / whole - size.value / p).square()
         width = math.sqrt(max(0.25, float(squares.mean()) - 2 * size.value * (1 - size.value / p)))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.geometry.designs import GaussianDesign, read_design
-from torchgeo_inv.geometry.faces import penalised, tally
+from torchgeo_inv.geometry.faces import lifts, penalised, tally
 from torchgeo_inv.geometry.quantity import Quantity, product, share
 from torchgeo_inv.geometry.sampling import RTOL, mean, mean_length
 from torchgeo_inv.norms import L1, Blocks, LInf, Norm
@@ -88,7 +88,7 @@ def _closed_form(problem: Problem) -> Quantity | None:
     from scipy.special import gammainc
 
     simple, p = problem.lift.norm, problem.design.p
-    if problem.lift.atoms is not None:
+    if lifts(problem.lift, problem.y):
         return None
     kept = penalised(problem.lift, problem.y)
     if type(simple) is LInf:
