@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from benchmarks import inference, large, layers, real_data, specialists
+from benchmarks import geometry, inference, large, layers, real_data, specialists
 from benchmarks.measure import DATA
 
 
@@ -18,6 +18,7 @@ def main() -> None:
         "completion": large.completion_rows,
         "imaging": large.imaging_rows,
         "inference": inference.main,
+        "geometry": geometry.rows,
     }
     on_data = {"regression": real_data.regression_rows, "volcano": real_data.completion_rows}
     names = [*tables, *on_data]
