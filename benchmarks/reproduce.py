@@ -4,12 +4,12 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks import reproduce_altest
+from benchmarks import reproduce_altest, reproduce_geometry
 
 
 def main() -> None:
     """Run the experiments named on the command line; fail if one misses its bounds."""
-    figures = reproduce_altest.FIGURES
+    figures = reproduce_altest.FIGURES | reproduce_geometry.FIGURES
     parser = argparse.ArgumentParser(prog="scripts/reproduce", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(figures)}; all by default")
     folder = Path(__file__).resolve().parents[1] / "docs" / "figures"

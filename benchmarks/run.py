@@ -1,41 +1,47 @@
 """Print the benchmark tables. Each ratio comes from one run on this machine."""
 
 import argparse
-from functools import partial
+from importlib import import_module
 from pathlib import Path
 
-from benchmarks import inference, large, layers, real_data, responses, specialists
 from benchmarks.measure import DATA
+
+# Each table's module and function, and the option that it takes. Only those that run are imported.
+TABLES = {
+    "sparse": ("layers", "sparse_rows", None),
+    "specialists": ("specialists", "rows", None),
+    "structures": ("layers", "structure_rows", None),
+    "batches": ("batches", "rows", "device"),
+    "completion": ("large", "completion_rows", None),
+    "imaging": ("large", "imaging_rows", None),
+    "inference": ("inference", "main", None),
+    "altest": ("responses", "loop_rows", None),
+    "geometry": ("geometry", "rows", None),
+    "regression": ("real_data", "regression_rows", "data"),
+    "volcano": ("real_data", "completion_rows", "data"),
+    "responses": ("responses", "real_rows", "data"),
+}
 
 
 def main() -> None:
     """Run the tables named on the command line."""
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    tables = {
-        "sparse": layers.sparse_rows,
-        "specialists": specialists.rows,
-        "structures": layers.structure_rows,
-        "completion": large.completion_rows,
-        "imaging": large.imaging_rows,
-        "inference": inference.main,
-        "altest": responses.loop_rows,
-    }
-    on_data = {
-        "regression": real_data.regression_rows,
-        "volcano": real_data.completion_rows,
-        "responses": responses.real_rows,
-    }
-    names = [*tables, *on_data]
-    parser.add_argument("tables", nargs="*", help=f"any of {', '.join(names)}; all by default")
+    parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; all by default")
     parser.add_argument("--data", type=Path, default=DATA, help="the folder of public data sets")
+    parser.add_argument(
+        "--device", help="run the batches on this device, with the Python on PATH and no peers"
+    )
     options = parser.parse_args()
-    if unknown := set(options.tables) - set(names):
-        parser.error(f"there is no table {unknown.pop()!r}")
-    for name, table in on_data.items():
-        skip = partial(print, f"\nSkipping {name}: {options.data} is absent")
-        tables[name] = partial(table, options.data) if options.data.is_dir() else skip
-    for name in options.tables or names:
-        tables[name]()
+    known = ["batches"] if options.device else list(TABLES)
+    if unknown := set(options.tables) - set(known):
+        parser.error(f"the table {unknown.pop()!r} is not among {', '.join(known)}")
+    for name in options.tables or known:
+        module, function, option = TABLES[name]
+        if option == "data" and not options.data.is_dir():
+            print(f"\nSkipping {name}: {options.data} is absent")
+            continue
+        arguments = [getattr(options, option)] if option else []
+        getattr(import_module(f"benchmarks.{module}"), function)(*arguments)
 
 
 if __name__ == "__main__":

@@ -5,16 +5,15 @@ meet the data, with or without a GPU. Values and gradients must equal those of a
 """
 
 import copy
-from collections import Counter
 
 import pytest
 import torch
 from problems import pooled_problem, shared_problem, sparse_problem
 from structures import LAYERS, STRUCTURES
-from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 import torchgeo_inv as gi
+from benchmarks.batches import HostTraffic
 
 
 def follows(device, module, call, *data, gradient=True):
@@ -131,20 +130,6 @@ def test_front_doors(device, door, model):
     follows(device, norm, call, *data, gradient=False)
 
 
-class HostTraffic(TorchFunctionMode):
-    """Counts the calls that would wait for a GPU, or copy from it."""
-
-    WAITS = ("__bool__", "__int__", "__float__", "item", "tolist", "nonzero")
-
-    def __init__(self):
-        super().__init__()
-        self.calls = Counter()
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        self.calls[function.__name__] += 1
-        return function(*args, **(kwargs or {}))
-
-
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("name", ["l1", "signs", "nuclear", "groups"])
 def test_nothing_goes_to_the_host_and_a_batch_waits_no_more_than_one_item(layer, name):
@@ -156,5 +141,5 @@ def test_nothing_goes_to_the_host_and_a_batch_waits_no_more_than_one_item(layer,
                 X, y.expand(count, -1).clone().requires_grad_()
             ).sum().backward()
         assert not {"cpu", "numpy", "__array__"} & set(traffic.calls)
-        waits.append(sum(traffic.calls[call] for call in HostTraffic.WAITS))
+        waits.append(traffic.waits)
     assert 0 < waits[1] <= 1.5 * waits[0]

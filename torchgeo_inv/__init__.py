@@ -9,7 +9,7 @@ from torchgeo_inv.inference import Geometric, Inference, Scores, WaldTest
 from torchgeo_inv.layers import AltEst, Dantzig, Debias, Penalized
 from torchgeo_inv.lifted import Birkhoff, Dictionary, GroupL2, SparsePlusLowRank
 from torchgeo_inv.norms import L1, ConicForm, KSupport, LInf, Norm, Nuclear, Spectral, check_norm
-from torchgeo_inv.operators import BlockDesign, Entries, LinearMap, SharedDesign
+from torchgeo_inv.operators import BlockDesign, Entries, LinearMap, Sharded, SharedDesign
 from torchgeo_inv.programs import ConvergenceError, Path, Solution
 from torchgeo_inv.solvers import Conic, Homotopy, InteriorPoint, Splitting, Unrolled
 
@@ -45,6 +45,7 @@ __all__ = [
     "Path",
     "Penalized",
     "Scores",
+    "Sharded",
     "SharedDesign",
     "Shrinkage",
     "Solution",

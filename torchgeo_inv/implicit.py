@@ -31,7 +31,7 @@ def linearise(function: Map, point: Tensor) -> tuple[Tensor, Map]:
 
     The Jacobian takes one vector or a stack of them.
     """
-    hookable = torch._C._autograd._saved_tensors_hooks_is_enabled()
+    hookable = torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
     if transforming() or not hookable or torch.is_inference_mode_enabled():
         value, pullback, *_ = torch.func.vjp(function, point)
         return value, lambda v: (torch.func.vmap(pullback) if v.ndim > value.ndim else pullback)(v)[

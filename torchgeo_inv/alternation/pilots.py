@@ -9,16 +9,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from torchgeo_inv.calibration import best_fit
 from torchgeo_inv.inference import Procedure
 from torchgeo_inv.inference.errors import apply
-from torchgeo_inv.inference.pilot import Fitter, relaxed_fit, require_room
+from torchgeo_inv.inference.pilot import Fitter, relaxed_fit, require_room, tuned_fit
 from torchgeo_inv.norms import L1
 from torchgeo_inv.operators import Gram, Kronecker, Span, mix_rows
 from torchgeo_inv.programs import PenalizedProgram, Problem
 from torchgeo_inv.randomness import gaussian
 
-_ABOVE = 1.4
 _PROBES = 16
 _NUDGE = 0.25
 
@@ -95,8 +93,8 @@ def _sparse_fit(problem: Problem, norm: L1, m: int) -> tuple[Tensor, Tensor]:
 
 def _any_fit(problem: Problem, m: int, fitter: Fitter) -> tuple[Tensor, Tensor]:
     """A is taken by differences along fixed probes."""
-    start = best_fit(problem)[0]
-    solution = fitter(problem, _ABOVE * start.lam, start)
+    start = tuned_fit(problem)[0]
+    solution = fitter(problem, start.lam, start)
     probes = gaussian((_PROBES, *[1] * start.lam.ndim, problem.design.n), problem.y).sign()
     moved = replace(problem, y=problem.y + _NUDGE * torch.stack([probes, -probes]))
     up, down = problem.design(fitter(moved, solution.lam, solution).theta)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.boundary.transforms import as_one_operation
-from torchgeo_inv.boundary.trees import map_tensors
+from torchgeo_inv.boundary.trees import map_tensors, tensors_of
 from torchgeo_inv.implicit import transforming
-from torchgeo_inv.operators import BlockDesign, LinearMap, SharedDesign
+from torchgeo_inv.operators import BlockDesign, LinearMap, Sharded, SharedDesign
 from torchgeo_inv.precision import autocasting, full_precision
 from torchgeo_inv.validation import real_tensor
 
@@ -42,7 +42,12 @@ def _wrap(
     def run(call: tuple[Any, tuple[Any, ...], dict[str, Any]]) -> Any:
         layer, args, kwargs = call
         with full_precision():
-            return method(layer, *args, **kwargs)
+            result = method(layer, *args, **kwargs)
+        X = _design(args, kwargs)
+        if not isinstance(X, Sharded):
+            return result
+        agreed = iter(X.agreed(*(value for value in tensors_of(result) if value.requires_grad)))
+        return map_tensors(lambda value: next(agreed) if value.requires_grad else value, result)
 
     def eager(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not transforming() or _hides_gradients(args, kwargs):
@@ -64,6 +69,10 @@ def _wrap(
     return cast(Method, entered)
 
 
+def _design(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[0] if args else kwargs.get("X")
+
+
 def _widen(tensor: Tensor) -> Tensor:
     """As autocast does for its own delicate operations."""
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
@@ -71,7 +80,7 @@ def _widen(tensor: Tensor) -> Tensor:
 
 def _hides_gradients(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether X is given by functions that close over tensors being differentiated."""
-    X = args[0] if args else kwargs.get("X")
+    X = _design(args, kwargs)
     if isinstance(X, SharedDesign | BlockDesign):
         parts = [X.X] if isinstance(X, SharedDesign) else X.given
         return any(_hides_gradients((part, *args[1:]), kwargs | {"X": part}) for part in parts)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchgeo_inv.alternation import Responses
 from torchgeo_inv.norms import L1, Norm, require_norm
-from torchgeo_inv.operators import BlockDesign, Design, Entries, Operator, SharedDesign
+from torchgeo_inv.operators import BlockDesign, Design, Entries, Operator, Sharded, SharedDesign
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.validation import Values, nonnegative, real_tensor
 
@@ -63,6 +63,8 @@ class Dataset:
     ) -> Dataset:
         """Check a front door's arguments. Without y, X is a matrix with NaN holes."""
         require_norm(norm)
+        if isinstance(X, Sharded) and sample_weight is not None:
+            raise ValueError("sample_weight is not offered with a sharded X")
         shared = isinstance(X, SharedDesign)
         X = X.X if isinstance(X, SharedDesign) else X
         tensors = isinstance(X, Tensor) or isinstance(y, Tensor)

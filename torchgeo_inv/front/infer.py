@@ -26,7 +26,7 @@ from torchgeo_inv.inference import (
 from torchgeo_inv.inference.errors import Weighted
 from torchgeo_inv.inference.scores import each_matrix, least_squares_scores
 from torchgeo_inv.norms import L1, Norm
-from torchgeo_inv.operators import Design, Kronecker
+from torchgeo_inv.operators import Design, Kronecker, identity
 from torchgeo_inv.precision import full_precision
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.validation import Values, nonnegative
@@ -140,7 +140,7 @@ def _intercepts(
     if analysis.scores.method != "least_squares":
         theta = analysis.theta.view(design.shape)
         return Intercept(data.output(whole.coefficients(theta)[1]))
-    member = torch.eye(model.m).to(whole.average).repeat(1, model.n)
+    member = identity(model.m, whole.average).repeat(1, model.n)
     means = design.rmatvec(member / model.n).view(model.m, *design.shape)
     # A contrast cannot be empty, as it would be on centred columns.
     fitted = debiasing(means + 1e-150 * ~means.flatten(1).any(1).view(-1, *[1] * len(design.shape)))
@@ -164,7 +164,7 @@ def _lam(lam: float | Calibrated | None, problem: Problem) -> Tensor | None:
 def _intercept(raw: Problem, whole: Standardized, analysis: Analysis) -> Intercept:
     pilot = analysis.pilot
     assert pilot is not None
-    if analysis.scores.method != "least_squares":
+    if analysis.scores.method != "least_squares" or raw.design.sharded:
         return Intercept(float(whole.coefficients(pilot.theta.view(raw.design.shape))[1]))
     if raw.design.diagonal:
         # Observed entries are not centred, so their estimates are departures from the mean of y.

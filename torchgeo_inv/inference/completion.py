@@ -229,5 +229,5 @@ def _unlinked(sample: Sample) -> Tensor:
     height, width = sample.counts.shape
     rows, cols = sample.counts.nonzero().T.cpu().numpy()
     graph = coo_array((rows * 0 + 1, (rows, cols + height)), shape=(height + width,) * 2)
-    part = torch.as_tensor(connected_components(graph, directed=False)[1]).to(sample.counts.device)
+    part = torch.from_numpy(connected_components(graph, directed=False)[1]).to(sample.counts.device)
     return part[:height, None] != part[height:]

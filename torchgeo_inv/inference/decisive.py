@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchgeo_inv.operators import WORKSPACE
+from torchgeo_inv.operators import WORKSPACE, identity
 
 _BANDWIDTH = 4.0
 """About the change in the evidence that half a standard error makes, near the threshold."""
@@ -44,7 +44,7 @@ def decisive(unit: Tensor, y: Tensor, candidates: Tensor) -> tuple[Tensor, Tenso
         on, index = candidates[items].to(y).topk(int(count[items].amax()))
         chosen = unit[index] * on[..., None]
         factor = torch.linalg.cholesky(chosen @ chosen.mT + torch.diag_embed(1 - on + 1e-10))
-        whiten = torch.linalg.solve_triangular(factor, torch.eye(on.shape[1]).to(y), upper=False)
+        whiten = torch.linalg.solve_triangular(factor, identity(on.shape[1], y), upper=False)
         basis = whiten @ chosen
         loadings = basis @ y[items, :, None]
         residual = y[items] - (loadings.mT @ basis)[:, 0]

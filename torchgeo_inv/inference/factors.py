@@ -11,16 +11,20 @@ _CHANCE = 0.01
 
 
 @torch.no_grad()
-def other_levels(columns: Tensor, targets: Tensor) -> Tensor:
-    """The other columns of each target's factor, `(k, most)`, padded with −1.
-
-    A factor is a set of two-valued `columns`, `(p, n)`, of which at most one is high in any row.
-    That survives centring and scaling. Its columns must be neighbours, or too many for chance.
-    """
+def coded(columns: Tensor) -> Tensor:
+    """For `(p, n)`, 2 where a column is at its highest, 0 at its lowest, and 1 in between."""
     low, high = columns.aminmax(dim=1, keepdim=True)
     margin = 1e-9 * (high - low)
-    on = columns > high - margin
-    binary = (on | (columns < low + margin)).all(1)
+    return ((columns > high - margin).byte() + (columns >= low + margin)).where(high > low, 1)
+
+
+def other_levels(codes: Tensor, targets: Tensor) -> Tensor:
+    """The other columns of each target's factor, `(k, most)`, padded with −1.
+
+    A factor is a set of two-valued columns, given `coded`, of which at most one is high in any row.
+    That survives centring and scaling. Its columns must be neighbours, or too many for chance.
+    """
+    on, binary = codes == 2, (codes != 1).all(1)
     if not binary[targets].any():
         return targets.new_zeros(len(targets), 0)
     # The searches take a few small steps for each column, which the host does best.

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.inference.lowrank import outer, row_solver
+from torchgeo_inv.operators import identity
 
 _ENTRIES = 2**22
 _RIDGE = 1e-10
@@ -25,13 +26,13 @@ def exact_leverage(counts: Tensor, left: Tensor, right: Tensor) -> Tensor | None
         return None if turned is None else turned.T
     if not 0 < height * width * rank**2 <= _ENTRIES:
         return None
-    rows, eye = row_solver(counts, right), torch.eye(rank).to(left)
+    rows, eye = row_solver(counts, right), identity(rank, left)
     # Row i of A meets row j of B in countsᵢⱼ vⱼuᵢᵀ, and follows a change in B by `carried`.
     coupling = ((counts[:, None] * right.T)[..., None] * left[:, None, None]).flatten(2)
     carried = rows @ coupling
     own = torch.block_diag(*(counts.T @ outer(left)).view(width, rank, rank))
     # B = VG can be traded against A and moves no entry, so any weight on it will do.
-    gauge = torch.kron(right @ right.T, eye) + _RIDGE * torch.eye(width * rank).to(left)
+    gauge = torch.kron(right @ right.T, eye) + _RIDGE * identity(width * rank, left)
     system = own - coupling.flatten(0, 1).T @ carried.flatten(0, 1) + own.diagonal().mean() * gauge
     covariance = torch.linalg.inv(system)
     crossed = carried @ covariance

@@ -78,19 +78,38 @@ class Pilot:
     @classmethod
     def least_squares(cls, problem: Problem, basis: Tensor, robust: bool) -> Pilot:
         """No first fit: the scores act on y itself. Robust errors are HC2."""
-        n, y = problem.design.n, problem.y.expand(*problem.batch_shape, -1)
-        dof = (n - problem.spent - basis.any(-1).sum(-1)).to(y).expand(problem.batch_shape)
+        y = problem.y.expand(*problem.batch_shape, -1)
+        theta, residual = (
+            y.new_zeros(*problem.batch_shape, problem.design.p),
+            y - apply(basis.mT, apply(basis, y)),
+        )
+        leverage = basis.square().sum(-2) if robust else None
+        return replace(
+            cls.fitted(problem, theta, residual, basis.any(-1).sum(-1), leverage), residual=y
+        )
+
+    @classmethod
+    def fitted(
+        cls,
+        problem: Problem,
+        theta: Tensor,
+        residual: Tensor,
+        rank: Tensor,
+        leverage: Tensor | None,
+    ) -> Pilot:
+        """From a least-squares fit. With the rows' `leverage`, the errors are robust."""
+        n = problem.design.n
+        dof = (n - problem.spent - rank).to(residual).expand(problem.batch_shape)
         require_room(dof, n, "Least squares needs more rows than columns: use method='adjusted'")
-        residual = y - apply(basis.mT, apply(basis, y))
-        floor = noise_floor(y, _ROUNDING)
+        floor = noise_floor(problem.y, _ROUNDING)
         sigma = (torch.linalg.vector_norm(residual, dim=-1) / dof.sqrt()).maximum(floor)
         spread = sigma[..., None]
-        if robust:
-            room = 1 - basis.square().sum(-2) - problem.spent / n
+        if leverage is not None:
+            room = 1 - leverage - problem.spent / n
             # A row that is fitted exactly says nothing of its own noise.
             spread = (residual.abs() / room.clamp(min=1e-8).sqrt()).where(room > 1e-8, spread)
             spread = spread.maximum(floor[..., None])
-        return cls(y.new_zeros(*problem.batch_shape, problem.design.p), y, spread, sigma, dof)
+        return cls(theta, residual, spread, sigma, dof)
 
 
 def noise_floor(y: Tensor, accuracy: float = _ACCURACY) -> Tensor:

@@ -23,6 +23,7 @@ from torchgeo_inv.inference.scores import (
     least_squares_scores,
     projected_scores,
 )
+from torchgeo_inv.inference.streamed import streamed_least_squares, streamed_scores
 from torchgeo_inv.inference.targets import Coords, Labels, Targets
 from torchgeo_inv.norms import L1, Nuclear
 from torchgeo_inv.operators import Entries
@@ -129,7 +130,11 @@ class Procedure:
 
         if not problem.batch_shape.numel():
             raise ValueError(f"X and y hold an empty batch, of shape {tuple(problem.batch_shape)}")
-        found = None if route == "completion" else for_each_design(design, problem.y, rows)
+        found = None
+        if design.sharded:
+            found = streamed_scores(problem, index, route, self.progress)
+        elif route != "completion":
+            found = for_each_design(design, problem.y, rows)
         return Scores(found, targets, route, fingerprint(design, problem.y))
 
     def analyse(
@@ -149,6 +154,8 @@ class Procedure:
             return self._completion(problem, scores, lam)
         if rows.basis is not None:
             pilot = Pilot.least_squares(problem, rows.basis, self.robust)
+        elif scores.method == "least_squares":
+            pilot = streamed_least_squares(problem, self.robust)
         elif scores.method == "geometric":
             pilot = self._paper.fit(problem, self._fitter("dantzig"), lam, self.robust)
         else:
@@ -180,7 +187,10 @@ class Procedure:
         if not dense.any():
             return analysis
         index = scores.targets.index
-        found = for_each_design(design, problem.y, lambda x: least_squares_scores(x, index))
+        if design.sharded:
+            found = streamed_scores(problem, index, "least_squares", self.progress)
+        else:
+            found = for_each_design(design, problem.y, lambda x: least_squares_scores(x, index))
         scores = replace(scores, rows=found, method="least_squares")
         exact = self.analyse(problem, scores, None, False, scale)
         if dense.all():
@@ -188,7 +198,8 @@ class Procedure:
         return replace(analysis, estimates=either(dense, exact.estimates, analysis.estimates))
 
     def _adjusted(self, problem: Problem, lam: Tensor | None, trained: bool) -> Pilot:
-        if lam is None and isinstance(problem.norm, L1) and not self.names_program:
+        usual = lam is None and not self.names_program and not problem.design.sharded
+        if usual and isinstance(problem.norm, L1):
             return Pilot.adjusted(problem, *relaxed_fit(problem, problem.norm), self.robust)
         fitter = self._fitter("penalized")
         start, tuned = None, lam is None

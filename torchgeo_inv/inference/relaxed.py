@@ -16,7 +16,7 @@ from torch import Tensor
 
 from torchgeo_inv.inference.decisive import decisive
 from torchgeo_inv.inference.scores import unit_columns
-from torchgeo_inv.operators import Span
+from torchgeo_inv.operators import Span, identity
 from torchgeo_inv.programs import ConvergenceError
 from torchgeo_inv.randomness import gaussian
 
@@ -67,7 +67,7 @@ class RelaxedLasso:
         self.rows, unit = n - spent, self.unit
         gram = unit.T @ unit if n <= p else unit @ unit.T
         self.step = _bulk(gram) * min(1, n / p)
-        shifted = gram + self.step * torch.eye(len(gram)).to(gram)
+        shifted = gram + self.step * identity(len(gram), gram)
         factor = torch.linalg.cholesky(shifted)
         # (UᵀU + ρI)⁻¹Uᵀ, transposed, from the smaller of the two Gram matrices.
         solved = torch.cholesky_solve(unit.T if n <= p else unit, factor)

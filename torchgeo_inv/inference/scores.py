@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from torchgeo_inv.inference.factors import other_levels
+from torchgeo_inv.inference.factors import coded, other_levels
 from torchgeo_inv.inference.identity import Flaw, Identification
 from torchgeo_inv.inference.progress import tracked
 from torchgeo_inv.inference.targets import Targets
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.norms.singular import shrink
-from torchgeo_inv.operators import Operator, Span
+from torchgeo_inv.operators import Dense, Operator, Span, identity
 from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.solvers.greedy import DEPENDENT, forward_residuals
 
@@ -124,16 +124,22 @@ def least_squares_scores(columns: Tensor, index: Tensor) -> Rows:
     unit, length = unit_columns(columns)
     span = Span.of(unit)
     weights = span.inverse[index] @ span.basis
-    with torch.no_grad():
-        # Rows of the projector on the null space of X.
-        unseen = -weights @ unit.T
-        own = torch.arange(len(index), device=index.device), index
-        unseen[own] += 1
-        collinear = unseen[own] > 1e-10
-        drift = unseen * (collinear / length[index])[:, None]
-        unseen[own] = 0
-        identification = _identification(unit[index], collinear, unseen.abs().argmax(1), drift)
-    return Rows(weights / length[index, None], identification, basis=span.basis)
+    standing = identified_by_least_squares(weights.detach() @ unit.T, index, unit[index], length)
+    return Rows(weights / length[index, None], standing, basis=span.basis)
+
+
+@torch.no_grad()
+def identified_by_least_squares(
+    seen: Tensor, index: Tensor, own: Tensor, length: Tensor
+) -> Identification:
+    """`seen` holds the rows `index` of X⁺X, and `own` those columns, for X at unit `length`."""
+    # Rows of the projector on the null space of X.
+    unseen, diagonal = -seen, (torch.arange(len(index), device=index.device), index)
+    unseen[diagonal] += 1
+    collinear = unseen[diagonal] > 1e-10
+    drift = unseen * (collinear / length[index])[:, None]
+    unseen[diagonal] = 0
+    return _identification(own, collinear, unseen.abs().argmax(1), drift)
 
 
 def projected_scores(columns: Tensor, index: Tensor, progress: bool, responses: int = 1) -> Rows:
@@ -149,40 +155,69 @@ def projected_scores(columns: Tensor, index: Tensor, progress: bool, responses: 
     # Scores lie in the span of the columns, so the smaller of n and p sets the cost.
     frame = Span.of(unit).basis if n > p else None
     inner = unit if frame is None else unit @ frame.T
-    gram = inner.T @ inner
+    damping, n = damping_of(inner.T @ inner, n, p)
+    filtered, levels = Dense(normalize(inner @ damping).T, 1), other_levels(coded(unit), index)
+    # A column that belongs to one of several responses has only that one's share of the rows.
+    share = max(1, n // responses)
+    rows = selected_scores(inner[index], filtered, damping, share, index, levels, progress)
+    weights = rows.weights if frame is None else rows.weights @ frame
+    return Rows(weights / length[index, None], rows.identification)
+
+
+def damping_of(gram: Tensor, n: int, p: int) -> tuple[Tensor, int]:
+    """The filter on the rows that damps the factors in `gram`, XXᵀ, and how many rows count."""
     # Repeated rows leave the columns fewer dimensions, in which chance agreement is greater.
     spectrum = torch.linalg.eigvalsh(gram)
     rank = max(1, int((spectrum > 1e-11 * spectrum[-1]).sum()))
     n = rank if rank < min(n, p) - 1 else n
-    edge = _factor_edge(spectrum, p / n)
-    excess = shrink(gram / edge, lambda values: values.new_ones(()))
-    damping = torch.linalg.inv(torch.eye(len(gram)).to(unit) + _DAMPING * excess)
-    filtered = normalize(inner @ damping)
+    excess = shrink(gram / _factor_edge(spectrum, p / n), lambda values: values.new_ones(()))
+    return torch.linalg.inv(identity(len(gram), gram) + _DAMPING * excess), n
+
+
+def selected_scores(
+    own: Tensor,
+    filtered: Operator,
+    damping: Tensor,
+    n: int,
+    index: Tensor,
+    levels: Tensor,
+    progress: bool,
+) -> Rows:
+    """The scores of the unit columns `own`, `(k, n)`, which stand at `index`.
+
+    Args:
+        own: Those columns.
+        filtered: All columns times `damping`, at unit length.
+        damping: The filter.
+        n: The number of rows that count.
+        index: `(k,)`.
+        levels: The other levels of each one's factor.
+        progress: Whether to show a bar.
+    """
     # About one column in two gets a neighbour by chance alone.
-    chance = 0.65 + 0.75 * math.sqrt(2 * math.log(p))
-    # A column that belongs to one of several responses has only that one's share of the rows.
-    n = max(1, n // responses)
+    chance = 0.65 + 0.75 * math.sqrt(2 * math.log(filtered.p))
     threshold = -math.expm1(-(chance**2) / n)
 
     def normalised(vectors: Tensor, own: Tensor) -> Tensor:
         score = vectors @ damping
-        reach = (score * own).sum(1, keepdim=True)
-        return score / reach.where(reach > 0, 1.0)
+        return score / or_one((score * own).sum(1, keepdim=True))
 
-    parts, size = [], max(1, _BLOCK // p)
-    blocks = list(zip(index.split(size), other_levels(unit, index).split(size), strict=True))
-    for targets, factor in tracked(blocks, "scores", progress):
+    parts, size = [], max(1, _BLOCK // filtered.p)
+    blocks = list(zip(*(values.split(size) for values in (index, levels, own)), strict=True))
+    for targets, factor, columns in tracked(blocks, "scores", progress):
         residual, partner = forward_residuals(filtered, targets, factor, threshold, max(1, n // 4))
         left = residual.square().sum(1, keepdim=True)
         # A step back towards the unprojected column shortens the interval by about its size, and
         # lets as much of the pilot's error through. Between twins that error is the whole signal.
         leak = _LEAK * left.square() / (left.square() + _TWIN**2) * (factor < 0).all(1, True)
-        known, own = left > DEPENDENT, inner[targets]
-        marginal = normalised(filtered[targets], own)
-        weights = normalised(residual * known, own).lerp(marginal, leak) * known
-        parts.append((weights if frame is None else weights @ frame, ~known[:, 0], partner))
+        known, marginal = (
+            left > DEPENDENT,
+            normalised(filtered.columns(targets[None], ())[0], columns),
+        )
+        weights = normalised(residual * known, columns).lerp(marginal, leak) * known
+        parts.append((weights, ~known[:, 0], partner))
     weights, collinear, partner = (torch.cat(field) for field in zip(*parts, strict=True))
-    return Rows(weights / length[index, None], _identification(unit[index], collinear, partner))
+    return Rows(weights, _identification(own, collinear, partner))
 
 
 def _factor_edge(spectrum: Tensor, aspect: float) -> Tensor:

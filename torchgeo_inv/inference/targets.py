@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchgeo_inv.operators import identity
 from torchgeo_inv.validation import Values, real_tensor, require_finite
 
 Contrasts = Values | Mapping[Any, float]
@@ -170,7 +171,7 @@ class Targets:
 
     def matrix(self, size: int, like: Tensor) -> Tensor:
         """The weights on all `size` entries, `(m, size)`."""
-        mix = torch.eye(len(self.index)).to(like) if self.mix is None else self.mix
+        mix = identity(len(self.index), like) if self.mix is None else self.mix
         return mix.new_zeros(len(mix), size).index_add(1, self.index, mix)
 
 

@@ -9,7 +9,7 @@ from torchgeo_inv.boundary import Batchable, entry_point
 from torchgeo_inv.layers.base import Layer
 from torchgeo_inv.layers.regularisation import Lam
 from torchgeo_inv.norms import Norm
-from torchgeo_inv.operators import Design
+from torchgeo_inv.operators import Design, Sharded
 from torchgeo_inv.programs import (
     DantzigProgram,
     Path,
@@ -72,11 +72,11 @@ class Estimator(Layer):
         self, X: Any, y: Any, lam: Any = None, *, start: Any = None, strict: Any = None
     ) -> bool:
         given = self.regularisation.base if lam is None else lam
-        sparse = isinstance(X, Tensor) and X.layout != torch.strided
+        opaque = X.layout != torch.strided if isinstance(X, Tensor) else isinstance(X, Sharded)
         return (
             isinstance(self.solver, Unrolled)
             and isinstance(given, Tensor | float | int)
-            and not sparse
+            and not opaque
         )
 
     @entry_point(_solve_batchable, _solve_traceable)

@@ -8,7 +8,7 @@ from torchgeo_inv.operators import Identity
 from torchgeo_inv.programs import DantzigProgram, PenalizedProgram, Problem, Program, Solution
 from torchgeo_inv.solvers import solve
 
-_TOL = 1e-8
+_FINE, _COARSE = 1e-8, 1e-5
 
 
 class Lifted(Norm):
@@ -23,7 +23,7 @@ class Lifted(Norm):
         value = problem.lift.norm(solution.latent)
         # What is orthogonal to every atom cannot be reached at any cost.
         missed = (solution.theta - theta).flatten(-self.ndim).norm(dim=-1)
-        reached = missed <= 1e-5 * theta.flatten(-self.ndim).norm(dim=-1)
+        reached = missed <= 1e-4 * theta.flatten(-self.ndim).norm(dim=-1)
         return value.where(reached, torch.inf).to(theta.dtype)
 
     def dual(self, v: Tensor) -> Tensor:
@@ -50,4 +50,9 @@ class Lifted(Norm):
         problem = Problem.checked(
             self, Identity(v.shape[-self.ndim :]), v.flatten(-self.ndim).double()
         )
-        return problem, solve(kind, problem, lam, tol=_TOL)
+        # A structure that holds only up to rounding is too nearly degenerate for the finer tol.
+        if v.dtype == torch.float64:
+            fine = solve(kind, problem, lam, tol=_FINE, strict=False)
+            if fine.converged.all():
+                return problem, fine
+        return problem, solve(kind, problem, lam, tol=_COARSE)

@@ -1,6 +1,6 @@
 """Designs: the linear maps that stand wherever X does."""
 
-from torchgeo_inv.operators.base import WORKSPACE, Operator, broadcast
+from torchgeo_inv.operators.base import WORKSPACE, Operator, broadcast, identity
 from torchgeo_inv.operators.composed import (
     Composed,
     Identity,
@@ -17,6 +17,7 @@ from torchgeo_inv.operators.gram import Gram, GramCache
 from torchgeo_inv.operators.kronecker import Kronecker
 from torchgeo_inv.operators.linear_map import LinearMap
 from torchgeo_inv.operators.responses import BlockDesign, SharedDesign
+from torchgeo_inv.operators.sharded import Sharded, Shards
 from torchgeo_inv.operators.span import Span
 
 __all__ = [
@@ -36,9 +37,12 @@ __all__ = [
     "Residualized",
     "Scaled",
     "Selected",
+    "Sharded",
+    "Shards",
     "SharedDesign",
     "Span",
     "as_operator",
     "broadcast",
+    "identity",
     "mix_rows",
 ]

@@ -31,6 +31,7 @@ class Operator(ABC):
         device: Where the map's tensors live. None if it follows its argument.
         stored: Whether the entries are held in an array, so that factorising them is in scale.
         matrix_free: Whether reading a column costs a whole product.
+        sharded: Whether the rows are spread over processes, none of which may hold them all.
         diagonal: Whether XᵀWX is diagonal for every diagonal W.
     """
 
@@ -43,6 +44,7 @@ class Operator(ABC):
     device: torch.device | None = None
     stored: bool = False
     matrix_free: bool = False
+    sharded: bool = False
     diagonal: bool = False
 
     @abstractmethod
@@ -77,6 +79,8 @@ class Operator(ABC):
 
     def dense(self, like: Tensor) -> Tensor:
         """The matrices, `(*batch_shape, n, p)`, with the dtype and device of `like`."""
+        if self.sharded:
+            raise ValueError("X is sharded, but this solver or method reads it whole")
         size = min(self.n, self.p)
         units = torch.eye(size, dtype=like.dtype, device=like.device)
         units = units.view(size, *[1] * len(self.batch_shape), size)
@@ -100,6 +104,11 @@ class Operator(ABC):
             images = self.matvec(units.view(*part.T.shape, *[1] * len(own), self.p))
             columns[:, first : first + step] = images.movedim(0, -2)[row, *own]
         return columns
+
+    def block(self, index: Tensor, items: Items) -> Tensor:
+        """The inner products of those `columns` with one another, `(b, k, k)`."""
+        columns = self.columns(index, items)
+        return columns @ columns.mT
 
     def squares(self, weights: Tensor) -> Tensor:
         """Σᵢ weightsᵢ Xᵢⱼ², from `(..., n)` to `(..., p)`. The default takes n products."""
@@ -133,3 +142,8 @@ def pick(tensor: Tensor, items: Items, ndim: int) -> Tensor:
     """The slices of `tensor`, `(*batch, *event)` with `ndim` event axes, that `items` use."""
     own = locate(items, tensor.shape[:-ndim])
     return tensor[own] if own else tensor[None]
+
+
+def identity(size: int, like: Tensor) -> Tensor:
+    """The identity matrix with the dtype and device of `like`."""
+    return torch.eye(size, dtype=like.dtype, device=like.device)

@@ -15,7 +15,7 @@ class Derived(Operator):
         self.base = base
         self.n, self.shape = base.n, base.shape
         self.dtype, self.device = base.dtype, base.device
-        self.stored, self.matrix_free = base.stored, base.matrix_free
+        self.stored, self.matrix_free, self.sharded = base.stored, base.matrix_free, base.sharded
         self.batch_shape = broadcast(X=base.batch_shape, adjustment=batch_shape)
 
 
@@ -62,6 +62,17 @@ class Residualized(Derived):
     def columns(self, index: Tensor, items: Items) -> Tensor:
         columns, basis = self.base.columns(index, items), pick(self.basis, items, 2)
         return columns - columns @ basis.mT @ basis
+
+    def squares(self, weights: Tensor) -> Tensor:
+        if not self.sharded:
+            return super().squares(weights)
+        # With the loadings L = QX, this is Σᵢ wᵢ(Xᵢⱼ − Σ_f Q_fi L_fj)², in two products for each f.
+        basis = self.basis.movedim(-2, 0)
+        loadings, weighted = self.base.rmatvec(basis), basis * weights
+        inner = torch.einsum("f...i,g...i,g...j->f...j", weighted, basis, loadings)
+        return self.base.squares(weights) + (
+            loadings * (inner - 2 * self.base.rmatvec(weighted))
+        ).sum(0)
 
 
 class Mixed(Derived):

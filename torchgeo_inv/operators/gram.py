@@ -92,10 +92,21 @@ class Gram:
     @torch.no_grad()
     def formed(self, like: Tensor) -> Tensor:
         """Each item's G, `(b or 1, p, p)`, without gradient."""
-        if self.cache.matrix is None:
-            X = self.design.dense(like)
-            self.cache.matrix = X.mT @ X / self.design.n
-        return self.own(self.cache.matrix, 2)
+        return self.own(self._formed(like), 2)
+
+    def _formed(self, like: Tensor) -> Tensor:
+        design = self.design
+        if self.cache.matrix is None and design.sharded:
+            units = torch.eye(design.p, dtype=like.dtype, device=like.device)
+            parts = units[:, *[None] * len(design.batch_shape)].split(max(1, WORKSPACE // design.n))
+            self.cache.matrix = (
+                torch.cat([design.rmatvec(design.matvec(v)) for v in parts]).movedim(0, -2)
+                / design.n
+            )
+        elif self.cache.matrix is None:
+            X = design.dense(like)
+            self.cache.matrix = X.mT @ X / design.n
+        return self.cache.matrix
 
     @torch.no_grad()
     def block(self, index: Tensor) -> Tensor:
@@ -115,8 +126,7 @@ class Gram:
         if count > 1 and count * k * n > WORKSPACE:
             parts = torch.arange(count, device=index.device).split(max(1, WORKSPACE // (k * n)))
             return torch.cat([self.select(part).block(index[part]) for part in parts])
-        columns = self.columns(index)
-        return (columns @ columns.mT).div_(n)
+        return design.block(index, self._items(count, index.device)).div_(n)
 
     @torch.no_grad()
     def eigen(self, like: Tensor) -> tuple[Tensor, Gram]:
@@ -139,16 +149,12 @@ class Gram:
             values = (values[..., :, None] * gains.square()[..., None, :] / m).flatten(-2)
             self.cache.eigen = values, Kronecker(basis, m, turn)
             return self.cache.eigen
-        X = design.dense(like)
-        n, p = X.shape[-2:]
-        small = (X.mT @ X if p <= n else X @ X.mT) / n
-        values, vectors = torch.linalg.eigh(small)
+        n, X = design.n, design.dense(like) if design.p > design.n else None
+        values, vectors = torch.linalg.eigh(self._formed(like) if X is None else X @ X.mT / n)
         values = values * (values > 1e-13 * values[..., -1:])
         rows = vectors.mT
-        if p > n:
+        if X is not None:
             rows = rows * (n * values).rsqrt().where(values > 0, 0.0)[..., None] @ X
-        else:
-            self.cache.matrix = small
         self.cache.eigen = values, Dense(rows.contiguous(), 1)
         return self.cache.eigen
 

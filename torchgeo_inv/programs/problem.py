@@ -16,6 +16,8 @@ from torchgeo_inv.operators import (
     Gram,
     GramCache,
     Operator,
+    Sharded,
+    Shards,
     as_operator,
     broadcast,
 )
@@ -71,6 +73,9 @@ class Problem:
             if isinstance(y, Tensor):
                 raise ValueError(f"X is on {design.device}, but y is on {response.device}")
             response = response.to(design.device)
+        if isinstance(X, Sharded) and isinstance(design, Shards):
+            column = design.local.n > 1 and response.shape[-2:] == (design.local.n, 1)
+            response = design.gather(response[..., 0] if column else response)
         if design.responses > 1:
             wanted = (design.n // design.responses, design.responses)
             if response.shape[-2:] != wanted:

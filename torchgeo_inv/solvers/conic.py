@@ -83,9 +83,9 @@ class Conic(Solver):
         lam, unit = torch.minimum(program.lam, 2 * lam_max)[:, None], weights.amax()
         data = [X / size[:, :, None].sqrt(), program.b / reach, lam * weights / reach]
         data += [weights[None] / unit] * paired
-        solved = [
-            layer(*(t[i if len(t) > 1 else 0].cpu() for t in data)) for i in range(len(program.b))
-        ]
+        data = [values.cpu() for values in data]
+        with torch.device("cpu"):
+            solved = [layer(*(t[i % len(t)] for t in data)) for i in range(len(program.b))]
         theta, *dual = (torch.stack(field).to(program.b) for field in zip(*solved, strict=True))
         live = (program.lam < lam_max)[:, None]
         theta = theta * live * reach / size

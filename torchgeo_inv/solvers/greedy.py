@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
+from torchgeo_inv.operators import Operator
+
 DEPENDENT = 1e-12
 """A unit column lies in a span when projection leaves less than this of its square."""
 
 
 def forward_residuals(
-    columns: Tensor, targets: Tensor, given: Tensor, threshold: float, most: int
+    design: Operator, targets: Tensor, given: Tensor, threshold: float, most: int
 ) -> tuple[Tensor, Tensor]:
     """Each target's residual on the columns selected for it, `(k, n)`, and the first of those.
 
@@ -16,19 +18,19 @@ def forward_residuals(
     as that exceeds `threshold`. The residuals are differentiable for a fixed selection.
 
     Args:
-        columns: `(p, n)`, each of unit length or zero.
+        design: One design, whose columns have unit length or are zero.
         targets: `(k,)` positions among them.
         given: `(k, m)`, columns that are selected first, regardless, padded with −1.
         threshold: Between 0 and 1.
         most: The most columns to select for one target, beyond the most given.
     """
-    plain = columns.detach()
-    result = residual = columns[targets]
-    inner = residual.detach() @ plain.T
+    overlaps = torch.no_grad()(design.rmatvec)
+    result = residual = design.columns(targets[None], ())[0]
+    inner = overlaps(residual)
     # What the selection leaves of each column's square. Infinity takes a column out of the running.
     left = torch.ones_like(inner).scatter_(1, targets[:, None], torch.inf)
     active, first = torch.arange(len(targets), device=targets.device), targets
-    basis = residual.new_zeros(len(targets), 0, columns.shape[1])
+    basis = residual.new_zeros(len(targets), 0, design.n)
     widest = given.shape[1]
     for step in range(widest + most):
         gain, best = inner.square().div_(left).max(1)
@@ -44,13 +46,13 @@ def forward_residuals(
             active, best, residual, inner, left, basis = (
                 v[going] for v in (active, best, residual, inner, left, basis)
             )
-        new = columns[best, None]
+        new = design.columns(best[None], ()).transpose(0, 1)
         new = torch.nn.functional.normalize(new - new @ basis.mT @ basis, dim=2)
         basis, new = torch.cat([basis, new], 1), new[:, 0]
         share = (new * residual).sum(1, keepdim=True)
         residual = residual - share * new
         result = result.index_copy(0, active, residual)
-        overlap = new.detach() @ plain.T
+        overlap = overlaps(new)
         inner.addcmul_(overlap, share.detach(), value=-1)
         left.addcmul_(overlap, overlap, value=-1).masked_fill_(left < DEPENDENT, torch.inf)
     return result, first

@@ -21,12 +21,14 @@ _INNER_LIMIT = 200
 def spectrum_is_known(program: Program) -> bool:
     """Whether G, or each of its Kronecker factors, is `factorisable`."""
     design = program.gram.design
+    if design.sharded:
+        return design.p <= min(design.n, _FACTORISE_UP_TO)
     return factorisable(design.left if isinstance(design, Kronecker) else design)
 
 
 def factorisable(design: Operator) -> bool:
-    """Whether G is diagonal, or small enough to factorise."""
-    if design.diagonal or design.n * design.p <= _SMALL:
+    """Whether G is diagonal, or X may be read and is small enough to factorise."""
+    if design.diagonal or (design.n * design.p <= _SMALL and not design.sharded):
         return True
     return design.stored and min(design.n, design.p) <= _FACTORISE_UP_TO
 
