@@ -76,6 +76,7 @@ def _entries(norm: L1, theta: Tensor, kept: Tensor, zero: float) -> Face:
 def _blocks(norm: Blocks, theta: Tensor, kept: Tensor, zero: float) -> Face:
     lengths, labels = norm.lengths(theta), norm.labels.to(theta.device)
     active = lengths > zero * lengths.max()
+    labels = labels.view_as(theta)
     anchor = (theta / lengths[labels]).where(active[labels], 0.0)
     counts = labels[kept].bincount(minlength=len(lengths))
     used = counts > 0
