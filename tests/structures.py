@@ -60,7 +60,7 @@ class Structure:
         return torch.tensor(x.value).view(self.shape)
 
 
-def _closed(make, shape, value, dual):
+def closed(make, shape, value, dual):
     return Structure(
         make,
         shape,
@@ -69,7 +69,7 @@ def _closed(make, shape, value, dual):
     )
 
 
-def _union(make, shape, groups, weights=None):
+def union(make, shape, groups, weights=None):
     """The atomic norm of the unit vectors that each live on one of `groups`."""
     eye, weights = np.eye(int(np.prod(shape))), weights or [1.0] * len(groups)
     pairs = [(list(group), weight) for group, weight in zip(groups, weights, strict=True)]
@@ -84,7 +84,7 @@ def _union(make, shape, groups, weights=None):
     )
 
 
-def _hull(make, shape, atoms, center=0.0):
+def hull(make, shape, atoms, center=0.0):
     """The gauge of the convex hull of the rows of `atoms`, about `center`."""
 
     def value(x):
@@ -107,40 +107,40 @@ _TREE = [[0], [0, 1], [0, 2], [0, 1, 3], [0, 1, 4], [0, 2, 5], [6], [6, 7]]
 _PERMUTATIONS = np.array([np.eye(4)[list(order)].ravel() for order in permutations(range(4))])
 
 STRUCTURES = {
-    "l1": _closed(gi.L1, (20,), cp.norm1, cp.norm_inf),
-    "weighted image": _closed(
+    "l1": closed(gi.L1, (20,), cp.norm1, cp.norm_inf),
+    "weighted image": closed(
         lambda: gi.L1(_WEIGHTS),
         (3, 6),
         lambda x: cp.sum(cp.multiply(_WEIGHTS, cp.abs(x))),
         lambda v: cp.max(cp.abs(v) / _WEIGHTS),
     ),
-    "signs": _closed(gi.LInf, (15,), cp.norm_inf, cp.norm1),
-    "nuclear": _closed(gi.Nuclear, (4, 5), cp.normNuc, cp.sigma_max),
-    "spectral": _closed(gi.Spectral, (4, 3), cp.sigma_max, cp.normNuc),
-    "groups": _union(lambda: gi.GroupL2(3), (18,), _BLOCKS),
-    "rows": _union(
+    "signs": closed(gi.LInf, (15,), cp.norm_inf, cp.norm1),
+    "nuclear": closed(gi.Nuclear, (4, 5), cp.normNuc, cp.sigma_max),
+    "spectral": closed(gi.Spectral, (4, 3), cp.sigma_max, cp.normNuc),
+    "groups": union(lambda: gi.GroupL2(3), (18,), _BLOCKS),
+    "rows": union(
         lambda: gi.GroupL2(np.repeat(list("abcdef"), 3), [1, 2, 1, 1, 0.5, 1], ndim=2),
         (6, 3),
         _BLOCKS,
         [1, 2, 1, 1, 0.5, 1],
     ),
-    "overlap": _union(lambda: gi.GroupL2(_WINDOWS), (16,), _WINDOWS),
-    "hierarchy": _union(
+    "overlap": union(lambda: gi.GroupL2(_WINDOWS), (16,), _WINDOWS),
+    "hierarchy": union(
         lambda: gi.GroupL2.hierarchy([-1, 0, 0, 1, 1, 2, -1, 6]),
         (8,),
         _TREE,
         [len(group) ** 0.5 for group in _TREE],
     ),
-    "k-support": _union(lambda: gi.KSupport(2), (9,), list(combinations(range(9), 2))),
+    "k-support": union(lambda: gi.KSupport(2), (9,), list(combinations(range(9), 2))),
     "sparse plus low rank": Structure(
         lambda: gi.SparsePlusLowRank(0.4),
         (4, 5),
         _sum_of_parts,
         lambda v: cp.maximum(cp.norm_inf(v) / 0.4, cp.sigma_max(v.reshape((4, 5), order="C"))),
     ),
-    "dictionary": _hull(lambda: gi.Dictionary(_ATOMS), (16,), np.r_[_ATOMS, -_ATOMS]),
-    "birkhoff": _hull(gi.Birkhoff, (4, 4), _PERMUTATIONS, 0.25),
-    "own": _closed(
+    "dictionary": hull(lambda: gi.Dictionary(_ATOMS), (16,), np.r_[_ATOMS, -_ATOMS]),
+    "birkhoff": hull(gi.Birkhoff, (4, 4), _PERMUTATIONS, 0.25),
+    "own": closed(
         lambda: ScaledL2(2.0), (10,), lambda x: 2 * cp.norm2(x), lambda v: cp.norm2(v) / 2
     ),
 }

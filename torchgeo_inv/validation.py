@@ -73,6 +73,12 @@ def first_index(mask: Tensor) -> tuple[int, ...]:
     return tuple(int(i) for i in np.unravel_index(flat, mask.shape))
 
 
+def require_item(item: int | tuple[int, ...], batch: torch.Size) -> None:
+    """Raise unless `item` has an index for each axis of `batch`."""
+    if np.size(item) != len(batch):
+        raise ValueError(f"item must pick one of the batch {tuple(batch)}, but is {item}")
+
+
 def at_least(value: int, least: int, name: str) -> int:
     """Return `value`, checked to be a whole number from `least` up."""
     if not isinstance(value, int | np.integer):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchgeo_inv.plots import alternation
 from torchgeo_inv.programs import Solution
+from torchgeo_inv.validation import require_item
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,10 +34,7 @@ class History:
 
     def plot(self, item: int | tuple[int, ...] = ()) -> Figure:
         """θ and the noise levels by round, and the last correlations. It needs matplotlib."""
-        if self.gamma[item].ndim != 1:
-            raise ValueError(
-                f"item must pick one of the batch {tuple(self.gamma.shape[:-1])}, but is {item}"
-            )
+        require_item(item, self.gamma.shape[:-1])
         theta, covariance = (
             values[item].detach().cpu().double().numpy() for values in (self.theta, self.covariance)
         )

@@ -1,7 +1,11 @@
 """λ by cross-validation along the path, with all folds as one batch."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,8 +13,12 @@ from torchgeo_inv.front.data import Array
 from torchgeo_inv.front.standardize import Standardized
 from torchgeo_inv.norms import L1
 from torchgeo_inv.operators import Kronecker
+from torchgeo_inv.plots import error_curve
 from torchgeo_inv.programs import PenalizedProgram, Program
 from torchgeo_inv.solvers import Solver, refit, solve
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _LOWEST = 1e-6
 
@@ -26,6 +34,10 @@ class Curve:
 
     lams: Array
     errors: Array
+
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """The errors against λ. It needs matplotlib."""
+        return error_curve(np.array(self.lams.tolist()), np.array(self.errors.tolist()), ax)
 
 
 def cross_validate(

@@ -19,7 +19,7 @@ from torchgeo_inv.inference.student import critical_value, matched, on_host, two
 from torchgeo_inv.inference.targets import Contrasts, Coords, Labels, Targets
 from torchgeo_inv.norms.base import root
 from torchgeo_inv.plots import forest
-from torchgeo_inv.validation import Values, real_tensor, require_finite
+from torchgeo_inv.validation import Values, real_tensor, require_finite, require_item
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -354,8 +354,7 @@ class Inference:
 
     def _pick(self, values: Tensor, item: Item) -> NDArray[Any]:
         batch = self._estimates.value.shape[:-1]
-        if np.size(item) != len(batch):
-            raise ValueError(f"item must pick one of the batch {tuple(batch)}, but is {item}")
+        require_item(item, batch)
         return values.detach().expand(*batch, -1)[item].cpu().numpy()
 
     def _columns(self, alpha: float, item: Item) -> dict[str, NDArray[Any]]:

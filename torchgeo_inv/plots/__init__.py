@@ -1,6 +1,7 @@
 """Plots of plain arrays. matplotlib is imported only when one is drawn."""
 
 from torchgeo_inv.plots.intervals import forest
+from torchgeo_inv.plots.paths import coefficient_paths, error_curve
 from torchgeo_inv.plots.rounds import alternation
 
-__all__ = ["alternation", "forest"]
+__all__ = ["alternation", "coefficient_paths", "error_curve", "forest"]

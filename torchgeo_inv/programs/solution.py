@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from torchgeo_inv.validation import Values, nonnegative
+from torchgeo_inv.plots import coefficient_paths
+from torchgeo_inv.validation import Values, nonnegative, require_item
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 class ConvergenceError(RuntimeError):
@@ -82,3 +87,9 @@ class Path:
         pair = self.thetas.flatten(axis + 1).take_along_dim(ends[..., None], axis)
         theta = torch.lerp(pair[..., 1, :], pair[..., 0, :], share[..., None])
         return theta.unflatten(-1, self.thetas.shape[axis + 1 :])
+
+    def plot(self, item: int | tuple[int, ...] = (), ax: Axes | None = None) -> Axes:
+        """Each coefficient against λ, for one `item` of a batch. It needs matplotlib."""
+        require_item(item, self.lams.shape[:-1])
+        lams, thetas = (values[item].cpu().double().numpy() for values in (self.lams, self.thetas))
+        return coefficient_paths(lams, thetas.reshape(len(lams), -1), ax)
