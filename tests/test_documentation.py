@@ -77,3 +77,22 @@ def test_demo_reads_a_file(run):
 def test_the_correlation_lowers_the_held_out_error(run):
     ours, *others = map(float, re.findall(r"error ([\d.]+)", run("several_responses")))
     assert len(others) == 4 and ours < min(others)
+
+
+def test_the_reference_is_current():
+    written = runpy.run_path(str(ROOT / "scripts" / "reference.py"))["page"]()
+    assert (ROOT / "docs" / "reference.md").read_text("utf-8") == written, (
+        "run scripts/reference.py"
+    )
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([\w./]*)(?:#([^)]*))?\)", page.read_text("utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", path.read_text("utf-8"))
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]

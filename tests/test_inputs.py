@@ -1,5 +1,6 @@
 """What the layers accept and refuse, and how they fail."""
 
+import cvxpy as cp
 import numpy as np
 import pytest
 import scipy.sparse
@@ -197,3 +198,29 @@ def test_arguments_and_the_global_generator_are_left_alone(name):
     assert torch.equal(layer(A, b), layer(A, b))
     assert torch.equal(A, copies[0]) and torch.equal(b, copies[1])
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: gi.Dantzig(gi.Nuclear(), 0.1)(gi.Entries([0], [0], (10**6, 10**6)), [1.0]),
+        lambda: gi.fit(scipy.sparse.coo_array(([1.0], ([0], [0])), (2, 10**11)), [1.0, 2.0]),
+        lambda: gi.Dantzig(gi.L1())(torch.ones(2, 10**5), torch.ones(10**5, 2)),
+        lambda: gi.Dantzig(gi.L1())(torch.ones(2, 10**5), torch.ones(2), torch.ones(10**5)),
+        lambda: gi.AltEst(gi.L1())(torch.ones(2, 10**5, 1), torch.ones(2, 10**5)),
+        lambda: gi.fit(torch.ones(10**5, 1), torch.ones(10**5), cv=10**5),
+    ],
+)
+def test_sizes_that_cannot_fit_are_refused_with_the_limit(call):
+    with pytest.raises(ValueError, match="the limit is 1,073,741,824"):
+        call()
+
+
+def test_complex_data_as_real_pairs():
+    rng = np.random.default_rng(0)
+    A, z = rng.normal(size=(12, 20, 2)) @ [1, 1j], rng.normal(size=(12, 2)) @ [1, 1j]
+    X = np.kron(A.real, np.eye(2)) + np.kron(A.imag, [[0, -1], [1, 0]])
+    theta = gi.Penalized(gi.GroupL2(2), 0.1)(X, z.view(float)).numpy().view(complex)
+    x = cp.Variable(20, complex=True)
+    cp.Problem(cp.Minimize(cp.sum_squares(z - A @ x) / 48 + 0.1 * cp.norm1(x))).solve(cp.CLARABEL)
+    np.testing.assert_allclose(theta, x.value, atol=1e-3)

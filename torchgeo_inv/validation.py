@@ -10,6 +10,9 @@ from torch import Tensor
 
 Values = Tensor | ArrayLike
 
+_MOST_ENTRIES = 2**30
+"""A solve holds a dozen arrays of its largest size, which at this one take 96 GiB."""
+
 
 def real_tensor(values: Values, name: str) -> Tensor:
     """Return `values` as a real tensor, sharing memory where torch can."""
@@ -71,6 +74,14 @@ def first_index(mask: Tensor) -> tuple[int, ...]:
     """The position of the first true entry."""
     flat = int(mask.flatten().byte().argmax())
     return tuple(int(i) for i in np.unravel_index(flat, mask.shape))
+
+
+def require_size(entries: int, what: str) -> None:
+    """Raise unless an array of so many `entries` can be worked with."""
+    if entries > _MOST_ENTRIES:
+        raise ValueError(
+            f"{what} would take {entries:,} entries, and the limit is {_MOST_ENTRIES:,}"
+        )
 
 
 def require_item(item: int | tuple[int, ...], batch: torch.Size) -> None:

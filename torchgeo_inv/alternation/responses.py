@@ -23,7 +23,7 @@ from torchgeo_inv.operators import (
     mix_rows,
 )
 from torchgeo_inv.programs import Problem
-from torchgeo_inv.validation import Values, real_tensor, require_finite
+from torchgeo_inv.validation import Values, real_tensor, require_finite, require_size
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,7 @@ class Responses:
             raise ValueError(f"Y must have shape (*batch, n, m), but has {tuple(values.shape)}")
         require_finite(values, "Y")
         n, m = values.shape[-2:]
+        require_size(values.shape[:-2].numel() * m * m, f"the covariance of {m:,} responses")
         if not isinstance(X, Operator) and not hasattr(X, "tocoo"):
             given = real_tensor(X, "X")
             given = given if isinstance(X, Tensor) else given.to(values.device)

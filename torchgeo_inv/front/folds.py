@@ -8,6 +8,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from torchgeo_inv.validation import require_size
+
 
 class Splitter(Protocol):
     """A scikit-learn cross-validator, such as `KFold`."""
@@ -29,6 +31,7 @@ def fold_weights(cv: Folds, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]
                 f"cross-validation needs at least 2 folds and 2 samples, but cv={cv} and "
                 f"n={len(used)}; with one sample, give lam as a number"
             )
+        require_size(min(int(cv), len(used)) * n, "the folds' weights")
         parts = np.array_split(np.random.default_rng(0).permutation(used), min(cv, len(used)))
         splits: list[Any] = [(np.setdiff1d(used, part), part) for part in parts]
     elif isinstance(cv, Iterable) and not isinstance(cv, str):

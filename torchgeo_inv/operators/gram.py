@@ -12,6 +12,9 @@ from torchgeo_inv.operators.base import WORKSPACE, Items, Operator, pick
 from torchgeo_inv.operators.dense import Dense, multiply
 from torchgeo_inv.operators.kronecker import Kronecker
 
+_WORTH_KEEPING = 2**26
+_KEPT_ENTRIES = 2**24
+
 
 @dataclass
 class GramCache:
@@ -20,6 +23,7 @@ class GramCache:
     matrix: Tensor | None = None
     eigen: tuple[Tensor, Operator] | None = None
     left: GramCache | None = None
+    blocks: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -123,10 +127,48 @@ class Gram:
         cheaper = self.cache.matrix is not None or p * (p + 64) <= count * k * (k + 64)
         if p < k or (self.shared and cheaper):
             return _principal(self.formed(index.new_zeros((), dtype=torch.float64)), index)
+        if (
+            k * k * n >= _WORTH_KEEPING or (design.matrix_free and k * n >= WORKSPACE)
+        ) and not design.sharded:
+            items = torch.arange(count, device=index.device)[:, None]
+            return torch.stack(
+                [self.select(i)._updated(own) for i, own in zip(items, index, strict=True)]
+            )
         if count > 1 and count * k * n > WORKSPACE:
             parts = torch.arange(count, device=index.device).split(max(1, WORKSPACE // (k * n)))
             return torch.cat([self.select(part).block(index[part]) for part in parts])
         return design.block(index, self._items(count, index.device)).div_(n)
+
+    def _updated(self, index: Tensor) -> Tensor:
+        """One item's block on `index`, `(k,)`. Working sets change little, so it is kept."""
+        assert self.chosen is not None
+        kept, item = self.cache.blocks, int(self.chosen)
+        before, known = kept.pop(item, (index[:0], None))
+        slot = index.new_full((self.design.p,), -1)
+        slot[before] = torch.arange(len(before), device=index.device)
+        slot, new = slot[index], (slot[index] < 0).nonzero()[:, 0]
+        rows = self._rows(new, index)
+        if known is None:
+            block = rows
+        else:
+            block = known[slot.clamp(min=0)].index_select(1, slot.clamp(min=0))
+            block[new], block[:, new] = rows, rows.T
+        if block.numel() + sum(other.numel() for _, other in kept.values()) <= _KEPT_ENTRIES:
+            kept[item] = index, block
+        return block
+
+    def _rows(self, new: Tensor, index: Tensor) -> Tensor:
+        """Rows `new` of one item's block on `index`."""
+        design = self.design
+        if not len(new):
+            return index.new_zeros((0, len(index)), dtype=torch.float64)
+        if not design.matrix_free:
+            columns = self.columns(index[None])[0]
+            return (columns if len(new) == len(index) else columns[new]) @ columns.T / design.n
+        # Two products give a whole row, where each column of `index` would take one.
+        parts = index[new].split(max(1, WORKSPACE // 16 // max(design.n, design.p)))
+        images = (self.rmatvec(self.columns(part[None]).transpose(0, 1)) for part in parts)
+        return torch.cat([image[:, 0, index] for image in images]) / design.n
 
     @torch.no_grad()
     def eigen(self, like: Tensor) -> tuple[Tensor, Gram]:

@@ -23,7 +23,7 @@ from torchgeo_inv.operators import (
 )
 from torchgeo_inv.programs.free import FreeCoordinates
 from torchgeo_inv.programs.program import Program
-from torchgeo_inv.validation import Values, real_tensor, require_finite
+from torchgeo_inv.validation import Values, real_tensor, require_finite, require_size
 
 T = TypeVar("T")
 
@@ -92,7 +92,7 @@ class Problem:
                 f"but y has shape {tuple(response.shape)}"
             )
         require_finite(response, "y")
-        broadcast(X=design.batch_shape, y=response.shape[:-1])
+        _require_room(broadcast(X=design.batch_shape, y=response.shape[:-1]), design)
         given = [
             d for d in (design.given_dtype, response.dtype) if d is not None and d.is_floating_point
         ]
@@ -145,6 +145,7 @@ class Problem:
     def program(self, kind: type[Program], lam: Tensor) -> Program:
         """The program at `lam`, whose batch axes broadcast against the problem's."""
         batch = broadcast(data=self.batch_shape, lam=lam.shape)
+        _require_room(batch, self.reduced)
         b = self.b.expand(*batch, self.reduced.p).reshape(-1, self.reduced.p)
         gram = Gram(self.reduced, batch, cache=self._cache)
         return kind(self.lift.norm, gram, b, lam.to(b).expand(batch).flatten())
@@ -158,3 +159,7 @@ class Problem:
         if self.free is not None:
             theta = self.free.complete(theta, self.y)
         return theta.unflatten(-1, self.design.shape)
+
+
+def _require_room(batch: torch.Size, design: Operator) -> None:
+    require_size(batch.numel() * max(design.n, design.p), "θ or y, over the whole batch,")

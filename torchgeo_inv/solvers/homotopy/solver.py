@@ -133,14 +133,24 @@ def require_l1(program: Program) -> None:
 
 def _optimise(vertex: Vertex, linear: bool, fine: Tensor, limit: int) -> tuple[Vertex, Tensor]:
     """The working set's optimal vertex, and the pivots that led there from `vertex`."""
-    tableau = vertex.tableau(fine)
+    work, faulty = vertex.work, vertex.faulty(fine, linear)
+    items, pivots = faulty.nonzero()[:, 0], torch.zeros_like(faulty, dtype=torch.long)
+    if not len(items):
+        return vertex, pivots
+    part = vertex
+    if len(items) < len(faulty):
+        part = Vertex(
+            WorkingSet(*(v[items] for v in work)), Basis(*(v[items] for v in vertex.basis))
+        )
+    tableau = part.tableau(fine[items])
     _drive(tableau, linear, limit)
     if linear and tableau.cols.broken():
         tableau = tableau.transposed()
         _drive(tableau, linear, limit - int(tableau.pivots.amax()))
         tableau = tableau._replace(rows=tableau.cols, cols=tableau.rows)
-    pivots = tableau.pivots[:, 0]
-    return Vertex(vertex.work, basis_of(tableau, linear)) if pivots.any() else vertex, pivots
+    pairs = zip(vertex.basis, basis_of(tableau, linear), strict=True)
+    basis = Basis(*(old.index_copy(0, items, new) for old, new in pairs))
+    return Vertex(work, basis), pivots.index_copy(0, items, tableau.pivots[:, 0])
 
 
 def _drive(tableau: Tableau, linear: bool, limit: int) -> None:

@@ -36,7 +36,7 @@ class Vertex:
         self.dual = self._solve(self.col_cost * self.s, adjoint=True)
 
     def _factorise(self, basis: Basis) -> None:
-        size = basis.primal.shape[1]
+        size, self.basis = basis.primal.shape[1], basis
         used, self.cols = basis.primal.abs().sort(dim=1, descending=True, stable=True)
         self.rows = basis.dual.abs().argsort(dim=1, descending=True, stable=True)
         self.s, self.z = basis.primal.gather(1, self.cols), basis.dual.gather(1, self.rows)
@@ -62,6 +62,18 @@ class Vertex:
         point = torch.empty_like(slots).scatter_(2, torch.stack([self.cols, self.rows] * 2), slots)
         point[:2] *= self.work.scale
         return point, misplaced
+
+    def faulty(self, precision: Tensor | float, linear: bool) -> Tensor:
+        """Whether each item breaks a sign or a constraint of the working set, `(b,)`."""
+        work, sides = self.work, 1 + linear
+        slots = torch.stack([self.cols, self.rows][:sides], 1)
+        values = torch.stack([self.theta, self.dual][:sides], 1)
+        noise = torch.stack(self._tolerances(precision)[:sides], 1)
+        image = torch.empty_like(values).scatter_(2, slots, values) @ work.gram
+        image[:, 0] -= work.b
+        bound = torch.stack([work.lam * work.cost, work.cost][:sides], 1)
+        signs = torch.stack([self.s, self.z][:sides], 1)
+        return (torch.maximum(image.abs_().sub_(bound), -values * signs) > noise).any((1, 2))
 
     def slope(self) -> Slope:
         """G_TS⁻ᵀ as a map on `(b, p)`. It keeps only the factorisation alive."""
