@@ -17,6 +17,7 @@ TABLES = {
     "inference": ("inference", "main", None),
     "altest": ("responses", "loop_rows", None),
     "geometry": ("geometry", "rows", None),
+    "survey": ("survey", "rows", "data"),
     "regression": ("real_data", "regression_rows", "data"),
     "volcano": ("real_data", "completion_rows", "data"),
     "responses": ("responses", "real_rows", "data"),

@@ -41,11 +41,11 @@ def front_doors(rank):
     for n, p in ((30, 40), (40, 5)):
         X, y, _ = sparse_problem(n, p)
         own, options = (
-            (gi.Sharded((X + 1).chunk(2)[rank]), y.chunk(2)[rank]),
+            (gi.Sharded((X + 1e7).chunk(2)[rank]), y.chunk(2)[rank]),
             {"lam": 0.2} if p > n else {},
         )
-        assert_close(ends(gi.infer(*own, **options)), ends(gi.infer(X + 1, y, **options)))
-        assert_close(gi.fit(*own, lam="noise").coef, gi.fit(X + 1, y, lam="noise").coef)
+        assert_close(ends(gi.infer(*own, **options)), ends(gi.infer(X + 1e7, y, **options)))
+        assert_close(gi.fit(*own, lam="noise").coef, gi.fit(X + 1e7, y, lam="noise").coef)
 
 
 def faults_are_raised_on_every_rank(rank):
@@ -55,8 +55,10 @@ def faults_are_raised_on_every_rank(rank):
         layer(gi.Sharded(X / (1 - rank)), y)
     with pytest.raises(ValueError, match="on rank 1: X has 10 rows"):
         layer(gi.Sharded(X), y[rank:])
-    with pytest.raises(ValueError, match=r"rank 1 has θ of shape \(11,\)"):
+    with pytest.raises(ValueError, match=r"rank 1 has Dense rows, θ of shape \(11,\)"):
         layer(gi.Sharded(X[:, rank:]), y)
+    with pytest.raises(ValueError, match="lam must be the same on every rank"):
+        layer(gi.Sharded(X), y, 0.1 + rank)
     with pytest.raises(ValueError, match="reads it whole"):
         gi.Dantzig(gi.L1(), 0.1, solver=gi.Conic())(gi.Sharded(X), y)
 

@@ -310,3 +310,11 @@ def test_the_history_draws_itself():
 def test_bad_input_is_named(options, A, B, message):
     with pytest.raises(ValueError, match=message):
         gi.AltEst(gi.L1(), **options)(A, B)
+
+
+def test_a_tolerance_ends_where_a_column_comes_and_goes():
+    A, B = (
+        torch.stack(v)
+        for v in zip(*(pooled_problem(40, 4, 100, seed=s)[:2] for s in range(15)), strict=True)
+    )
+    assert len(gi.AltEst(gi.L1(), rtol=1e-4).solve(A, B).history) < 40

@@ -155,3 +155,66 @@ def test_modelling_the_correlation_lowers_the_error():
 def test_bad_input_is_named(door, arguments, message):
     with pytest.raises(ValueError, match=message):
         door(X, **{"y": Y} | arguments)
+
+
+def shared_regressor(seed, size=2.0, n=30, p=40):
+    """Three equations with one true regressor in common, and noise that is mostly common too."""
+    rng = np.random.default_rng(seed)
+    A = rng.standard_normal((n, p))
+    noise = 0.93 * rng.standard_normal((n, 1)) + 0.37 * rng.standard_normal((n, 3))
+    return gi.BlockDesign([A, A[:, :3], A[:, :2]]), size * A[:, :1] + noise
+
+
+@pytest.mark.parametrize(
+    "noise", ["correlated", 0.14 * np.eye(3) + 0.86], ids=["estimated", "known"]
+)
+def test_equations_that_share_a_regressor_are_covered(noise):
+    ends = [
+        gi.infer(*shared_regressor(seed, p=80), noise=noise, coords=[0, 80, 83]).conf_int()
+        for seed in range(4)
+    ]
+    assert np.mean([(low < 2) & (high > 2) for low, high in ends]) > 0.7
+
+
+def test_a_known_covariance_does_not_cancel_a_shared_signal():
+    design, B = shared_regressor(0, n=60, p=80)
+    layer = gi.AltEst(gi.L1(), covariance=0.14 * np.eye(3) + 0.86)
+    assert (layer(design, B)[[0, 80, 83]] > 1.3).all()
+
+
+@pytest.mark.parametrize("norm", [gi.L1(), gi.GroupL2(3, ndim=2)], ids=repr)
+@pytest.mark.parametrize("exact", [0, 1])
+def test_a_response_without_noise_leaves_the_others_theirs(norm, exact):
+    rng = np.random.default_rng(0)
+    A = rng.standard_normal((60, 150))
+    B = A[:, :1] * [2, exact, 2] + rng.standard_normal((60, 3)) * [1, 0, 1]
+    close(np.diag(gi.fit(A, B, norm, lam="noise").covariance) ** 0.5, [1, 0, 1], atol=0.3)
+
+
+@pytest.mark.parametrize("robust", [False, True])
+def test_intercepts_have_the_errors_of_each_response(robust):
+    B = (Y - X @ THETA) * np.c_[1 + X[:, 0] ** 2, np.ones(50), np.full(50, 1e-6)] + X @ THETA
+    apart = [gi.infer(X + 1, y, robust=robust).intercept_stderr for y in B.T]
+    close(gi.infer(X + 1, B, robust=robust).intercept_stderr, apart, rtol=1e-5)
+
+
+def test_blocks_as_data_frames_and_with_large_means():
+    frames = [pd.DataFrame(X[:, :k] + 1e7, columns=list("abcdef")[:k]) for k in (6, 3, 2)]
+    B = pd.DataFrame(Y, columns=list("uvw"))
+    fit = gi.fit(gi.BlockDesign(frames), B, lam=0.05)
+    close(fit.coef, gi.fit(gi.BlockDesign([X, X[:, :3], X[:, :2]]), Y, lam=0.05).coef, atol=1e-5)
+    turned = gi.BlockDesign([frame.iloc[:, ::-1] for frame in frames])
+    close(fit.predict(turned), fit.predict(gi.BlockDesign(frames)))
+    assert gi.infer(gi.BlockDesign(frames), B).names[6] == ("a", "v")
+    assert gi.infer(frames[0], B, coords="c").names == [("c", "u"), ("c", "v"), ("c", "w")]
+    with pytest.raises(ValueError, match="widths"):
+        fit.predict(gi.BlockDesign([X, X[:, :2], X[:, :3]]))
+    with pytest.raises(ValueError, match="different orders"):
+        gi.fit(gi.BlockDesign(frames), B[::-1])
+
+
+def test_a_pooled_fit_checks_the_responses_of_new_rows():
+    A, B, _, _ = pooled_problem()
+    assert_close(gi.fit(A[:, :1], B[:, :1], lam=0.1).coef, gi.fit(A[:, 0], B[:, 0], lam=0.1).coef)
+    with pytest.raises(ValueError, match="each of the 4 responses"):
+        gi.fit(A, B, lam=0.1).predict(A[:4, 0])

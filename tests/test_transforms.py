@@ -4,11 +4,14 @@ import pytest
 import torch
 from problems import pooled_problem, sparse_problem
 from structures import STRUCTURES, WITH_PROX, relative_error
+from torch.autograd import forward_ad
 from torch.func import functional_call, grad, jacfwd, jacrev, vmap
+from torch.nn.utils.parametrizations import weight_norm
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchgeo_inv as gi
+from torchgeo_inv.operators import Operator
 
 
 class Ends(torch.nn.Module):
@@ -224,3 +227,40 @@ def test_unrolled_compiles_as_one_graph(name):
     close(by_autograd(compiled, model, X, y), by_autograd(model, model, X, y))
     with pytest.raises(RuntimeError, match="y must be finite"):
         compiled(X.requires_grad_(), (y * torch.nan).requires_grad_())
+
+
+class Own(Operator):
+    """A user's own operator."""
+
+    def __init__(self, X):
+        self.X, self.n, self.shape = X, len(X), X.shape[1:]
+
+    def matvec(self, theta):
+        return theta @ self.X.T
+
+    def rmatvec(self, residual):
+        return residual @ self.X
+
+
+def test_transforms_reach_into_a_users_operator_and_module():
+    X, y, _ = sparse_problem(15, 20)
+    layer, Xs = gi.Penalized(gi.L1(), 0.2), torch.stack([X, 2 * X])
+    found = vmap(grad(lambda A: layer(Own(A), y).square().sum()))(Xs)
+    close(found, by_autograd(layer, layer, Xs, y)[0])
+    linear = weight_norm(torch.nn.Linear(20, 15, bias=False).double())
+    design, ys = gi.LinearMap(linear, None, 15, 20), torch.stack([y, 2 * y])
+    found = vmap(grad(lambda y: layer(design, y).square().sum()))(ys)
+    close(found, by_autograd(layer, layer, linear.weight.detach(), ys)[1])
+
+
+def test_dual_numbers_are_refused():
+    layer, X, y = CASES["own norm"]()
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        layer(X, forward_ad.make_dual(y, y))
+
+
+def test_an_inherited_precision_stays_inherited():
+    layer, X, y = CASES["dantzig"]()
+    with torch.backends.flags(fp32_precision="tf32"):
+        layer(X, y)
+    assert torch.backends.cuda.matmul.fp32_precision != "tf32"

@@ -31,6 +31,13 @@ def full_precision() -> Iterator[None]:
             stack.enter_context(torch.autocast(kind, enabled=False))
         for backend in () if torch.compiler.is_compiling() else _BACKENDS:
             if (setting := backend.fp32_precision) in ("tf32", "bf16"):
-                stack.callback(setattr, backend, "fp32_precision", setting)
+                stack.callback(_restore, backend, setting)
                 backend.fp32_precision = "ieee"
         yield
+
+
+def _restore(backend: Any, setting: str) -> None:
+    """A setting that was inherited from a more general one goes on following it."""
+    backend.fp32_precision = "none"
+    if backend.fp32_precision != setting:
+        backend.fp32_precision = setting

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchgeo_inv.alternation.responses import loose_root
 from torchgeo_inv.inference.errors import Errors, Weighted
 from torchgeo_inv.norms.base import or_one
+from torchgeo_inv.operators import identity
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,14 @@ class SampleNoise:
         dof: Each response's residual degrees of freedom, `(*batch, m)`.
         robust: Whether each sample stands for its own covariance.
         fold: Each sample's fold, `(n,)`, if the folds were whitened by different matrices.
+        mix: Each sample's whitener, `(*batch, n or 1, m, m)`, if the data were whitened.
     """
 
     residuals: Tensor
     dof: Tensor
     robust: bool
     fold: Tensor | None = None
+    mix: Tensor | None = None
 
     def pooled(self) -> Tensor:
         """The root L of one covariance for all samples, `(*batch, m, m)`."""
@@ -57,6 +60,13 @@ class Joint(Weighted):
 
     def combine(self, mix: Tensor) -> Joint:
         return Joint(torch.einsum("qk,...kim->...qim", mix, self.loadings), self.noise)
+
+    def from_means(self) -> Joint:
+        """The errors of each response's mean less one of these m estimates."""
+        n, m = self.loadings.shape[-2:]
+        mix = self.noise.mix
+        unmix = identity(m, self.loadings)[None] if mix is None else torch.linalg.inv(mix)
+        return Joint(unmix.transpose(-3, -2) / n - self.loadings, self.noise)
 
     @torch.no_grad()
     def dof(self, pooled: Tensor) -> Tensor:

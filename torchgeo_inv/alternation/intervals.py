@@ -17,7 +17,7 @@ from torch import Tensor
 from torchgeo_inv.alternation.errors import Joint, SampleNoise, Separable
 from torchgeo_inv.alternation.pilots import adjusted_pilot, least_squares_residuals
 from torchgeo_inv.alternation.responses import Responses, whitener
-from torchgeo_inv.alternation.rounds import Round
+from torchgeo_inv.alternation.rounds import Noise, Round
 from torchgeo_inv.calibration import estimate_sigma
 from torchgeo_inv.inference import Analysis, Coords, Labels, Procedure, Scores, Targets
 from torchgeo_inv.inference.errors import Errors, apply
@@ -82,28 +82,44 @@ class Debiasing:
         return torch.arange(self.model.n, device=self.model.Y.device) % _FOLDS
 
     @cached_property
-    def _whiteners(self) -> Tensor:
-        """A matrix for each sample, `(*batch, n or 1, m, m)`, from an alternation without its fold.
+    def _held_out(self) -> list[Round]:
+        """The alternation without each fold.
 
         A Σ̂ that has seen a sample, even through θ̂ alone, makes its noise look smaller than it is.
         """
-        model, fold = self.model, self._fold
+        fold = self._fold
         if fold is None:
-            return whitener(self._covariance)[..., None, :, :]
-        rests = (model.samples((fold != k).nonzero()[:, 0]) for k in range(_FOLDS))
-        each = [self.alternate(rest).noise.covariance for rest in rests]
-        return whitener(torch.stack(each, -3))[..., fold, :, :]
+            return [self._last]
+        return [
+            self.alternate(self.model.samples((fold != k).nonzero()[:, 0])) for k in range(_FOLDS)
+        ]
+
+    def _whitened(self, units: Tensor, doubting: bool) -> tuple[Problem, Tensor]:
+        """The problem, with each sample's whitener, `(*batch, n or 1, m, m)`."""
+        model, fold = self.model, self._fold
+        each = [
+            (Noise(self._covariance, None) if fold is None else last.noise).doubted(
+                doubting * last.doubt.maximum(self._last.doubt)
+            )
+            for last in self._held_out
+        ]
+        mix = whitener(torch.stack(torch.broadcast_tensors(*each), -3))
+        mix = mix if fold is None else mix[..., fold, :, :]
+        design = Scaled(Mixed(model.problem.design, mix), mix.new_ones(model.n * model.m), units)
+        design.responses = 1 if model.owner is None else model.m
+        return replace(model.problem, design=design, y=mix_rows(model.problem.y, mix)), mix
 
     def _stacked(self, coords: Coords) -> Analysis:
-        model, mix, procedure = self.model, self._whiteners, self.procedure
+        model, procedure = self.model, self.procedure
         n, m, p = model.n, model.m, model.problem.design.p
         units = self._last.white.units
         units = units.expand(*units.shape[:-1], p)
-        design = Scaled(Mixed(model.problem.design, mix), mix.new_ones(n * m), units)
-        design.responses = 1 if model.owner is None else m
-        white = replace(model.problem, design=design, y=mix_rows(model.problem.y, mix))
+        white, mix = self._whitened(units, doubting=False)
         if procedure.method == "auto" and not is_tall(_effective_rows(white, m), p):
             procedure = replace(procedure, method="adjusted")
+        if procedure.route(white, False) == "adjusted":
+            # Where whitening cancels the signal, the pilot misses it and the scores let it through.
+            white, mix = self._whitened(units, doubting=True)
         scores = procedure.scores(white, False, coords, self.labels)
         rows, index = scores.rows, scores.targets.index
         assert rows is not None
@@ -118,7 +134,8 @@ class Debiasing:
         weights = rows.weights * factor[..., None]
         value = theta[..., index] * factor + apply(weights, left.flatten(-2))
         errors = Joint(
-            weights.unflatten(-1, (n, m)), SampleNoise(residuals, dof, procedure.robust, self._fold)
+            weights.unflatten(-1, (n, m)),
+            SampleNoise(residuals, dof, procedure.robust, self._fold, mix),
         )
         standing = rows.identification.scaled(factor)
         return self._analysis(scores, theta * units, value, errors, standing, dof)

@@ -17,6 +17,7 @@ from torchgeo_inv.operators import (
     Operator,
     Scaled,
     Selected,
+    Sharded,
     SharedDesign,
     as_operator,
     broadcast,
@@ -62,6 +63,8 @@ class Responses:
     def checked(cls, norm: Norm, X: Design, Y: Values) -> Responses:
         """The model of a user's arguments, or an error that names the bad one."""
         values = real_tensor(Y, "Y")
+        if isinstance(X.X if isinstance(X, SharedDesign) else X, Sharded):
+            raise ValueError("a sharded X takes one response, not a response matrix")
         if values.ndim < 2 or not values.shape[-1]:
             raise ValueError(f"Y must have shape (*batch, n, m), but has {tuple(values.shape)}")
         require_finite(values, "Y")

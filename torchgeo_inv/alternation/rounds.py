@@ -9,7 +9,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from torchgeo_inv.alternation.residuals import best_predictor, freedom, inflated, unshrunken
+from torchgeo_inv.alternation.residuals import (
+    can_judge,
+    freedom,
+    inflated,
+    pilot_residuals,
+    unshrunken,
+)
 from torchgeo_inv.alternation.responses import Responses, Whitened
 from torchgeo_inv.covariance import Covariance, Diagonal
 from torchgeo_inv.norms.base import or_one, root
@@ -19,6 +25,7 @@ ThetaStep = Callable[[Problem, Solution | None], Solution]
 """From a whitened problem and the last round's solution to this round's."""
 
 _TRUST = (1.0, 0.7, 0.35, 0.0)
+_LONGEST_CYCLE = 8
 _MOST_CONTRAST = 1e-3
 _LEAST_NOISE = 1e-8
 
@@ -106,10 +113,10 @@ class Alternation:
     """The options of `AltEst` that shape its loop.
 
     Attributes:
-        estimator: The Σ step. None keeps the first Σ, and so takes one round.
+        estimator: The Σ step. None keeps the first Σ, and so takes one round, or two if guarded.
         plain: Whether to follow the paper: start from Σ = I, and take the shrunken residuals.
         rounds: The most rounds.
-        rtol: An item stops once a round moves its θ by less than this share.
+        rtol: An item stops once its θ is within this share of a recent round's.
         resample: Whether each step takes a fresh part of the samples.
         rescale: As for `Responses.whitened`.
         guarded: Whether to cut the correlations while they make θ predict worse than in the first
@@ -129,26 +136,29 @@ class Alternation:
         self, model: Responses, step: ThetaStep, known: Noise | None = None
     ) -> tuple[list[Round], Tensor]:
         """The rounds, and the share by which each item's θ moved in its last one."""
-        parts = self._parts(model)
+        parts, guarded = self._parts(model), self.guarded and can_judge(model)
         noise, history = known or self._first_noise(parts[0]), list[Round]()
         change, doubt = model.Y.new_full((), torch.inf), model.Y.new_zeros((), dtype=torch.long)
-        for number in range(self.rounds):
+        count = self.rounds if self.estimator is not None else 1 + (guarded and known is not None)
+        for number in range(count):
             own, later = (parts[(2 * number + i) % len(parts)] for i in (0, 1))
             start = history[-1].solution if history else None
             while True:
-                white = own.whitened(noise.doubted(doubt), self.rescale, noise.sample)
+                # The guard's first round is the one that ignores the correlation.
+                cut = doubt + (len(_TRUST) - 1) * (guarded and not history)
+                white = own.whitened(noise.doubted(cut), self.rescale, noise.sample)
                 result = Round(self, own, later, noise, doubt, white, step(white.problem, start))
-                if not (self.guarded and history):
+                if not (guarded and history):
                     break
                 worse = (result.risk > history[0].risk) & (doubt < len(_TRUST) - 1)
                 if not worse.any():
                     break
                 doubt = doubt + worse
+            if history and self.rtol is not None:
+                change = _change(history[-_LONGEST_CYCLE:], result)
             history.append(result)
-            if number and self.rtol is not None:
-                change = _change(*history[-2:])
             moving = change > (self.rtol or 0)
-            if not moving.any() or number + 1 == self.rounds or self.estimator is None:
+            if not moving.any() or number + 1 == count:
                 break
             # An item that is at rest keeps its Σ, and so its θ, whatever the batch goes on to.
             noise = result.noise if moving.all() else result.noise.where(moving, noise)
@@ -171,10 +181,8 @@ class Alternation:
         Y = model.Y
         if self.plain or self.estimator is None:
             return Noise(torch.eye(model.m, dtype=Y.dtype, device=Y.device), None)
-        theta, df = best_predictor(
-            model, model.whitened(_sizes(Y).square().diag_embed(), model.has_units)
-        )
-        return estimate_noise(Diagonal(), inflated(model.residuals(theta), df), Y)
+        white = model.whitened(_sizes(Y).square().diag_embed(), model.has_units)
+        return estimate_noise(Diagonal(), pilot_residuals(model, white), Y)
 
 
 def estimate_noise(estimator: Covariance, residuals: Tensor, Y: Tensor) -> Noise:
@@ -197,8 +205,11 @@ def _sizes(Y: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _change(before: Round, after: Round) -> Tensor:
-    """In the whitened problem's units, so that responses of every scale count."""
+def _change(earlier: list[Round], after: Round) -> Tensor:
+    """The distance to the nearest `earlier` θ, since a column on the margin can come and go.
+
+    It is taken in the whitened problem's units, so that responses of every scale count.
+    """
     new, axes = after.solution.theta, after.solution.lam.ndim
-    moved = (after.theta - before.theta).flatten(axes) / after.white.units
-    return moved.norm(dim=-1) / or_one(new.flatten(axes).norm(dim=-1))
+    moved = (after.theta - torch.stack([each.theta for each in earlier])).flatten(axes + 1)
+    return (moved / after.white.units).norm(dim=-1).amin(0) / or_one(new.flatten(axes).norm(dim=-1))

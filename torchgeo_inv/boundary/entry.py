@@ -10,7 +10,7 @@ from torch import Tensor
 from torchgeo_inv.boundary.transforms import as_one_operation
 from torchgeo_inv.boundary.trees import map_tensors, tensors_of
 from torchgeo_inv.implicit import transforming
-from torchgeo_inv.operators import BlockDesign, LinearMap, Sharded, SharedDesign
+from torchgeo_inv.operators import BlockDesign, Operator, Sharded, SharedDesign
 from torchgeo_inv.precision import autocasting, full_precision
 from torchgeo_inv.validation import real_tensor
 
@@ -50,6 +50,8 @@ def _wrap(
         return map_tensors(lambda value: next(agreed) if value.requires_grad else value, result)
 
     def eager(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.autograd.forward_ad._current_level >= 0:
+            raise NotImplementedError("forward-mode derivatives are not offered: use reverse mode")
         if not transforming() or _hides_gradients(args, kwargs):
             return run((layer, args, kwargs))
         listed = [] if batchable is None else batchable(layer, *args, **kwargs)
@@ -84,8 +86,12 @@ def _hides_gradients(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if isinstance(X, SharedDesign | BlockDesign):
         parts = [X.X] if isinstance(X, SharedDesign) else X.given
         return any(_hides_gradients((part, *args[1:]), kwargs | {"X": part}) for part in parts)
-    if not isinstance(X, LinearMap):
+    if not isinstance(X, Operator) or isinstance(X, Sharded):
         return False
     y = real_tensor(args[1] if len(args) > 1 else kwargs.get("y", kwargs.get("Y", 0.0)), "y")
     dtype = y.dtype if y.is_floating_point() else torch.float64
-    return X.matvec(torch.zeros(X.p, dtype=dtype, device=y.device)).requires_grad
+    return (
+        map_tensors(Tensor.detach, X)
+        .matvec(torch.zeros(X.p, dtype=dtype, device=y.device))
+        .requires_grad
+    )

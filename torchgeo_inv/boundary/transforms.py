@@ -85,10 +85,6 @@ class _Opaque(torch.autograd.Function):
         return None, *map(dict(zip(wanted, results, strict=True)).get, range(len(inputs)))
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor) -> Any:
-        raise NotImplementedError("forward-mode derivatives are not offered: use grad or jacrev")
-
-    @staticmethod
     def vmap(info: Any, dims: tuple[int | None, ...], call: _Call, *tensors: Tensor) -> Any:
         dims, size = dims[1:], info.batch_size
         # An input whose gradient is wanted gets one for each item, even if the items share it.

@@ -1,17 +1,18 @@
 """The tensors inside modules, operators and results."""
 
-import copy
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from torchgeo_inv.operators import Operator
+
 T = TypeVar("T")
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], tree: T) -> T:
-    """A copy of `tree` with each tensor changed. It enters modules and this package's objects."""
+    """A copy of `tree` with each tensor changed. It enters modules and our own objects."""
     node: Any = tree
     inner = partial(map_tensors, change)
     if isinstance(node, Tensor):
@@ -20,8 +21,11 @@ def map_tensors(change: Callable[[Tensor], Tensor], tree: T) -> T:
         node = type(node)(map(inner, node))
     elif type(node) is dict:
         node = {key: inner(value) for key, value in node.items()}
-    elif isinstance(node, nn.Module) or type(node).__module__.startswith("torchgeo_inv."):
-        node = copy.copy(node)
+    elif isinstance(node, nn.Module | Operator) or type(node).__module__.startswith(
+        "torchgeo_inv."
+    ):
+        # A parametrized module refuses `copy.copy`.
+        node = object.__new__(type(node))
         vars(node).update(inner(vars(tree)))
     return node
 

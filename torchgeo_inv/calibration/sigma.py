@@ -19,13 +19,16 @@ _STEEP = 0.97
 _TOL = 1e-4
 
 
-def estimate_sigma(problem: Problem) -> Tensor:
+def estimate_sigma(problem: Problem, best: Solution | None = None) -> Tensor:
     """σ̂ = ‖y − Xθ̂‖/√(n − df), `(*batch,)`, at the penalised fit that predicts best.
 
     At that fit, shrinkage adds to the residual about as much as the freedom of the fit takes from
-    it, whatever the norm.
+    it, whatever the norm. `best` is that fit, if it is known; it serves unless it is nearly full.
     """
-    fit, df = best_fit(problem)
+    df = None if best is None else degrees_of_freedom(PenalizedProgram, problem, best)
+    fit = best
+    if fit is None or df is None or (df > _FULLEST * problem.design.n).any():
+        fit, df = best_fit(problem)
     return _residual_norm(problem, fit.theta) / (problem.design.n - df).clamp(min=1).sqrt()
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _LOWEST = 1e-6
+_STRIDE, _SMALL = 6, 2**19
 
 
 @dataclass(frozen=True)
@@ -65,20 +66,26 @@ def cross_validate(
     )
     # The search ends when λ has fallen by `patience` without a real gain. An ℓ1 curve is rough.
     ratio, tol, patience = (0.9, None, 4) if exact else (0.7, 1e-3, 2)
-    lam, gained_at, record, solution = lam_max, lam_max, torch.inf, None
-    raw, lams, errors = folds.raw, [], []
+    raw, gained_at, record, solution = folds.raw, float(lam_max), torch.inf, None
+    # A small solve is all overhead, so several λ go in one batch.
+    stride = _STRIDE if raw.design.n * raw.design.p <= _SMALL else 1
+    lams, errors = lam_max.new_zeros(0), lam_max.new_zeros(0)
     while True:
-        solution = solve(kind, folds.problem, lam, solver=solver, tol=tol, start=solution)
+        steps = torch.arange(len(lams), len(lams) + stride, dtype=lams.dtype, device=lams.device)
+        batch = lam_max * ratio**steps
+        solution = solve(
+            kind, folds.problem, batch[:, None], solver=solver, tol=tol, start=solution
+        )
         theta = refit(folds.problem, solution)[0] if refitted else solution.theta
         coef, intercept = folds.coefficients(theta)
-        residual = (raw.y - raw.design(coef)).view(len(test), -1, raw.design.responses)
-        residual = (residual - intercept.view(len(test), 1, -1)).flatten(1)
-        error = (test * residual.square()).sum() / test.sum()
-        lams.append(lam)
-        errors.append(error)
-        # While the fit is still heavily shrunken, a flat stretch of the curve proves nothing.
-        if error < 0.999 * record or lam > lam_max / 8:
-            gained_at, record = lam, min(record, float(error))
-        lam = lam * ratio
-        if lam * patience <= gained_at or lam <= _LOWEST * lam_max:
-            return torch.stack(lams), torch.stack(errors)
+        residual = (raw.y - raw.design(coef)).view(stride, len(test), -1, raw.design.responses)
+        residual = (residual - intercept.view(-1, len(test), 1, residual.shape[-1])).flatten(2)
+        found = (test * residual.square()).sum((1, 2)) / test.sum()
+        lams, errors = torch.cat([lams, batch]), torch.cat([errors, found])
+        for count, lam, error in zip(steps.tolist(), batch.tolist(), found.tolist(), strict=True):
+            # While the fit is still heavily shrunken, a flat stretch of the curve proves nothing.
+            if error < 0.999 * record or ratio**count > 1 / 8:
+                gained_at, record = lam, min(record, error)
+            if lam * ratio * patience <= gained_at or ratio ** (count + 1) <= _LOWEST:
+                return lams[: int(count) + 1], errors[: int(count) + 1]
+        solution = replace(solution, latent=solution.latent[-1], dual=solution.dual[-1])

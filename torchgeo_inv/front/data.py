@@ -18,6 +18,7 @@ from torchgeo_inv.programs import Problem
 from torchgeo_inv.validation import Values, nonnegative, real_tensor
 
 Array = Tensor | NDArray[Any]
+BlockNames = tuple[tuple[Any, ...] | None, ...]
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Dataset:
         output: The kind of array to return.
         responses: The model of a response matrix, and None for one response.
         targets: The responses' names, if they were a data frame.
+        blocks: For a `BlockDesign`, the names of each block that was a data frame.
     """
 
     problem: Problem
@@ -52,6 +54,7 @@ class Dataset:
     output: Output
     responses: Responses | None = None
     targets: tuple[Any, ...] | None = None
+    blocks: BlockNames | None = None
 
     @classmethod
     def read(
@@ -71,7 +74,16 @@ class Dataset:
         if y is None:
             X, y, sample_weight = _observed(X, norm, sample_weight)
         _require_aligned(X, y=y, sample_weight=sample_weight)
-        names, targets = column_names(X), column_names(y)
+        names, targets, blocks = (
+            column_names(X.X if isinstance(X, Sharded) else X),
+            column_names(y),
+            None,
+        )
+        if isinstance(X, BlockDesign):
+            for block in X.given:
+                _require_aligned(block, y=y, sample_weight=sample_weight)
+            blocks = tuple(column_names(block) for block in X.given)
+            X = read_blocks(X, blocks)
         response = real_tensor(y, "y") if targets is None else _read_frame(y, targets, targets, "y")
         if response.ndim not in (1, 2):
             raise ValueError(f"y must have shape (n,) or (n, m), but has {tuple(response.shape)}")
@@ -82,7 +94,10 @@ class Dataset:
         elif not isinstance(X, Tensor) and isinstance(features, Tensor):
             features = features.to(response.device)
         responses = None
-        if wide or shared or isinstance(X, BlockDesign):
+        pooled = (
+            response.ndim == 2 and getattr(features, "shape", ())[: -norm.ndim] == response.shape
+        )
+        if wide or shared or pooled or isinstance(X, BlockDesign):
             responses = _several(features, response.reshape(len(response), -1), norm, shared)
         problem = (
             responses.problem if responses else Problem.checked(norm, features, response.flatten())
@@ -94,6 +109,9 @@ class Dataset:
                 "for a batch"
             )
         m = problem.design.responses
+        if isinstance(problem.design, BlockDesign) and blocks is not None and any(blocks):
+            each = zip(blocks, problem.design.blocks, targets or range(m), strict=True)
+            names = tuple((j, k) for own, block, k in each for j in own or range(block.p))
         weights = rows = torch.ones_like(problem.y[::m])
         if sample_weight is not None:
             weights = nonnegative(_vector(sample_weight, "sample_weight"), "sample_weight")
@@ -109,13 +127,15 @@ class Dataset:
             Output(problem.dtype, not tensors),
             responses if m > 1 else None,
             targets,
+            blocks,
         )
 
 
 def _several(X: Any, Y: Tensor, norm: Norm, shared: bool) -> Responses:
     """The model of a response matrix. An `(n, p)` design has coefficients for each response."""
     if isinstance(X, Operator):
-        shared = shared or (not isinstance(X, BlockDesign) and len(X.shape) == 1 and X.n == len(Y))
+        plain = not isinstance(X, BlockDesign | Sharded)
+        shared = shared or (plain and len(X.shape) == 1 and X.n == len(Y))
     if shared or (not isinstance(X, Operator) and X.ndim == 2):
         if type(norm) is L1 and norm.ndim == 1:
             weights = norm.weights
@@ -147,6 +167,15 @@ def read_features(X: Any, ndim: int, names: tuple[Any, ...] | None) -> Design:
         return X
     features = real_tensor(X, "X")
     return features[:, None] if features.ndim == ndim == 1 else features
+
+
+def read_blocks(X: BlockDesign, names: BlockNames) -> BlockDesign:
+    """`X` with each block read as by `read_features`."""
+    if len(X.given) != len(names):
+        raise ValueError(f"X must have {len(names)} blocks, as in the fit, but has {len(X.given)}")
+    return BlockDesign(
+        [read_features(block, 1, own) for block, own in zip(X.given, names, strict=True)]
+    )
 
 
 def _observed(

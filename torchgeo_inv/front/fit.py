@@ -8,14 +8,23 @@ from torch import Tensor
 
 from torchgeo_inv.calibration import Calibrated, estimate_sigma
 from torchgeo_inv.front.crossval import Curve, cross_validate
-from torchgeo_inv.front.data import Array, Dataset, Output, read_features
+from torchgeo_inv.front.data import Array, BlockNames, Dataset, Output, read_blocks, read_features
 from torchgeo_inv.front.folds import Folds, fold_weights
-from torchgeo_inv.front.noise import NoiseModel, Whitening
+from torchgeo_inv.front.noise import NoiseModel, Whitening, require_noise
 from torchgeo_inv.front.standardize import Standardized
 from torchgeo_inv.norms import L1, Norm
-from torchgeo_inv.operators import Design, Entries, Kronecker, Operator, SharedDesign, as_operator
+from torchgeo_inv.operators import (
+    BlockDesign,
+    Design,
+    Entries,
+    Kronecker,
+    Operator,
+    Sharded,
+    SharedDesign,
+    as_operator,
+)
 from torchgeo_inv.precision import full_precision
-from torchgeo_inv.programs import program_named
+from torchgeo_inv.programs import PenalizedProgram, program_named
 from torchgeo_inv.solvers import Solver, solve
 from torchgeo_inv.solvers import refit as refit_on_face
 from torchgeo_inv.validation import Values, nonnegative, real_tensor
@@ -48,11 +57,15 @@ class Fit:
     names: tuple[Any, ...] | None = field(repr=False)
     cv: Curve | None = field(repr=False)
     _shared: bool = field(default=False, repr=False)
+    _blocks: BlockNames | None = field(default=None, repr=False)
+    _widths: list[int] | None = field(default=None, repr=False)
 
     def predict(self, X: Design) -> Array:
         """X·coef + intercept for new rows. A data frame's columns are matched by name."""
         coef = real_tensor(self.coef, "coef")
-        X = X.X if isinstance(X, SharedDesign) else X
+        X = X.X if isinstance(X, SharedDesign | Sharded) else X
+        if self._blocks is not None and isinstance(X, BlockDesign):
+            X = read_blocks(X, self._blocks)
         if (
             len(coef) > 1
             and not self._shared
@@ -67,13 +80,21 @@ class Fit:
                 f"each row of X must have shape {tuple(coef.shape)}, as in the fit, "
                 f"but has shape {tuple(design.shape)}"
             )
+        if isinstance(design, BlockDesign) and self._widths not in (None, _widths(design)):
+            raise ValueError(
+                f"X's blocks must have the widths {self._widths}, as in the fit, "
+                f"but have {_widths(design)}"
+            )
         tensors = isinstance(X, Tensor) or isinstance(self.coef, Tensor)
         values = design(coef.to(design.device, torch.float64))
         if design.responses > 1 or self._shared:
             values = values.unflatten(-1, (-1, design.responses))
-        return Output(coef.dtype, not tensors)(
-            values + real_tensor(self.intercept, "intercept").to(values)
-        )
+        intercept = real_tensor(self.intercept, "intercept").to(values)
+        if intercept.ndim and (values.ndim < 2 or values.shape[-1] != len(intercept)):
+            raise ValueError(
+                f"X must have a row for each of the {len(intercept)} responses of a sample"
+            )
+        return Output(coef.dtype, not tensors)(values + intercept)
 
 
 @torch.no_grad()
@@ -125,6 +146,7 @@ def fit(
     if isinstance(lam, str) and lam not in ("cv", "noise"):
         raise ValueError(f"lam must be 'cv', 'noise', a number or gi.Calibrated, but is {lam!r}")
     kind = program_named(program)
+    require_noise(noise)
     data = Dataset.read(X, y, L1() if norm is None else norm, sample_weight)
     whole = Standardized.of(data.problem, data.weights, intercept, standardize)
     m, whitening = data.problem.design.responses, None
@@ -152,21 +174,22 @@ def fit(
     chosen = None if isinstance(lam, str | Calibrated) else nonnegative(lam, "lam")
     if chosen is not None and chosen.ndim:
         raise ValueError(f"lam must be one number, but has shape {tuple(chosen.shape)}")
+    solution = None if chosen is None else solve(kind, problem, chosen, solver=solver)
     if rule.sigma is not None:
         sigma, problem = rule.sigma * inflation, replace(problem, colour=None)
     elif whitening is not None and problem.colour is not None:
         sigma = whitening.noise.covariance.diagonal().mean().sqrt() * inflation
     else:
-        sigma = estimate_sigma(problem)
-    if chosen is None:
-        chosen = sigma * rule.level(problem)
-    solution = solve(kind, problem, chosen, solver=solver)
+        # Cross-validation has already found the penalised fit that predicts best.
+        found = curve is not None and kind is PenalizedProgram and not refit
+        sigma = estimate_sigma(problem, solution if found else None)
+    solution = solution or solve(kind, problem, sigma * rule.level(problem), solver=solver)
     theta, latent = refit_on_face(problem, solution) if refit else (solution.theta, solution.latent)
     coef, constant = whole.coefficients(theta)
     return Fit(
         coef=data.output(_without_unseen_lines(coef, data)),
         intercept=data.output(constant) if constant.ndim else float(constant),
-        lam=float(chosen),
+        lam=float(solution.lam),
         sigma=float(sigma / inflation),
         covariance=None
         if whitening is None
@@ -175,7 +198,13 @@ def fit(
         names=data.names,
         cv=curve,
         _shared=isinstance(data.problem.design, Kronecker),
+        _blocks=data.blocks,
+        _widths=_widths(data.problem.design),
     )
+
+
+def _widths(design: Operator) -> list[int] | None:
+    return [block.p for block in design.blocks] if isinstance(design, BlockDesign) else None
 
 
 def _without_unseen_lines(coef: Tensor, data: Dataset) -> Tensor:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.alternation import Debiasing
+from torchgeo_inv.alternation.errors import Joint
 from torchgeo_inv.calibration import Calibrated
 from torchgeo_inv.front.data import Dataset
-from torchgeo_inv.front.noise import NoiseModel, alternate, read_noise
+from torchgeo_inv.front.noise import NoiseModel, alternate, read_noise, require_noise
 from torchgeo_inv.front.standardize import Standardized
 from torchgeo_inv.inference import (
     Analysis,
@@ -85,6 +86,7 @@ def infer(
             f"lam must be a number or a gi.Calibrated, but is {lam!r}. Leave it out, and the "
             "pilot tunes itself"
         )
+    require_noise(noise)
     data = Dataset.read(X, y, L1() if norm is None else norm, None)
     raw, procedure = data.problem, Procedure(method, robust, progress=progress)
     if y is None and names is None and hasattr(X, "iloc"):
@@ -97,7 +99,9 @@ def infer(
         model = replace(data.responses, problem=ready.problem)
         last = partial(alternate, noise=read_noise(noise, raw.y, model.m), solver=None)
         debiasing = Debiasing(procedure, model, last, labels, ready.units)
-        analysis = debiasing(coords)
+        analysis = debiasing(
+            _by_column(coords, labels) if isinstance(raw.design, Kronecker) else coords
+        )
         constants = _intercepts(data, ready, debiasing, analysis) if intercept else None
         return analysis.result(labels, data.output, constants)
     route = procedure.route(raw, lam is not None)
@@ -131,11 +135,24 @@ def _labels(data: Dataset, names: Any) -> Labels:
     return Labels(design.shape, listed)
 
 
+def _by_column(coords: Coords, labels: Labels) -> Coords:
+    """A column's name alone stands for its entry in every response."""
+    keys = [coords] if isinstance(coords, str) else coords
+    if (
+        labels.names is None
+        or not isinstance(keys, list)
+        or not all(isinstance(k, str) for k in keys)
+    ):
+        return coords
+    matches = [[name for name in labels.names if name[0] == key] or [key] for key in keys]
+    return [labels.position(name, "coords") for match in matches for name in match]
+
+
 def _intercepts(
     data: Dataset, whole: Standardized, debiasing: Debiasing, analysis: Analysis
 ) -> Intercept:
     """One for each response: its mean, less the fit at the means of its columns."""
-    assert analysis.theta is not None and analysis.covariance is not None
+    assert analysis.theta is not None
     design, model = whole.raw.design, debiasing.model
     if analysis.scores.method != "least_squares":
         theta = analysis.theta.view(design.shape)
@@ -146,7 +163,8 @@ def _intercepts(
     fitted = debiasing(means + 1e-150 * ~means.flatten(1).any(1).view(-1, *[1] * len(design.shape)))
     assert fitted.scores.targets.mix is not None
     at_means = fitted.estimates.combine(fitted.scores.targets.mix)
-    variance = at_means.errors.variance() + analysis.covariance.diagonal() / model.n
+    assert isinstance(at_means.errors, Joint)
+    variance = at_means.errors.from_means().variance()
     stderr = variance.sqrt().where(at_means.identification.flaw == 0, torch.inf)
     value = whole.raw.y.view(model.n, model.m).mean(0) - at_means.value
     return Intercept(data.output(value), data.output(stderr))

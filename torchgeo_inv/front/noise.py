@@ -21,14 +21,18 @@ _ROUNDS = 4
 _TOL = 1e-4
 
 
+def require_noise(noise: NoiseModel) -> None:
+    """Raise if `noise` is a name that is not known."""
+    if isinstance(noise, str) and noise not in ("correlated", "independent"):
+        raise ValueError(
+            "noise must be 'correlated', 'independent', an estimator such as gi.CLIME(), or a "
+            f"covariance matrix, but is {noise!r}"
+        )
+
+
 def read_noise(noise: NoiseModel, like: Tensor, m: int) -> Covariance | Tensor:
     """The estimator of Σ that `noise` names, or the matrix that it is."""
     if isinstance(noise, str):
-        if noise not in ("correlated", "independent"):
-            raise ValueError(
-                "noise must be 'correlated', 'independent', an estimator such as gi.CLIME(), or a "
-                f"covariance matrix, but is {noise!r}"
-            )
         return Shrinkage() if noise == "correlated" else Diagonal()
     if isinstance(noise, Covariance):
         return noise
@@ -48,7 +52,7 @@ def alternate(model: Responses, noise: Covariance | Tensor, solver: Solver | Non
     estimator = noise if isinstance(noise, Covariance) else None
     # A given matrix counts only up to a factor, so the noise's level is estimated.
     known = None if isinstance(noise, Covariance) else Noise(noise, None)
-    return Alternation(estimator, rounds=_ROUNDS, rescale=model.has_units, guarded=model.has_units)(
+    return Alternation(estimator, rounds=_ROUNDS, rescale=model.has_units, guarded=True)(
         model, step, known
     )[0][-1]
 

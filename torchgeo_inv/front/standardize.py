@@ -9,7 +9,6 @@ from torch import Tensor
 
 from torchgeo_inv.operators import (
     BlockDesign,
-    Dense,
     Kronecker,
     Operator,
     Residualized,
@@ -71,20 +70,14 @@ def _prepare(
     design: Operator, share: Tensor, m: int, intercept: bool, standardize: bool
 ) -> tuple[Operator, Tensor]:
     """The design made ready, and its units. The weights `share` sum to 1 in each response."""
-    shift = share.new_zeros(design.p)
-    if intercept and isinstance(design, Dense):
-        # Centring in the products alone would lose the digits of a column with a large mean.
-        by_sample = design.matrix.unflatten(0, (-1, m))
-        means = by_sample.mean(0, dtype=share.dtype)
-        design = Dense((by_sample - means).reshape(-1, *design.shape), len(design.shape))
-        shift = means.abs().amax(0)
+    design, shift = design.centred(m) if intercept else (design, 0.0)
     # Observed entries keep their diagonal Gram matrix: their intercept is the mean of y.
     centred = intercept and not design.diagonal
     member = torch.eye(m, dtype=share.dtype, device=share.device).repeat(1, design.n // m)
     average = share[..., None, :] * member
     power = design.squares(share)
     variance = power - design.rmatvec(average * centred).square().sum(-2)
-    varies = (variance > 1e3 * design.eps * power) & (variance > (1e-15 * shift).square())
+    varies = (variance > 1e3 * design.eps * power) & (variance > (1e-15 * shift) ** 2)
     units = torch.ones_like(variance)
     if standardize:
         # A column serves all responses, unless each has its own design.

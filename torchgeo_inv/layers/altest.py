@@ -47,9 +47,9 @@ class AltEst(Layer):
         learn_gamma: Learn a multiplier on γ, in log space.
         covariance: The Σ step, by default `Shrinkage()`. "plain" is the paper's: it starts from
             Σ = I, and takes the empirical covariance of the shrunken θ's residuals. A known Σ,
-            `(*batch, m, m)`, or "identity" needs only one round.
+            `(*batch, m, m)`, or "identity" is not estimated.
         rounds: 5 by default. With `rtol` it is a limit, 200 by default.
-        rtol: Stop each item once a round moves its θ by less than this share.
+        rtol: Stop each item once its θ is within this share of one of the last eight rounds'.
         program: "penalized" takes min (1/2n) Σᵢ ‖Σ^(-½)(yᵢ − Xᵢθ)‖² + γR(θ) as the θ step: AltMin.
         refit: Return θ stepped back to its structure, as `Dantzig.refit` does.
         resample: Split the samples into 2·`rounds` parts, and give each step its own.
@@ -192,13 +192,15 @@ class AltEst(Layer):
         problem = model.problem
 
         def last(part: Responses) -> Round:
-            return self._alternate(part, None, self.strict)[0][-1]
+            return self._alternate(part, None, self.strict, guarded=True)[0][-1]
 
         labels, units = Labels(problem.design.shape), problem.y.new_ones(problem.design.p)
         analysis = Debiasing(procedure, model, last, labels, units)(coords)
         return analysis.result(labels, partial(cast, dtype=problem.dtype))
 
-    def _alternate(self, model: Responses, gamma: Lam, strict: bool) -> tuple[list[Round], Tensor]:
+    def _alternate(
+        self, model: Responses, gamma: Lam, strict: bool, guarded: bool = False
+    ) -> tuple[list[Round], Tensor]:
         """The rounds, and whether each item met its tolerances in all of them."""
         fixed = self.gamma is not None if gamma is None else not isinstance(gamma, Calibrated)
         if self.rescale and not model.has_units:
@@ -215,7 +217,7 @@ class AltEst(Layer):
             self.rtol,
             self.resample,
             rescale,
-            rescale and not (fixed or self.resample),
+            guarded or (rescale and not (fixed or self.resample)),
         )
 
         def step(problem: Problem, start: Solution | None) -> Solution:

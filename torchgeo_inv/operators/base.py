@@ -77,6 +77,14 @@ class Operator(ABC):
         """The operator, checked and made ready for one call on data like `like`."""
         return self
 
+    def centred(self, m: int) -> tuple[Operator, Tensor | float]:
+        """The design less each column's mean in each of m responses, if its entries are at hand.
+
+        Centring in the products alone would lose the digits of a column with a large mean. The
+        second value is the size of what was taken off, `(p,)`.
+        """
+        return self, 0.0
+
     def dense(self, like: Tensor) -> Tensor:
         """The matrices, `(*batch_shape, n, p)`, with the dtype and device of `like`."""
         if self.sharded:

@@ -123,6 +123,10 @@ class Selected(Derived):
     def squares(self, weights: Tensor) -> Tensor:
         return self.base.squares(self._padded(weights))
 
+    def centred(self, m: int) -> tuple[Operator, Tensor | float]:
+        base, shift = self.base.centred(m)
+        return Selected(base, self.index), shift
+
     def _padded(self, values: Tensor) -> Tensor:
         return values.new_zeros((*values.shape[:-1], self.base.n)).index_add(-1, self.index, values)
 

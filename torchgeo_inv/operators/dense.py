@@ -38,6 +38,15 @@ class Dense(Operator):
     def rmatvec(self, residual: Tensor) -> Tensor:
         return multiply(residual, self.matrix)
 
+    def centred(self, m: int) -> tuple[Operator, Tensor]:
+        means = self.matrix.unflatten(0, (-1, m)).mean(0, dtype=torch.float64)
+        return self.less(means), means.abs().amax(0)
+
+    def less(self, means: Tensor) -> Operator:
+        """The design with `means`, `(m, p)`, taken off each m rows in turn."""
+        moved = self.matrix.unflatten(0, (-1, len(means))) - means
+        return Dense(moved.reshape(-1, *self.shape), len(self.shape))
+
     def dense(self, like: Tensor) -> Tensor:
         return self.matrix.to(like)
 

@@ -85,6 +85,12 @@ class BlockDesign(Operator):
     def rmatvec(self, residual: Tensor) -> Tensor:
         return torch.cat([block.rmatvec(part) for block, part in self._paired(residual)], -1)
 
+    def centred(self, m: int) -> tuple[Operator, Tensor]:
+        bound, parts = copy.copy(self), [block.centred(1) for block in self.blocks]
+        bound.blocks = [block for block, _ in parts]
+        zero = torch.zeros((), dtype=torch.float64, device=self.device or "cpu")
+        return bound, torch.cat([(zero + shift).expand(block.p) for block, shift in parts])
+
     def columns(self, index: Tensor, items: Items) -> Tensor:
         parts, first = [], 0
         for block in self.blocks:

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed
-from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
+from torchgeo_inv.implicit import attach, tracked
 from torchgeo_inv.operators.base import Items, Operator
 from torchgeo_inv.operators.convert import Design, as_operator
+from torchgeo_inv.operators.dense import Dense
 
 
 class Sharded(Operator):
@@ -57,9 +58,15 @@ class Sharded(Operator):
 
     rmatvec = matvec  # type: ignore[assignment]
 
-    def agreed(self, *results: Tensor) -> tuple[Tensor, ...]:
+    def agreed(self, *results: Tensor) -> list[Tensor]:
         """Replicated `results`, whose gradients are averaged over the ranks to keep them so."""
-        return _Replicated.apply(self.group, distributed.get_world_size(self.group), *results)
+        if not results:
+            return []
+        # One operation for all, so that ranks meet in it whichever results their losses use.
+        joined = torch.cat([result.double().flatten() for result in results])
+        joined = _replicated(joined, self.group, distributed.get_world_size(self.group))
+        parts = joined.split([result.numel() for result in results])
+        return [part.view_as(old).to(old.dtype) for part, old in zip(parts, results, strict=True)]
 
 
 def _layout(local: Operator, y: Tensor) -> str:
@@ -67,7 +74,8 @@ def _layout(local: Operator, y: Tensor) -> str:
     probe = local.matvec(torch.zeros(local.p, dtype=torch.float64, device=y.device))
     batch = y.shape[: -2 if y.shape[-2:] == (local.n, 1) else -1]
     return (
-        f"θ of shape {tuple(local.shape)}, batches {tuple(local.batch_shape)} and {tuple(batch)}, "
+        f"{type(local).__name__} rows, θ of shape {tuple(local.shape)}, "
+        f"batches {tuple(local.batch_shape)} and {tuple(batch)}, "
         f"dtypes {local.given_dtype} and {y.dtype}, "
         f"requires_grad {probe.requires_grad} and {y.requires_grad}"
     )
@@ -79,7 +87,7 @@ class Shards(Operator):
     sharded = True
 
     def __init__(self, local: Operator, counts: list[int], group: Any) -> None:
-        self.local, self.group = local, group
+        self.local, self.counts, self.group = local, counts, group
         self.first = sum(counts[: distributed.get_rank(group)])
         self.n, self.shape, self.batch_shape = sum(counts), local.shape, local.batch_shape
         self.given_dtype, self.device = local.given_dtype, local.device
@@ -89,25 +97,38 @@ class Shards(Operator):
 
     def gather(self, values: Tensor) -> Tensor:
         """From a value for each local row to one for each row of the whole, on the last axis."""
-        return _Sum.apply(self.group, pad(values, (self.first, self.n - self.first - self.local.n)))
+        return _sum(pad(values, (self.first, self.n - self.first - self.local.n)), self.group)
 
     def matvec(self, theta: Tensor) -> Tensor:
-        return self.gather(self.local.matvec(_Replicated.apply(self.group, 1, theta)[0]))
+        return self.gather(self.local.matvec(_replicated(theta, self.group)))
 
     def rmatvec(self, residual: Tensor) -> Tensor:
-        return _Sum.apply(self.group, self.local.rmatvec(self._own(residual)))
+        return _sum(self.local.rmatvec(self._own(residual)), self.group)
 
     def columns(self, index: Tensor, items: Items) -> Tensor:
         return self.gather(self.local.columns(index, items))
 
     def block(self, index: Tensor, items: Items) -> Tensor:
-        return _Sum.apply(self.group, self.local.block(index, items))
+        return _sum(self.local.block(index, items), self.group)
 
     def squares(self, weights: Tensor) -> Tensor:
-        return _Sum.apply(self.group, self.local.squares(self._own(weights)))
+        return _sum(self.local.squares(self._own(weights)), self.group)
+
+    def require_same(self, values: Tensor, name: str) -> None:
+        """Raise on every rank unless `values` are equal on all."""
+        ends = torch.stack([values.detach().sum(), -values.detach().sum()])
+        distributed.all_reduce(ends, distributed.ReduceOp.MAX, self.group)
+        if ends.sum() > 0:
+            raise ValueError(f"{name} must be the same on every rank")
+
+    def centred(self, m: int) -> tuple[Operator, Tensor | float]:
+        if not isinstance(self.local, Dense):
+            return self, 0.0
+        means = _sum(self.local.matrix.sum(0, dtype=torch.float64), self.group) / self.n
+        return Shards(self.local.less(means[None]), self.counts, self.group), means.abs()
 
     def _own(self, values: Tensor) -> Tensor:
-        return _Replicated.apply(self.group, 1, values)[0].narrow(-1, self.first, self.local.n)
+        return _replicated(values, self.group).narrow(-1, self.first, self.local.n)
 
 
 def _summed(values: Tensor, group: Any) -> Tensor:
@@ -116,28 +137,14 @@ def _summed(values: Tensor, group: Any) -> Tensor:
     return total
 
 
-class _Sum(torch.autograd.Function):
+def _sum(values: Tensor, group: Any) -> Tensor:
     """From local tensors to their replicated sum."""
-
-    @staticmethod
-    def forward(ctx: Any, group: Any, values: Tensor) -> Tensor:
-        return _summed(values, group)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *grads
+    total = _summed(values.detach(), group)
+    return attach(total, [values], lambda grad: [grad]) if tracked(values) else total
 
 
-class _Replicated(torch.autograd.Function):
-    """Replicated tensors put to local use. Their gradient is the ranks' sum over `divisor`."""
-
-    @staticmethod
-    def forward(ctx: Any, group: Any, divisor: int, *values: Tensor) -> tuple[Tensor, ...]:
-        ctx.group, ctx.divisor = group, divisor
-        return tuple(value.clone() for value in values)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(_summed(grad, ctx.group) / ctx.divisor for grad in grads)
+def _replicated(values: Tensor, group: Any, divisor: int = 1) -> Tensor:
+    """A replicated tensor put to local use. Its gradient is the ranks' sum over `divisor`."""
+    if not tracked(values):
+        return values
+    return attach(values.detach(), [values], lambda grad: [_summed(grad, group) / divisor])

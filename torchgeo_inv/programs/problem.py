@@ -146,6 +146,8 @@ class Problem:
         """The program at `lam`, whose batch axes broadcast against the problem's."""
         batch = broadcast(data=self.batch_shape, lam=lam.shape)
         _require_room(batch, self.reduced)
+        if isinstance(self.design, Shards):
+            self.design.require_same(lam.to(self.y), "lam")
         b = self.b.expand(*batch, self.reduced.p).reshape(-1, self.reduced.p)
         gram = Gram(self.reduced, batch, cache=self._cache)
         return kind(self.lift.norm, gram, b, lam.to(b).expand(batch).flatten())

@@ -34,12 +34,20 @@ class Restricted:
 
     @classmethod
     def of(
-        cls, inclusion: Inclusion, z: Tensor, x: Tensor, damping: Tensor | float = 0.0
+        cls,
+        inclusion: Inclusion,
+        z: Tensor,
+        x: Tensor,
+        damping: Tensor | float = 0.0,
+        effort: int = 0,
     ) -> Restricted | None:
-        """The factorisation at `z`, whose prox is `x`; None unless the support is small."""
+        """The factorisation at `z`, whose prox is `x`; None unless the support is small.
+
+        It may be larger once iterations have been spent in vain, of which `effort` is the number.
+        """
         norm, support = inclusion.program.norm, x.any(0)
         size = max(1, int(support.sum(1).amax()))
-        if size > _MOST_ACTIVE or len(support) * size**2 > _ENTRIES:
+        if size > _MOST_ACTIVE + 2 * effort or len(support) * size**2 > _ENTRIES:
             return None
         index = support.byte().topk(size, sorted=False).indices
         spread = index.expand(len(z), -1, -1)

@@ -12,7 +12,7 @@ _DAMPING = 3.0
 _LENGTHS = (1.0, 0.5, 0.25, 0.1)
 
 
-def polish(resolvent: Resolvent, z: Tensor, x: Tensor, tol: float) -> Tensor:
+def polish(resolvent: Resolvent, z: Tensor, x: Tensor, tol: float, effort: int) -> Tensor:
     """The state with the shortest splitting step that Newton's method finds from `z`.
 
     That is `z` itself if the norm or the support does not allow it.
@@ -28,7 +28,7 @@ def polish(resolvent: Resolvent, z: Tensor, x: Tensor, tol: float) -> Tensor:
     lengths = z.new_tensor(_LENGTHS).view(-1, 1, 1, 1)
     item = torch.arange(len(size), device=z.device)
     for _ in range(_STEPS):
-        restricted = Restricted.of(inclusion, z, x, _DAMPING * size[:, None, None])
+        restricted = Restricted.of(inclusion, z, x, _DAMPING * size[:, None, None], effort)
         if restricted is None:
             break
         move = (restricted.newton_step(x) - z).nan_to_num_(0, 0, 0)

@@ -48,7 +48,7 @@ class Run:
 
     def polish(self, tol: float) -> bool:
         """Try Newton's method, and say whether it applied."""
-        z = polish(self.resolvent, self.z, self.x, tol)
+        z = polish(self.resolvent, self.z, self.x, tol, self.iteration)
         if z is self.z:
             return False
         self._restart(z)

@@ -21,16 +21,12 @@ def _solve(jacobian: Jacobian, right: Tensor, tol: float) -> tuple[Tensor, Tenso
     A sparse solution has a direct solve. Otherwise a short Krylov memory is as good as a long one
     on most problems, and far cheaper; the items that it leaves unfinished go on with a long one.
     """
-    start = torch.zeros_like(right)
-    restricted = Restricted.of(jacobian.inclusion, jacobian.z, jacobian.x)
-    if restricted is not None:
-        direct = restricted.solve_transposed(right).nan_to_num_(0, 0, 0)
-        missed = (right - jacobian.transposed(direct)).norm(dim=(-3, -1), keepdim=True)
-        sound = missed <= tol * right.norm(dim=(-3, -1), keepdim=True)
-        if sound.all():
-            return direct, right.new_zeros(right.shape[-2])
-        start = direct * sound
-    solved, error = _iterate(jacobian, right, start, tol, _SHORT_LIMIT, _SHORT_MEMORY)
+    solved, error = _direct(jacobian, right, torch.zeros_like(right), tol, 0)
+    if error.any():
+        solved, error = _iterate(jacobian, right, solved, tol, _SHORT_LIMIT, _SHORT_MEMORY)
+    if (error > 2 * tol).any():
+        solved, missed = _direct(jacobian, right, solved, tol, _LONG_MEMORY)
+        error = error * missed
     hard = (error > 2 * tol).nonzero()[:, 0]
     if len(hard):
         size = right[..., 0, :].numel()
@@ -41,6 +37,19 @@ def _solve(jacobian: Jacobian, right: Tensor, tol: float) -> tuple[Tensor, Tenso
                 jacobian.select(items), part, start, tol, _LONG_LIMIT, memory
             )
     return solved, error
+
+
+def _direct(
+    jacobian: Jacobian, right: Tensor, other: Tensor, tol: float, effort: int
+) -> tuple[Tensor, Tensor]:
+    """The direct solution where it is sound and `other` elsewhere; and 1 for each such item."""
+    restricted = Restricted.of(jacobian.inclusion, jacobian.z, jacobian.x, effort=effort)
+    if restricted is None:
+        return other, right.new_ones(right.shape[-2])
+    direct = restricted.solve_transposed(right).nan_to_num_(0, 0, 0)
+    missed = (right - jacobian.transposed(direct)).norm(dim=(-3, -1), keepdim=True)
+    sound = missed <= tol * right.norm(dim=(-3, -1), keepdim=True)
+    return direct.where(sound, other), (~sound).view(-1, right.shape[-2]).any(0).to(right.dtype)
 
 
 def _iterate(

@@ -1,0 +1,126 @@
+"""Every norm and entry point, from tiny to large and from easy to hard, beside a floor.
+
+The floor is one thin SVD of X: what a single least-squares fit costs by a stable method.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import torchgeo_inv as gi
+from benchmarks.cases import SIGMA, Case, low_rank, orthogonal, sparse
+from benchmarks.measure import duration, header, row, timed
+
+_SEED = 7001
+
+
+def _families(side: int) -> dict[str, tuple[gi.Norm, Any, int]]:
+    """Each norm with a signal of side² entries, and the rows that recover it."""
+    p, few = side**2, max(1, side // 2)
+    rng = np.random.default_rng(_SEED)
+    atoms = np.linalg.qr(rng.normal(size=(p, p)))[0]
+    windows = [list(range(j, min(p, j + 6))) for j in range(0, p - 2, 4)]
+    spikes = sparse(p, few)
+    return {
+        "sparse": (gi.L1(), spikes, p // 2),
+        "groups": (gi.GroupL2(4), sparse(p, 1 + few // 4, 4), p // 2),
+        "overlapping groups": (gi.GroupL2(windows), sparse(p, 1 + few // 4, 4), p // 2),
+        "k-support": (gi.KSupport(min(5, few)), spikes, p // 2),
+        "dictionary": (gi.Dictionary(atoms), lambda rng: spikes(rng) @ atoms, p // 2),
+        "low rank": (gi.Nuclear(), low_rank(side, 1 + side // 20), 2 * p // 3),
+        "sparse plus low rank": (
+            gi.SparsePlusLowRank(),
+            lambda rng: low_rank(side, 1)(rng) + 5 * spikes(rng).reshape(side, side),
+            2 * p // 3,
+        ),
+        "signs": (gi.LInf(), sparse(p, p), 4 * p // 5),
+        "orthogonal": (gi.Spectral(), orthogonal(side), 9 * p // 10),
+    }
+
+
+def _data(truth: Any, n: int, correlation: float = 0.0) -> tuple[Tensor, Tensor]:
+    drawn = Case("l1", n, truth, correlation).draw(_SEED)
+    return drawn.X, drawn.y
+
+
+def _step(layer: Callable[..., Tensor], X: Tensor, y: Tensor, lam: Tensor) -> None:
+    layer(X, y.detach().requires_grad_(), lam).square().sum().backward()
+
+
+def _cell(call: Callable[[], Any], X: Tensor) -> str:
+    floor = timed(partial(torch.linalg.svd, X.flatten(1), False), 0.05)[0]
+    try:
+        seconds = timed(call, 0.1)[0]
+    except gi.ConvergenceError:
+        return "not solved"
+    return f"{duration(seconds)} ({seconds / floor:.2g})"
+
+
+def _conditions(name: str, folder: Path) -> Iterator[tuple[Tensor, Tensor, Any]]:
+    """X, y and a factor on the calibrated λ, in the order of `_COLUMNS`."""
+    for side in (6, 20, 64):
+        _, truth, n = _families(side)[name]
+        yield *_data(truth, n), 1.0
+    _, truth, n = _families(20)[name]
+    X, y = _data(truth, n)
+    yield X.float(), y.float(), 1.0
+    yield X, y, 0.05
+    yield *_data(truth, 20 * n), 1.0
+    yield *_data(truth, n, 0.95), 1.0
+    yield X, y, torch.logspace(-1, 1, 16, dtype=torch.float64)
+    if folder.is_dir():
+        genes = torch.tensor(np.load(folder / "riboflavin.npz")["X"][:, :400])
+        genes = ((genes - genes.mean(0)) / genes.std(0)).view(-1, *X.shape[1:])
+        rng = np.random.default_rng(_SEED)
+        yield (
+            genes,
+            genes.flatten(1) @ torch.tensor(truth(rng)).flatten()
+            + SIGMA * torch.tensor(rng.normal(size=71)),
+            1.0,
+        )
+
+
+_COLUMNS = (
+    "p = 36",
+    "p = 400",
+    "p = 4,096",
+    "float32",
+    "λ/20",
+    "20 times n",
+    "AR(0.95)",
+    "16 λ in a batch",
+    "riboflavin",
+)
+
+
+def rows(folder: Path, only: str = "") -> None:
+    """Cells are a time, and its ratio to the floor. From the fourth column on, p = 400."""
+    names = [name for name in _families(6) if only in name]
+    for kind in (gi.Dantzig, gi.Penalized):
+        header(f"`{kind.__name__}`, forward + backward", "norm", *_COLUMNS)
+        for name in names:
+            cells = []
+            for X, y, factor in _conditions(name, folder):
+                norm = _families(round(X[0].numel() ** 0.5))[name][0]
+                lam = kind(norm, gi.Calibrated(SIGMA, draws=16)).solve(X, 0 * y).lam * factor
+                cells.append(_cell(partial(_step, kind(norm), X, y, lam), X))
+            row(name, *cells)
+    doors = {"`gi.fit`": gi.fit, "`gi.infer`": partial(gi.infer, progress=False)}
+    header("Front doors", "norm", *(f"{door}, {size}" for door in doors for size in _COLUMNS[:2]))
+    for name in names:
+        cases = [
+            (norm, *_data(truth, n)) for norm, truth, n in (_families(s)[name] for s in (6, 20))
+        ]
+        row(
+            name,
+            *(
+                _cell(partial(door, X, y, norm), X)
+                for door in doors.values()
+                for norm, X, y in cases
+            ),
+        )
