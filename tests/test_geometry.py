@@ -165,6 +165,21 @@ def test_cone_ignores_the_sizes_of_the_nonzeros():
         assert geo.statistical_dimension(gi.L1(), scale * theta) == plain
 
 
+@pytest.mark.parametrize("wrap", [lambda norm: norm, disguised])
+@pytest.mark.parametrize(
+    ("weights", "truth"),
+    [
+        # In the limit: a half-space of the support; a half-space; a quadrant times three lines.
+        ([1, 1, 1] + [1e8] * 9, 2.5),
+        ([1e8] + [1] * 11, 11.5),
+        ([1, 1e-9, 1e-9, 1, 1e-9] + [1e9] * 7, 4),
+    ],
+)
+def test_weights_far_apart_give_the_limiting_cone(weights, truth, wrap):
+    size = geo.statistical_dimension(wrap(gi.L1(weights)), geo.Sparse(3, 12), rtol=0.02)
+    assert agrees(size, truth)
+
+
 @pytest.mark.parametrize(
     ("with_free", "without"),
     [

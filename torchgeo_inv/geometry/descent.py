@@ -47,7 +47,9 @@ class Descent:
         result = v / or_one(size)[:, None]
         floor, flattest = _FLOOR / self.least, self.least.square()
         if self.last is None:
-            t = self.norm.dual(result.unflatten(-1, self.shape)) / 2
+            # No t past this one is best, and there `far` would no longer be far.
+            most = v.shape[1] ** 0.5 / self.least
+            t = (self.norm.dual(result.unflatten(-1, self.shape)) / 2).minimum(most)
             self.last = torch.stack([t, self.axis.square().sum().expand_as(t)])
         elif not follow:
             self.last = self.last.median(1, keepdim=True).values.repeat(1, len(v))
@@ -74,6 +76,8 @@ class Descent:
             trusted = (guess > low) & (guess < high) & (step < _SECANT_STEPS or step % 2 == 1)
             t = guess.where(trusted, ((low + high) / 2).where(high.isfinite(), 2 * t).clamp(floor))
             if done.any():
+                # Large weights can make z long at the least t, and then v is not in the cone.
+                inside &= z.norm(dim=1) <= 10 * _FLOOR * v.shape[1] ** 0.5
                 result[items[done & ~inside]] = h[done & ~inside]
                 self.last[:, items[done]] = torch.stack([before, slope])[:, done]
                 state = items, v, shifted, t, slope, low, high, before, residual
