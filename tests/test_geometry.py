@@ -158,6 +158,14 @@ def test_dimension_at_ten_thousand_entries_takes_few_proxes():
     assert 20 * len(counts) < sum(counts) <= 2000
 
 
+def test_k_support_cone_keeps_small_entries():
+    # With k = 1 the norm is ℓ1, and without zeros its cone is a half-space.
+    theta = np.r_[1.0, -1.0, np.full(10, 1e-7), np.zeros(12)]
+    size, plain = (geo.statistical_dimension(norm, theta) for norm in (gi.KSupport(1), gi.L1()))
+    assert agrees(size, plain.value)
+    assert agrees(geo.statistical_dimension(gi.KSupport(2), theta[:12], method="simulate"), 11.5)
+
+
 def test_cone_ignores_the_sizes_of_the_nonzeros():
     theta = np.r_[1e7, -1.0, 0.5, np.zeros(20), 1e-11]
     plain = geo.statistical_dimension(gi.L1(), np.r_[1, -1, 1, np.zeros(21)])

@@ -150,17 +150,19 @@ def _orthogonal(norm: Spectral, theta: Tensor, kept: Tensor, zero: float) -> Fac
 
 def _k_support(norm: KSupport, theta: Tensor, kept: Tensor, zero: float) -> Face:
     support = theta.abs() > zero * theta.abs().max()
-    anchor, s, p, k = theta * support, int(support.sum()), theta.numel(), norm.k
+    s, p, k = int(support.sum()), theta.numel(), norm.k
+    sizes = (theta.abs() * support).flatten().sort(descending=True).values
+    places = torch.arange(k, 0, -1, device=sizes.device)
+    level = (sizes.flip(0).cumsum(0).flip(0)[:k] / places).min()
+    # Entries under the level count only by their signs and their sum, so even them out.
+    pooled = support & (theta.abs() < level)
+    anchor = (theta.sign() * theta[pooled].abs().mean()).where(pooled, theta * support)
     if s < k or s == p:
         return _half_space(anchor, p, _exact(math.sqrt(p / k)))
     # The least subgradient z is max(|θ|, level)/R on the support, and the others fill the rest of
     # the entries up to level/R. γ is at most the distance from any point of the dual ball to those
     # subgradients, scaled so that they reach 1/√k, which only k entries of such a point can pass.
-    sizes = anchor[support].abs().sort(descending=True).values
-    level = (
-        sizes.flip(0).cumsum(0).flip(0)[:k] / torch.arange(k, 0, -1, device=sizes.device)
-    ).min()
-    local = math.sqrt(1 + s / k) + float(sizes.maximum(level).norm() / level) / math.sqrt(k)
+    local = math.sqrt(1 + s / k) + float(sizes[:s].maximum(level).norm() / level) / math.sqrt(k)
     gamma = Quantity(min(local, math.sqrt(p / k)), "upper bound", "distance to the subdifferential")
     return Face(anchor, gamma=gamma)
 
