@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -13,6 +14,7 @@ from test_geometry import disguised, example
 
 import torchgeo_inv as gi
 from torchgeo_inv import geometry as geo
+from torchgeo_inv.programs import Problem
 
 SIGNALS = {
     "sparse": (gi.L1(), geo.Sparse(5, 80).example()),
@@ -111,6 +113,14 @@ def test_rule_20_bounds_the_noise_and_serves_as_lambda(name):
     sizes = noise.norm(dim=1) * norm.dual(normal(2000, *shape, seed=2)) / n
     ahead = geo.tuning_rule(norm, geo.GaussianDesign(n, shape), 2.0, probability=0.95)
     assert sizes.quantile(0.95) < ahead.value < 3 * sizes.quantile(0.95)
+
+
+def test_rule_20_bounds_noise_of_a_known_covariance():
+    X, colour = normal(40, 10), torch.tensor([[5.0, 0.0], [4.0, 3.0]]).double()
+    problem = replace(Problem.checked(gi.L1(), X, torch.zeros(40)), colour=colour)
+    noise = (normal(2000, 20, 2, seed=1) @ colour.T).flatten(1)
+    quantile = (noise @ X / 40).abs().amax(1).quantile(0.95)
+    assert quantile < geo.WidthRule(quantile=0.95)(problem) < 2.2 * quantile
 
 
 def longest_image(norm, X):

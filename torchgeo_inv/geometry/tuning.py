@@ -55,8 +55,9 @@ class WidthRule(Calibrated):
     def level(self, problem: Problem) -> Tensor:
         # The mean of the draws is as concentrated as the noise, over √draws: δ covers both errors.
         delta = deviation(self.quantile) * math.sqrt(1 + 1 / self.draws)
-        width = noise_level(problem, None, self.draws, self.seed)
-        return width + delta * _longest_image(problem) / problem.design.n
+        loudest = 1.0 if problem.colour is None else torch.linalg.svdvals(problem.colour)[..., 0]
+        width = noise_level(problem, None, self.draws, self.seed, problem.colour)
+        return width + delta * loudest * _longest_image(problem) / problem.design.n
 
 
 @torch.no_grad()
