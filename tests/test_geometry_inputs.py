@@ -62,6 +62,24 @@ def test_observed_entries_and_large_designs():
     assert top.value == pytest.approx(np.linalg.norm(large, 2) / 520**0.5)
 
 
+@pytest.mark.parametrize("norm", [gi.Nuclear(), gi.GroupL2(2, ndim=2), gi.L1(ndim=2)])
+def test_a_shared_design_is_its_kronecker_product(norm):
+    theta = geo.Sparse(2, (4, 2))
+
+    def results(design, **responses):
+        lam = geo.tuning_rule(norm, design, 1.0, **responses)
+        return [
+            geo.design_width(norm, design, **responses).value,
+            geo.error_bounds(norm, theta, design, lam).l2.value,
+            geo.validity(norm, theta, design).value,
+            geo.upper_isometry(norm, theta, design).value,
+            geo.lower_isometry(norm, theta, design, side="upper").value,
+        ]
+
+    dense = results(np.kron(X, np.eye(2)).reshape(60, 4, 2))
+    assert results(gi.SharedDesign(X), responses=2) == pytest.approx(dense)
+
+
 def test_a_float32_module_as_the_design():
     linear = torch.nn.Linear(4, 30, bias=False)
     linear.weight.data = torch.tensor(X).float()
@@ -114,6 +132,8 @@ REFUSALS = [
     (lambda: geo.atom_width(gi.Nuclear(), 5), ValueError, "shape must have the norm's ndim=2"),
     (lambda: geo.design_width(L1, np.ones((2, 3, 4))), ValueError, "X must be one design"),
     (lambda: geo.design_width(gi.L1([0, 0, 1]), geo.GaussianDesign(2, 3)), ValueError, "use them"),
+    (lambda: geo.design_width(gi.Nuclear(), gi.SharedDesign(X)), ValueError, "pass responses"),
+    (lambda: geo.design_width(L1, X, responses=2), ValueError, "only for a SharedDesign"),
     (lambda: geo.asphericity(L1, np.zeros(4)), ValueError, r"R\(θ\) = 0"),
     (lambda: geo.asphericity(L1, THETA, side="both"), ValueError, "side must"),
     (lambda: geo.lower_isometry(L1, THETA, X[:, :3]), ValueError, "theta has shape"),

@@ -10,8 +10,9 @@ from torchgeo_inv.geometry.designs import GaussianDesign, read_design
 from torchgeo_inv.geometry.gamma import asphericity_of
 from torchgeo_inv.geometry.isometry import gordon_margin, isometry_of
 from torchgeo_inv.geometry.quantity import Kind, Quantity, deviation, number, product
+from torchgeo_inv.geometry.sampling import RTOL
 from torchgeo_inv.geometry.structures import Structure
-from torchgeo_inv.geometry.widths import design_width
+from torchgeo_inv.geometry.widths import width_of
 from torchgeo_inv.norms import Norm
 from torchgeo_inv.operators import Design
 from torchgeo_inv.validation import Values
@@ -127,7 +128,7 @@ def validity(
     cone = TangentCone(norm, theta)
     problem = read_design(norm, X, cone.theta)
     n = X.n if isinstance(X, GaussianDesign) else problem.design.n
-    width = design_width(norm, X, seed=seed)
+    width = width_of(problem, X, RTOL, seed)
     return product("Theorem 2", n**-0.5, (asphericity_of(cone), 2), (width, 2))
 
 

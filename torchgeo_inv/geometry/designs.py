@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchgeo_inv.norms import Norm, require_norm
 from torchgeo_inv.norms.base import root
-from torchgeo_inv.operators import Design, Identity, Operator, as_operator
+from torchgeo_inv.operators import Design, Identity, Kronecker, Operator, SharedDesign, as_operator
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.validation import at_least, sizes
@@ -38,8 +38,16 @@ class GaussianDesign:
         sizes(self.shape, "shape")
 
 
-def read_design(norm: Norm, X: Design | GaussianDesign, theta: Tensor | None = None) -> Problem:
-    """The problem of one design, with y = 0. A `GaussianDesign` gives its mean, the identity."""
+def read_design(
+    norm: Norm,
+    X: Design | GaussianDesign,
+    theta: Tensor | None = None,
+    responses: int | None = None,
+) -> Problem:
+    """The problem of one design, with y = 0. A `GaussianDesign` gives its mean, the identity.
+
+    A `SharedDesign` has `responses` responses, or as many as `theta` has columns.
+    """
     require_norm(norm)
     held = [theta, X, *norm.parameters(), *norm.buffers()]
     device = next((t.device for t in held if isinstance(t, Tensor)), torch.device("cpu"))
@@ -49,6 +57,13 @@ def read_design(norm: Norm, X: Design | GaussianDesign, theta: Tensor | None = N
         if len(shape) != norm.ndim:
             raise ValueError(f"shape must have the norm's ndim={norm.ndim} axes, but is {X.shape}")
         X = Identity(shape)
+    if isinstance(X, SharedDesign):
+        m = responses if theta is None else theta.shape[-1]
+        if m is None:
+            raise ValueError("X is a SharedDesign, so pass responses=m, the columns of θ")
+        like = like.new_zeros(1, at_least(m, 1, "responses"))
+    elif responses is not None:
+        raise ValueError("responses is only for a SharedDesign: any other X knows θ's shape")
     try:
         design = as_operator(X, norm.ndim, like)
     except RuntimeError:
@@ -75,6 +90,7 @@ def column_lengths(design: Operator, like: Tensor) -> Tensor:
 
 def largest_singular_value(design: Operator, like: Tensor) -> Tensor:
     """‖X‖, `(*batch,)`, with its gradient."""
+    design = _factor(design)
     n, p = design.n, design.p
     if design.diagonal:
         return column_lengths(design, like).amax(-1)
@@ -96,6 +112,7 @@ def largest_singular_value(design: Operator, like: Tensor) -> Tensor:
 
 def least_singular_value(design: Operator, like: Tensor) -> Tensor:
     """The least ‖Xh‖ over all unit vectors h, with rounding error taken off."""
+    design = _factor(design)
     n, p = design.n, design.p
     if n < p:
         return like.new_zeros(())
@@ -108,3 +125,8 @@ def least_singular_value(design: Operator, like: Tensor) -> Tensor:
         )
     values = torch.linalg.svdvals(design.dense(like))
     return (values[-1] - 8 * p**0.5 * design.eps * values[0]).relu()
+
+
+def _factor(design: Operator) -> Operator:
+    """A smaller design with the same singular values, if responses share one."""
+    return design.left if isinstance(design, Kronecker) and design.right is None else design

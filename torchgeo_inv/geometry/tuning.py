@@ -67,6 +67,7 @@ def tuning_rule(
     sigma: float,
     *,
     probability: float = 0.99,
+    responses: int | None = None,
     seed: int = 0,
 ) -> Quantity:
     """The λ of rule (20): a bound on R°(Xᵀε/n) under Gaussian noise. `WidthRule` has the formula.
@@ -78,6 +79,7 @@ def tuning_rule(
         X: One design `(n, *shape)`, an operator, or a `GaussianDesign`.
         sigma: The standard deviation of one noise term.
         probability: The least chance that the bound holds.
+        responses: For a `gi.SharedDesign`, their number.
         seed: Of the draws that estimate w(XA).
 
     Example:
@@ -85,7 +87,7 @@ def tuning_rule(
         >>> round(float(gi.geometry.tuning_rule(gi.L1(), X, sigma=1.0)), 1)
         0.4
     """
-    problem, chance = read_design(norm, X), share(probability, "probability")
+    problem, chance = read_design(norm, X, None, responses), share(probability, "probability")
     scale = number(sigma, "sigma")
     if isinstance(X, GaussianDesign):
         # Xᵀε is ‖ε‖ times a standard normal vector. Each of the two takes half of the risk.

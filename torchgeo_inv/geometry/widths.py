@@ -41,7 +41,12 @@ def atom_width(
 
 @torch.no_grad()
 def design_width(
-    norm: Norm, X: Design | GaussianDesign, *, rtol: float = RTOL, seed: int = 0
+    norm: Norm,
+    X: Design | GaussianDesign,
+    *,
+    responses: int | None = None,
+    rtol: float = RTOL,
+    seed: int = 0,
 ) -> Quantity:
     """The Gaussian width of the atoms' image under X/√n, which sets the size of the noise.
 
@@ -50,6 +55,7 @@ def design_width(
     Args:
         norm: Any norm.
         X: One design `(n, *shape)`, an operator, or a `GaussianDesign` for the mean over those.
+        responses: For a `gi.SharedDesign`, their number.
         rtol: The standard error to reach, relative to the value, within 32,768 draws.
         seed: Of the draws.
 
@@ -57,10 +63,14 @@ def design_width(
         >>> round(float(gi.geometry.design_width(gi.L1(), 10 * torch.eye(100))), 1)
         2.7
     """
-    problem = read_design(norm, X)
+    return width_of(read_design(norm, X, None, responses), X, rtol, seed)
+
+
+def width_of(problem: Problem, X: Design | GaussianDesign, rtol: float, seed: int) -> Quantity:
+    """`design_width` of an X that is already read."""
     if not isinstance(X, GaussianDesign):
         return _simulate(problem, problem.design.n**-0.5, rtol, seed)
-    width, left = atom_width(norm, X.shape, rtol=rtol, seed=seed), rows_left(problem, X)
+    width, left = atom_width(problem.norm, X.shape, rtol=rtol, seed=seed), rows_left(problem, X)
     return product(width.method, mean_length(left) / math.sqrt(X.n), (width, 1))
 
 
