@@ -90,6 +90,12 @@ def test_bounds_have_the_papers_form():
     assert (first.method, first.probability) == ("Theorem 1", pytest.approx(0.98))
 
 
+def test_validity_ignores_the_units_of_the_design():
+    X, theta = normal(400, 50), geo.Sparse(5, 50)
+    ahead = geo.validity(gi.L1(), theta, geo.GaussianDesign(400, 50)).value
+    assert geo.validity(gi.L1(), theta, X / 1000).value == pytest.approx(ahead, rel=0.05)
+
+
 def test_validity_ignores_the_length_of_the_atoms():
     X = geo.GaussianDesign(10_000, 50)
     assert float(geo.validity(gi.LInf(), torch.ones(50), X)) == pytest.approx(50 / math.pi, 1e-3)

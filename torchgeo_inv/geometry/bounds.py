@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from torchgeo_inv.geometry.cone import TangentCone
-from torchgeo_inv.geometry.designs import GaussianDesign, read_design
+from torchgeo_inv.geometry.designs import GaussianDesign, column_lengths, read_design
 from torchgeo_inv.geometry.gamma import asphericity_of
 from torchgeo_inv.geometry.isometry import gordon_margin, isometry_of
 from torchgeo_inv.geometry.quantity import Kind, Quantity, deviation, number, product
@@ -117,8 +117,8 @@ def validity(
 ) -> Quantity:
     """Theorem 2's measure of the bias of the paper's intervals, against their standard error.
 
-    γ²w(XA)²/√n, for columns of mean square 1. The intervals are valid as it tends to zero. The
-    arguments are those of `error_bounds`.
+    γ²w(XA)²/√n, with X scaled to entries of mean square 1, as the paper's is. The intervals are
+    valid as it tends to zero. The arguments are those of `error_bounds`.
 
     Example:
         >>> X = gi.geometry.GaussianDesign(n=200, shape=500)
@@ -127,9 +127,15 @@ def validity(
     """
     cone = TangentCone(norm, theta)
     problem = read_design(norm, X, cone.theta)
-    n = X.n if isinstance(X, GaussianDesign) else problem.design.n
+    if isinstance(X, GaussianDesign):
+        n, square = X.n, 1.0
+    else:
+        n = problem.design.n
+        square = float(column_lengths(problem.design, problem.y).square().mean()) / n
+    if not square:
+        raise ValueError("X is zero, so it gives no intervals")
     width = width_of(problem, X, RTOL, seed)
-    return product("Theorem 2", n**-0.5, (asphericity_of(cone), 2), (width, 2))
+    return product("Theorem 2", n**-0.5 / square, (asphericity_of(cone), 2), (width, 2))
 
 
 def _given(value: Quantity | float, name: str, kind: Kind) -> Quantity:
