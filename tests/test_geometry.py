@@ -287,6 +287,9 @@ _TURN = torch.linalg.qr(torch.tensor(np.random.default_rng(2).standard_normal((9
         (gi.L1(), [1.0, 0.0], 2, 1 / 4),
         (gi.L1(), [1.0, 0.0, 0.0], 3, math.asin(1 / 3) / math.pi),
         (gi.L1(), geo.Sparse(3, 36), 36, sparse_share(36, 3)),
+        # A thin cone spans every dimension: this one's base has the volume (2e-5)³/3!.
+        (gi.L1([1] + [1e5] * 3), geo.Sparse(1, 4), 4, 8e-15 / 6 / (2 * math.pi**2)),
+        (gi.Spectral(), np.diag([1.0] + [0.5] * 7), 64, 1 / 2),
         (gi.L1([1, 1, 0, 0]), [1.0, 0.0, 3.0, 0.0], 4, 1 / 4),
         (gi.LInf(), torch.ones(500), 500, 2.0**-500),
         (disguised(gi.LInf()), torch.ones(12), 12, 2.0**-12),

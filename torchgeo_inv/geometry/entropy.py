@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from torchgeo_inv.geometry.cone import TangentCone
 from torchgeo_inv.geometry.designs import GaussianDesign, read_design
@@ -13,6 +14,7 @@ from torchgeo_inv.geometry.quantity import Quantity, Side, number, product, requ
 from torchgeo_inv.geometry.sampling import RTOL, normal
 from torchgeo_inv.geometry.structures import Structure
 from torchgeo_inv.norms import Norm
+from torchgeo_inv.norms.permutations import centred
 from torchgeo_inv.operators import Design
 
 _MOST_ENTRIES = 36
@@ -119,10 +121,7 @@ def _volume_ratio(cone: TangentCone, seed: int) -> Quantity:
             f"{_MOST_ENTRIES}. In more dimensions, cone_width bounds the volume ratio from above"
         )
     # Unpenalised coordinates add to the dimension, and leave the share of directions as it is.
-    points = _points(cone, seed) * cone.kept
-    across = points - (points @ cone.anchor)[:, None] * cone.anchor
-    _, values, vectors = torch.linalg.svd(across, full_matrices=False)
-    basis = vectors[values > 1e-4]
+    basis = _across(cone)
     d = len(basis) + 1 + cone.free
     if not len(basis):
         return Quantity(math.sqrt(d) * 0.5 ** (1 / d), "exact", "closed form of a ray")
@@ -130,6 +129,18 @@ def _volume_ratio(cone: TangentCone, seed: int) -> Quantity:
     value = math.sqrt(d) * float(shares.mean()) ** (1 / d)
     spread = float(shares.std() / shares.mean()) / math.sqrt(len(shares))
     return Quantity(value, "estimate", "Monte Carlo", value * spread / d)
+
+
+def _across(cone: TangentCone) -> Tensor:
+    """Orthonormal rows that span, with the anchor, what the atoms span. So does the cone."""
+    units = torch.ones_like(cone.anchor).diag()
+    if cone.permutations:
+        units = centred(units.unflatten(1, cone.shape)).flatten(1)
+    spanning = normalize(cone.adjoint(units).T, dim=1, eps=1e-300)
+    across = spanning - (spanning @ cone.anchor)[:, None] * cone.anchor
+    _, values, vectors = torch.linalg.svd(across, full_matrices=False)
+    # Atoms in float32 stray from their span by less than this.
+    return vectors[values > 1e-6 * math.sqrt(len(across))]
 
 
 def _shares(cone: TangentCone, basis: Tensor, seed: int) -> Tensor:
@@ -171,7 +182,9 @@ def _sudakov(cone: TangentCone, volume: Quantity, seed: int) -> Quantity:
     by_volume = product("volume", 1.0, (factor, 1), (volume, 1))
     if cone.p > _MOST_ENTRIES:
         return by_volume
-    points = torch.cat([cone.theta.new_zeros(1, cone.p), _points(cone, seed)])
+    # Projection favours the cone's edges, which lie far apart.
+    h = cone.project(normal((_POINTS, cone.p), cone.theta, seed))
+    points = torch.cat([0 * h[:1], normalize(h[h.norm(dim=1) > 0.1], dim=1)])
     distances = torch.cdist(points, points, compute_mode="donot_use_mm_for_euclid_dist")
     # Take the farthest point each time. No ball of radius under half their gap holds two of them.
     gaps, best = distances[:_PACKINGS], 0.0
@@ -180,10 +193,3 @@ def _sudakov(cone: TangentCone, volume: Quantity, seed: int) -> Quantity:
         best = max(best, float(gap.max()) / 2 * math.sqrt(math.log(count)))
         gaps = gaps.minimum(distances[farthest])
     return max(by_volume, Quantity(best, "lower bound", "packing"), key=float)
-
-
-def _points(cone: TangentCone, seed: int) -> Tensor:
-    """Unit vectors of the cone. Projection favours its edges, which lie far apart."""
-    h = cone.project(normal((_POINTS, cone.p), cone.theta, seed))
-    size = h.norm(dim=1, keepdim=True)
-    return (h / size)[size[:, 0] > 0.1]

@@ -145,7 +145,8 @@ def _orthogonal(norm: Spectral, theta: Tensor, kept: Tensor, zero: float) -> Fac
     # The polar cone is that of the semidefinite k × k matrices, which is its own polar.
     size = theta.numel() - k * (k + 1) / 4
     dimension = Quantity(size, "exact", "closed form of a semidefinite cone")
-    return Face(left[:, :k] @ right[:k], lambda: dimension, _exact(1.0))
+    share = -math.log(2) if k == 1 else None
+    return Face(left[:, :k] @ right[:k], lambda: dimension, _exact(1.0), share)
 
 
 def _k_support(norm: KSupport, theta: Tensor, kept: Tensor, zero: float) -> Face:
