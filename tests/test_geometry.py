@@ -228,6 +228,9 @@ def test_widths_are_the_mean_dual_norm(name):
 
 
 def test_exact_atom_widths():
+    # These atoms map (1, 2) to itself. Their width is their hull's perimeter over 2√(2π).
+    width = geo.atom_width(gi.Dictionary([[3, 2], [-1, 0]]), 2)
+    assert agrees(width, (math.sqrt(20) + math.sqrt(8)) / math.sqrt(2 * math.pi))
     assert float(geo.atom_width(gi.L1(), 2)) == pytest.approx(2 / math.sqrt(math.pi))
     assert float(geo.atom_width(gi.L1([1e-6]), 1)) == pytest.approx(1e6 * stats.chi(1).mean())
     assert float(geo.atom_width(gi.GroupL2(200), 200)) == pytest.approx(stats.chi(200).mean())

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from torchgeo_inv.geometry.quantity import Quantity
 from torchgeo_inv.norms import L1, Blocks, KSupport, Lift, LInf, Norm, Nuclear, Parts, Spectral
+from torchgeo_inv.randomness import gaussian
 
 _TIE = 1e-5
 """Singular values and ties are read to this share of the largest, past float32's rounding."""
@@ -47,8 +48,8 @@ def lifts(lift: Lift, like: Tensor) -> bool:
     """Whether the latent variable is anything but θ flattened, as the vector `like` is."""
     if lift.atoms is None or lift.atoms.shape.numel() != len(like):
         return lift.atoms is not None
-    places = torch.ones_like(like).cumsum(0)
-    return not torch.equal(lift.atoms.combine(places), places)
+    probe = gaussian(like.shape, like)
+    return not torch.equal(lift.atoms.combine(probe), probe)
 
 
 def tally(weights: Tensor, counts: Tensor) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
