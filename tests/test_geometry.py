@@ -125,14 +125,13 @@ def test_exact_dimensions_agree_with_simulation(norm, theta, truth):
     assert agrees(simulated, truth)
 
 
-def test_standard_error_is_the_spread_over_seeds():
+@pytest.mark.parametrize(("norm", "truth"), [(gi.LInf(), 15), (gi.L1(), 29.5)])
+def test_standard_error_is_the_spread_over_seeds(norm, truth):
     sizes = [
-        geo.statistical_dimension(
-            gi.LInf(), torch.ones(30), method="simulate", rtol=0.02, seed=seed
-        )
+        geo.statistical_dimension(norm, torch.ones(30), method="simulate", rtol=0.02, seed=seed)
         for seed in range(100)
     ]
-    scores = np.array([(size.value - 15) / size.stderr for size in sizes])
+    scores = np.array([(size.value - truth) / size.stderr for size in sizes])
     assert abs(scores.mean()) < 0.4 and 0.75 < scores.std() < 1.3
 
 

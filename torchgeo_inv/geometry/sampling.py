@@ -74,9 +74,12 @@ def mean_length(dimension: int) -> float:
 
 
 def _regress(rows: Tensor) -> tuple[float, float]:
-    """The intercept of the first column on the others, and its standard error."""
-    values = rows[:, 0]
-    solver = torch.linalg.pinv(torch.cat([torch.ones_like(rows[:, :1]), rows[:, 1:]], 1), 1e-10)
+    """The intercept of the first column on the others, and its standard error, by the jackknife.
+
+    The controls have heavy tails, so the fit hides the residuals of the draws that matter most.
+    """
+    values, controls = rows[:, 0], torch.cat([torch.ones_like(rows[:, :1]), rows[:, 1:]], 1)
+    solver = torch.linalg.pinv(controls, 1e-10)
     fit = solver @ values
-    spread = (values - fit[0] - rows[:, 1:] @ fit[1:]).norm() / (len(rows) - len(fit)) ** 0.5
-    return float(fit[0]), float(spread * solver[0].norm())
+    left_out = (values - controls @ fit) / (1 - (controls * solver.T).sum(1))
+    return float(fit[0]), float((solver[0] * left_out).norm())
