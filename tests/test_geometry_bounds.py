@@ -186,6 +186,18 @@ def test_median_error_at_the_planned_n(name, program, method, error):
     assert errors(layer, theta, n, 0.1, 60).median() == pytest.approx(error, rel=0.25)
 
 
+@pytest.mark.parametrize(("error", "sigma"), [(0.2, 0.5), (1.0, 0.1)])
+def test_standard_error_of_state_evolution_is_the_spread_over_seeds(error, sigma):
+    arguments = gi.L1(), geo.Sparse(10, 60), error, sigma
+    plans = [
+        geo.plan_error(*arguments, program="penalized", method="formula", seed=seed)
+        for seed in range(30)
+    ]
+    # Rounding up adds a variance of 1/12.
+    stated = math.sqrt(np.mean([plan.stderr**2 for plan in plans]) + 1 / 12)
+    assert 0.6 < np.std([plan.value for plan in plans]) / stated < 1.4
+
+
 def test_plans_far_above_p_meet_least_squares():
     # With nothing penalised, the mean squared error is σ²p/(n − p − 1).
     norm = gi.L1(np.zeros(30))

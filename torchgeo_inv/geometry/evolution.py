@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from functools import cache
 
+import torch
 from torch import Tensor
 
 from torchgeo_inv.geometry.cone import TangentCone
@@ -22,30 +23,36 @@ def evolve(
     cone: TangentCone, truth: Tensor, error: float, sigma: float, start: float, seed: int
 ) -> Quantity:
     """The n, near `start`, at which the root mean square error is `error`."""
+    spread = math.hypot(sigma, error)
+    if cone.free == cone.p:
+        return Quantity(math.ceil(cone.p * (spread / error) ** 2), "estimate", "state evolution")
     half = normal((min(64, max(4, _ENTRIES // cone.p)), *cone.shape), truth, seed)
     # Pairs of opposite draws cancel the shrinkage out of the divergence.
-    g = half.new_tensor([1, -1]).view(2, 1, *[1] * truth.ndim) * half
+    g = torch.stack([half, -half])
     point = truth - cone.center.view_as(truth)
-    width = float(atom_width(cone.norm, cone.shape, seed=seed))
-    risks: list[Tensor] = []
+    width = atom_width(cone.norm, cone.shape, seed=seed)
 
-    def surplus(spare: float) -> float:
+    def misses(spare: float, ratio: float) -> Tensor:
+        """The two equations on each pair of draws, at n = free + `spare` and κ = `ratio`·λ."""
         n = cone.free + spare
-        tau, lam = math.hypot(sigma, error) / math.sqrt(n), sigma * width * math.sqrt(spare) / n
+        tau, lam = spread / math.sqrt(n), sigma * width.value * math.sqrt(spare) / n
+        h = cone.norm.prox(point + tau * g, truth.new_tensor(ratio * lam)) - point
+        risk, df = ((h * v).flatten(2).sum(2).mean(0) for v in (h, g / tau))
+        return torch.stack([ratio * (1 - df / n) - 1, 1 - risk / error**2])
 
-        def excess(kappa: float) -> float:
-            h = cone.norm.prox(point + tau * g, truth.new_tensor(kappa)) - point
-            risks[:] = [h.square().flatten(2).sum(2).mean(0)]
-            return kappa / lam * (1 - float((g * h).flatten(2).sum(2).mean()) / (tau * n)) - 1
+    @cache
+    def balanced(spare: float) -> float:
+        return _root(lambda ratio: float(misses(spare, ratio)[0].mean()), 1.0)
 
-        if lam:
-            excess(_root(excess, lam))
-            return math.log(error**2 / float(risks[0].mean()))
-        return math.log(error**2 / (cone.p * tau**2))
-
-    n = cone.free + _root(surplus, start)
-    spread = float(risks[0].std() / risks[0].mean()) / math.sqrt(len(half)) if risks else 0.0
-    return Quantity(math.ceil(n), "estimate", "state evolution", n * spread)
+    spare = _root(lambda spare: -math.log(1 - misses(spare, balanced(spare))[1].mean()), start)
+    # The delta method: the inverse Jacobian carries the equations' errors to n.
+    ratio, step = balanced(spare), 1.02
+    here = misses(spare, ratio)
+    moved = torch.stack([misses(step * spare, ratio), misses(spare, step * ratio)], 1)
+    pull = torch.linalg.pinv((moved - here[:, None]).mean(2))[0] * (step - 1) * spare
+    drawn = (pull @ here).std() / math.sqrt(len(half))
+    stderr = math.hypot(drawn, pull[0] * width.stderr / width.value)
+    return Quantity(math.ceil(cone.free + spare), "estimate", "state evolution", stderr)
 
 
 def _root(rising: Callable[[float], float], start: float) -> float:
