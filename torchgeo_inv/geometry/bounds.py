@@ -70,7 +70,8 @@ def error_bounds(
         theta: The true θ, or a `Sparse` or `LowRank` that stands for it.
         X: A `GaussianDesign`, or one design or operator with full column rank.
         lam: The layer's λ.
-        gamma: An upper bound on γ, in place of `asphericity`.
+        gamma: An upper bound on γ, in place of `asphericity`. For a gauge such as `Birkhoff`, it
+            must bound R(−h)/‖h‖₂ on the cone too.
         phi: A lower bound on φ, in place of `lower_isometry`.
         probability: For a `GaussianDesign`, the least chance that φ's bound holds.
         seed: Of the draws.
