@@ -125,14 +125,13 @@ def test_exact_dimensions_agree_with_simulation(norm, theta, truth):
     assert agrees(simulated, truth)
 
 
-def test_standard_error_is_the_spread_over_seeds():
+@pytest.mark.parametrize(("norm", "truth"), [(gi.LInf(), 15), (gi.L1(), 29.5)])
+def test_standard_error_is_the_spread_over_seeds(norm, truth):
     sizes = [
-        geo.statistical_dimension(
-            gi.LInf(), torch.ones(30), method="simulate", rtol=0.02, seed=seed
-        )
+        geo.statistical_dimension(norm, torch.ones(30), method="simulate", rtol=0.02, seed=seed)
         for seed in range(100)
     ]
-    scores = np.array([(size.value - 15) / size.stderr for size in sizes])
+    scores = np.array([(size.value - truth) / size.stderr for size in sizes])
     assert abs(scores.mean()) < 0.4 and 0.75 < scores.std() < 1.3
 
 
@@ -158,11 +157,34 @@ def test_dimension_at_ten_thousand_entries_takes_few_proxes():
     assert 20 * len(counts) < sum(counts) <= 2000
 
 
+def test_k_support_cone_keeps_small_entries():
+    # With k = 1 the norm is ℓ1, and without zeros its cone is a half-space.
+    theta = np.r_[1.0, -1.0, np.full(10, 1e-7), np.zeros(12)]
+    size, plain = (geo.statistical_dimension(norm, theta) for norm in (gi.KSupport(1), gi.L1()))
+    assert agrees(size, plain.value)
+    assert agrees(geo.statistical_dimension(gi.KSupport(2), theta[:12], method="simulate"), 11.5)
+
+
 def test_cone_ignores_the_sizes_of_the_nonzeros():
     theta = np.r_[1e7, -1.0, 0.5, np.zeros(20), 1e-11]
     plain = geo.statistical_dimension(gi.L1(), np.r_[1, -1, 1, np.zeros(21)])
     for scale in (1e-200, 1.0, 1e200):
         assert geo.statistical_dimension(gi.L1(), scale * theta) == plain
+
+
+@pytest.mark.parametrize("wrap", [lambda norm: norm, disguised])
+@pytest.mark.parametrize(
+    ("weights", "truth"),
+    [
+        # In the limit: a half-space of the support; a half-space; a quadrant times three lines.
+        ([1, 1, 1] + [1e8] * 9, 2.5),
+        ([1e8] + [1] * 11, 11.5),
+        ([1, 1e-9, 1e-9, 1, 1e-9] + [1e9] * 7, 4),
+    ],
+)
+def test_weights_far_apart_give_the_limiting_cone(weights, truth, wrap):
+    size = geo.statistical_dimension(wrap(gi.L1(weights)), geo.Sparse(3, 12), rtol=0.02)
+    assert agrees(size, truth)
 
 
 @pytest.mark.parametrize(
@@ -205,6 +227,9 @@ def test_widths_are_the_mean_dual_norm(name):
 
 
 def test_exact_atom_widths():
+    # These atoms map (1, 2) to itself. Their width is their hull's perimeter over 2√(2π).
+    width = geo.atom_width(gi.Dictionary([[3, 2], [-1, 0]]), 2)
+    assert agrees(width, (math.sqrt(20) + math.sqrt(8)) / math.sqrt(2 * math.pi))
     assert float(geo.atom_width(gi.L1(), 2)) == pytest.approx(2 / math.sqrt(math.pi))
     assert float(geo.atom_width(gi.L1([1e-6]), 1)) == pytest.approx(1e6 * stats.chi(1).mean())
     assert float(geo.atom_width(gi.GroupL2(200), 200)) == pytest.approx(stats.chi(200).mean())
@@ -264,6 +289,9 @@ _TURN = torch.linalg.qr(torch.tensor(np.random.default_rng(2).standard_normal((9
         (gi.L1(), [1.0, 0.0], 2, 1 / 4),
         (gi.L1(), [1.0, 0.0, 0.0], 3, math.asin(1 / 3) / math.pi),
         (gi.L1(), geo.Sparse(3, 36), 36, sparse_share(36, 3)),
+        # A thin cone spans every dimension: this one's base has the volume (2e-5)³/3!.
+        (gi.L1([1] + [1e5] * 3), geo.Sparse(1, 4), 4, 8e-15 / 6 / (2 * math.pi**2)),
+        (gi.Spectral(), np.diag([1.0] + [0.5] * 7), 64, 1 / 2),
         (gi.L1([1, 1, 0, 0]), [1.0, 0.0, 3.0, 0.0], 4, 1 / 4),
         (gi.LInf(), torch.ones(500), 500, 2.0**-500),
         (disguised(gi.LInf()), torch.ones(12), 12, 2.0**-12),

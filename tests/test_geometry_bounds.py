@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -13,6 +14,7 @@ from test_geometry import disguised, example
 
 import torchgeo_inv as gi
 from torchgeo_inv import geometry as geo
+from torchgeo_inv.programs import Problem
 
 SIGNALS = {
     "sparse": (gi.L1(), geo.Sparse(5, 80).example()),
@@ -88,6 +90,12 @@ def test_bounds_have_the_papers_form():
     assert (first.method, first.probability) == ("Theorem 1", pytest.approx(0.98))
 
 
+def test_validity_ignores_the_units_of_the_design():
+    X, theta = normal(400, 50), geo.Sparse(5, 50)
+    ahead = geo.validity(gi.L1(), theta, geo.GaussianDesign(400, 50)).value
+    assert geo.validity(gi.L1(), theta, X / 1000).value == pytest.approx(ahead, rel=0.05)
+
+
 def test_validity_ignores_the_length_of_the_atoms():
     X = geo.GaussianDesign(10_000, 50)
     assert float(geo.validity(gi.LInf(), torch.ones(50), X)) == pytest.approx(50 / math.pi, 1e-3)
@@ -111,6 +119,14 @@ def test_rule_20_bounds_the_noise_and_serves_as_lambda(name):
     sizes = noise.norm(dim=1) * norm.dual(normal(2000, *shape, seed=2)) / n
     ahead = geo.tuning_rule(norm, geo.GaussianDesign(n, shape), 2.0, probability=0.95)
     assert sizes.quantile(0.95) < ahead.value < 3 * sizes.quantile(0.95)
+
+
+def test_rule_20_bounds_noise_of_a_known_covariance():
+    X, colour = normal(40, 10), torch.tensor([[5.0, 0.0], [4.0, 3.0]]).double()
+    problem = replace(Problem.checked(gi.L1(), X, torch.zeros(40)), colour=colour)
+    noise = (normal(2000, 20, 2, seed=1) @ colour.T).flatten(1)
+    quantile = (noise @ X / 40).abs().amax(1).quantile(0.95)
+    assert quantile < geo.WidthRule(quantile=0.95)(problem) < 2.2 * quantile
 
 
 def longest_image(norm, X):
@@ -168,6 +184,18 @@ def test_median_error_at_the_planned_n(name, program, method, error):
     n = int(geo.plan_error(norm, theta, error, 0.1, program=program, method=method))
     layer = (gi.Dantzig if program == "dantzig" else gi.Penalized)(norm, gi.Calibrated(0.1))
     assert errors(layer, theta, n, 0.1, 60).median() == pytest.approx(error, rel=0.25)
+
+
+@pytest.mark.parametrize(("error", "sigma"), [(0.2, 0.5), (1.0, 0.1)])
+def test_standard_error_of_state_evolution_is_the_spread_over_seeds(error, sigma):
+    arguments = gi.L1(), geo.Sparse(10, 60), error, sigma
+    plans = [
+        geo.plan_error(*arguments, program="penalized", method="formula", seed=seed)
+        for seed in range(30)
+    ]
+    # Rounding up adds a variance of 1/12.
+    stated = math.sqrt(np.mean([plan.stderr**2 for plan in plans]) + 1 / 12)
+    assert 0.6 < np.std([plan.value for plan in plans]) / stated < 1.4
 
 
 def test_plans_far_above_p_meet_least_squares():

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import torch
 
 from torchgeo_inv.geometry.cone import TangentCone
-from torchgeo_inv.geometry.designs import GaussianDesign, read_design
+from torchgeo_inv.geometry.designs import GaussianDesign, column_lengths, read_design
 from torchgeo_inv.geometry.gamma import asphericity_of
 from torchgeo_inv.geometry.isometry import gordon_margin, isometry_of
 from torchgeo_inv.geometry.quantity import Kind, Quantity, deviation, number, product
+from torchgeo_inv.geometry.sampling import RTOL
 from torchgeo_inv.geometry.structures import Structure
-from torchgeo_inv.geometry.widths import design_width
+from torchgeo_inv.geometry.widths import width_of
 from torchgeo_inv.norms import Norm
 from torchgeo_inv.operators import Design
 from torchgeo_inv.validation import Values
@@ -69,7 +70,8 @@ def error_bounds(
         theta: The true θ, or a `Sparse` or `LowRank` that stands for it.
         X: A `GaussianDesign`, or one design or operator with full column rank.
         lam: The layer's λ.
-        gamma: An upper bound on γ, in place of `asphericity`.
+        gamma: An upper bound on γ, in place of `asphericity`. For a gauge such as `Birkhoff`, it
+            must bound R(−h)/‖h‖₂ on the cone too.
         phi: A lower bound on φ, in place of `lower_isometry`.
         probability: For a `GaussianDesign`, the least chance that φ's bound holds.
         seed: Of the draws.
@@ -116,8 +118,8 @@ def validity(
 ) -> Quantity:
     """Theorem 2's measure of the bias of the paper's intervals, against their standard error.
 
-    γ²w(XA)²/√n, for columns of mean square 1. The intervals are valid as it tends to zero. The
-    arguments are those of `error_bounds`.
+    γ²w(XA)²/√n, with X scaled to entries of mean square 1, as the paper's is. The intervals are
+    valid as it tends to zero. The arguments are those of `error_bounds`.
 
     Example:
         >>> X = gi.geometry.GaussianDesign(n=200, shape=500)
@@ -126,9 +128,15 @@ def validity(
     """
     cone = TangentCone(norm, theta)
     problem = read_design(norm, X, cone.theta)
-    n = X.n if isinstance(X, GaussianDesign) else problem.design.n
-    width = design_width(norm, X, seed=seed)
-    return product("Theorem 2", n**-0.5, (asphericity_of(cone), 2), (width, 2))
+    if isinstance(X, GaussianDesign):
+        n, square = X.n, 1.0
+    else:
+        n = problem.design.n
+        square = float(column_lengths(problem.design, problem.y).square().mean()) / n
+    if not square:
+        raise ValueError("X is zero, so it gives no intervals")
+    width = width_of(problem, X, RTOL, seed)
+    return product("Theorem 2", n**-0.5 / square, (asphericity_of(cone), 2), (width, 2))
 
 
 def _given(value: Quantity | float, name: str, kind: Kind) -> Quantity:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from torchgeo_inv.geometry.quantity import Quantity
 from torchgeo_inv.norms import L1, Blocks, KSupport, Lift, LInf, Norm, Nuclear, Parts, Spectral
+from torchgeo_inv.randomness import gaussian
 
 _TIE = 1e-5
 """Singular values and ties are read to this share of the largest, past float32's rounding."""
@@ -47,8 +48,8 @@ def lifts(lift: Lift, like: Tensor) -> bool:
     """Whether the latent variable is anything but θ flattened, as the vector `like` is."""
     if lift.atoms is None or lift.atoms.shape.numel() != len(like):
         return lift.atoms is not None
-    places = torch.ones_like(like).cumsum(0)
-    return not torch.equal(lift.atoms.combine(places), places)
+    probe = gaussian(like.shape, like)
+    return not torch.equal(lift.atoms.combine(probe), probe)
 
 
 def tally(weights: Tensor, counts: Tensor) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
@@ -145,22 +146,25 @@ def _orthogonal(norm: Spectral, theta: Tensor, kept: Tensor, zero: float) -> Fac
     # The polar cone is that of the semidefinite k × k matrices, which is its own polar.
     size = theta.numel() - k * (k + 1) / 4
     dimension = Quantity(size, "exact", "closed form of a semidefinite cone")
-    return Face(left[:, :k] @ right[:k], lambda: dimension, _exact(1.0))
+    share = -math.log(2) if k == 1 else None
+    return Face(left[:, :k] @ right[:k], lambda: dimension, _exact(1.0), share)
 
 
 def _k_support(norm: KSupport, theta: Tensor, kept: Tensor, zero: float) -> Face:
     support = theta.abs() > zero * theta.abs().max()
-    anchor, s, p, k = theta * support, int(support.sum()), theta.numel(), norm.k
+    s, p, k = int(support.sum()), theta.numel(), norm.k
+    sizes = (theta.abs() * support).flatten().sort(descending=True).values
+    places = torch.arange(k, 0, -1, device=sizes.device)
+    level = (sizes.flip(0).cumsum(0).flip(0)[:k] / places).min()
+    # Entries under the level count only by their signs and their sum, so even them out.
+    pooled = support & (theta.abs() < level)
+    anchor = (theta.sign() * theta[pooled].abs().mean()).where(pooled, theta * support)
     if s < k or s == p:
         return _half_space(anchor, p, _exact(math.sqrt(p / k)))
     # The least subgradient z is max(|θ|, level)/R on the support, and the others fill the rest of
     # the entries up to level/R. γ is at most the distance from any point of the dual ball to those
     # subgradients, scaled so that they reach 1/√k, which only k entries of such a point can pass.
-    sizes = anchor[support].abs().sort(descending=True).values
-    level = (
-        sizes.flip(0).cumsum(0).flip(0)[:k] / torch.arange(k, 0, -1, device=sizes.device)
-    ).min()
-    local = math.sqrt(1 + s / k) + float(sizes.maximum(level).norm() / level) / math.sqrt(k)
+    local = math.sqrt(1 + s / k) + float(sizes[:s].maximum(level).norm() / level) / math.sqrt(k)
     gamma = Quantity(min(local, math.sqrt(p / k)), "upper bound", "distance to the subdifferential")
     return Face(anchor, gamma=gamma)
 
