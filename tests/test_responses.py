@@ -168,12 +168,13 @@ def shared_regressor(seed, size=2.0, n=30, p=40):
 @pytest.mark.parametrize(
     "noise", ["correlated", 0.14 * np.eye(3) + 0.86], ids=["estimated", "known"]
 )
-def test_equations_that_share_a_regressor_are_covered(noise):
+@pytest.mark.parametrize("size", [0.35, 2.0])
+def test_equations_that_share_a_regressor_are_covered(noise, size):
     ends = [
-        gi.infer(*shared_regressor(seed, p=80), noise=noise, coords=[0, 80, 83]).conf_int()
+        gi.infer(*shared_regressor(seed, size, p=80), noise=noise, coords=[0, 80, 83]).conf_int()
         for seed in range(4)
     ]
-    assert np.mean([(low < 2) & (high > 2) for low, high in ends]) > 0.7
+    assert np.mean([(low < size) & (high > size) for low, high in ends]) > 0.7
 
 
 def test_a_known_covariance_does_not_cancel_a_shared_signal():

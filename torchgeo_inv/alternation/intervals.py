@@ -7,12 +7,14 @@ squares. There the correlation enters the contrasts and joint tests.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from torchgeo_inv.alternation.errors import Joint, SampleNoise, Separable
 from torchgeo_inv.alternation.pilots import adjusted_pilot, least_squares_residuals
@@ -26,7 +28,7 @@ from torchgeo_inv.inference.identity import Identification
 from torchgeo_inv.inference.procedure import is_tall
 from torchgeo_inv.norms import L1
 from torchgeo_inv.norms.base import or_one
-from torchgeo_inv.operators import Kronecker, Mixed, Scaled, mix_rows
+from torchgeo_inv.operators import WORKSPACE, Kronecker, Mixed, Scaled, mix_rows
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.randomness import gaussian
 
@@ -120,7 +122,7 @@ class Debiasing:
         if procedure.route(white, False) == "adjusted":
             # Where whitening cancels the signal, the pilot misses it and the scores let it through.
             white, mix = self._whitened(units, doubting=True)
-        scores = procedure.scores(white, False, coords, self.labels)
+        scores = procedure.scores(white, False, coords, self.labels, partial(_kin, model))
         rows, index = scores.rows, scores.targets.index
         assert rows is not None
         if rows.basis is not None:
@@ -189,6 +191,30 @@ class Debiasing:
         standing = _by_entry(rows.identification.scaled(scale), row, response, m)
         scores = replace(scores, targets=targets)
         return self._analysis(scores, theta.flatten(-2), value, errors, standing, dof)
+
+
+@torch.no_grad()
+def _kin(model: Responses, index: Tensor) -> Tensor:
+    """For each column of `index`, those that are the same regressor in other responses, or nearly.
+
+    Whitening ties each of them to it only loosely, but a signal that they share adds up.
+    """
+    X = normalize(
+        model.problem.design.dense(model.Y).reshape(-1, model.n * model.m, model.problem.design.p),
+        dim=1,
+    )
+    by_sample = normalize(X.unflatten(1, (model.n, model.m)).sum(2), dim=1)
+    found = []
+    for part in index.split(max(1, WORKSPACE // (len(X) * X.shape[2]))):
+        alike, stacked = ((A[..., part].mT @ A).square() for A in (by_sample, X))
+        top = (alike - stacked).amax(0).topk(min(model.m - 1, X.shape[2]))
+        found.append(
+            top.indices.where(
+                top.values > -math.expm1(-2 * math.log(20 * X.shape[2]) / model.n), -1
+            )
+        )
+    kin = torch.cat(found)
+    return kin[:, (kin >= 0).any(0)]
 
 
 @torch.no_grad()

@@ -115,18 +115,30 @@ class Procedure:
         tall = is_tall(problem.design.n, problem.design.p)
         return "least_squares" if tall and not has_lam and not self.names_program else "adjusted"
 
-    def scores(self, problem: Problem, has_lam: bool, coords: Coords, labels: Labels) -> Scores:
-        """All that the inference for `coords` takes from the design alone."""
+    def scores(
+        self,
+        problem: Problem,
+        has_lam: bool,
+        coords: Coords,
+        labels: Labels,
+        kin: Callable[[Tensor], Tensor] | None = None,
+    ) -> Scores:
+        """All that the inference for `coords` takes from the design alone.
+
+        `kin` maps positions to the columns that their scores must be free of.
+        """
         route, design = self.route(problem, has_lam), problem.design
         targets = Targets.read(coords, labels, problem.y)
         index = targets.index
+
+        given = kin(index) if kin is not None and route == "adjusted" else None
 
         def rows(columns: Tensor) -> Rows:
             if route == "geometric":
                 return self._paper.scores(problem.norm, columns, index, labels, self.progress)
             if route == "least_squares":
                 return least_squares_scores(columns, index)
-            return projected_scores(columns, index, self.progress, design.responses)
+            return projected_scores(columns, index, self.progress, design.responses, given)
 
         if not problem.batch_shape.numel():
             raise ValueError(f"X and y hold an empty batch, of shape {tuple(problem.batch_shape)}")

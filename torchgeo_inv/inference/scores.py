@@ -142,13 +142,16 @@ def identified_by_least_squares(
     return _identification(own, collinear, unseen.abs().argmax(1), drift)
 
 
-def projected_scores(columns: Tensor, index: Tensor, progress: bool, responses: int = 1) -> Rows:
+def projected_scores(
+    columns: Tensor, index: Tensor, progress: bool, responses: int = 1, kin: Tensor | None = None
+) -> Rows:
     """Scores for more columns than rows: each column, freed of what the others say about it.
 
     Dependence takes two forms. Factors that many columns share show as eigenvalues of XXᵀ above
     the Marchenko–Pastur edge, and are filtered out. The few columns that still explain xⱼ better
     than chance, such as its neighbours and twins, are then projected out. So are the other levels
-    of a dummy-coded factor, each of which explains too little to be selected.
+    of a dummy-coded factor, each of which explains too little to be selected, and any `kin`,
+    `(k, most)`, which are columns given for each target and padded with −1.
     """
     p, n = columns.shape
     unit, length = unit_columns(columns)
@@ -157,6 +160,7 @@ def projected_scores(columns: Tensor, index: Tensor, progress: bool, responses: 
     inner = unit if frame is None else unit @ frame.T
     damping, n = damping_of(inner.T @ inner, n, p)
     filtered, levels = Dense(normalize(inner @ damping).T, 1), other_levels(coded(unit), index)
+    levels = levels if kin is None else torch.cat([levels, kin], 1)
     # A column that belongs to one of several responses has only that one's share of the rows.
     share = max(1, n // responses)
     rows = selected_scores(inner[index], filtered, damping, share, index, levels, progress)
