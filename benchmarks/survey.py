@@ -3,8 +3,9 @@
 The floor is one thin SVD of X: what a single least-squares fit costs by a stable method.
 """
 
+import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from benchmarks.measure import duration, header, row, timed
 _SEED = 7001
 
 
+@cache
 def _families(side: int) -> dict[str, tuple[gi.Norm, Any, int]]:
     """Each norm with a signal of side² entries, and the rows that recover it."""
     p, few = side**2, max(1, side // 2)
@@ -52,13 +54,26 @@ def _step(layer: Callable[..., Tensor], X: Tensor, y: Tensor, lam: Tensor) -> No
     layer(X, y.detach().requires_grad_(), lam).square().sum().backward()
 
 
+def _seconds(call: Callable[[], Any]) -> float:
+    """A call of over half a second is timed once, since a warm-up changes little."""
+    start = time.perf_counter()
+    call()
+    first = time.perf_counter() - start
+    return first if first > 0.5 else timed(call, 0.05)[0]
+
+
+@cache
+def _floor(n: int, p: int) -> float:
+    return _seconds(partial(torch.linalg.svd, torch.randn(n, p, dtype=torch.float64), False))
+
+
 def _cell(call: Callable[[], Any], X: Tensor) -> str:
-    floor = timed(partial(torch.linalg.svd, X.flatten(1), False), 0.05)[0]
+    floor = _floor(*X.flatten(1).shape)
     try:
-        seconds = timed(call, 0.1)[0]
+        seconds = _seconds(call)
     except gi.ConvergenceError:
         return "not solved"
-    return f"{duration(seconds)} ({seconds / floor:.2g})"
+    return f"{duration(seconds)} ({seconds / floor:,.{1 if seconds < 10 * floor else 0}f})"
 
 
 def _conditions(name: str, folder: Path) -> Iterator[tuple[Tensor, Tensor, Any]]:
@@ -98,9 +113,9 @@ _COLUMNS = (
 )
 
 
-def rows(folder: Path, only: str = "") -> None:
+def rows(folder: Path) -> None:
     """Cells are a time, and its ratio to the floor. From the fourth column on, p = 400."""
-    names = [name for name in _families(6) if only in name]
+    names = list(_families(6))
     for kind in (gi.Dantzig, gi.Penalized):
         header(f"`{kind.__name__}`, forward + backward", "norm", *_COLUMNS)
         for name in names:

@@ -13,7 +13,7 @@ from torchgeo_inv.inference import Procedure
 from torchgeo_inv.inference.errors import apply
 from torchgeo_inv.inference.pilot import Fitter, relaxed_fit, require_room, tuned_fit
 from torchgeo_inv.norms import L1
-from torchgeo_inv.operators import Gram, Kronecker, Span, mix_rows
+from torchgeo_inv.operators import Gram, Kronecker, Span, identity, mix_rows
 from torchgeo_inv.programs import PenalizedProgram, Problem
 from torchgeo_inv.randomness import gaussian
 
@@ -50,12 +50,9 @@ def least_squares_residuals(
     parts = basis.unflatten(-1, (n, m))
     leverage = torch.einsum("...rik,...ril->...ikl", parts, parts)
     room = _room(problem, leverage.sum(-3))
-    identity = torch.eye(m, dtype=basis.dtype, device=basis.device)
-    left = (
-        (1 - problem.spent / (n * m)) * identity - leverage
-        if by_sample
-        else room[..., None, :, :] / n
-    )
+    left = room[..., None, :, :] / n
+    if by_sample:
+        left = (1 - problem.spent / (n * m)) * identity(m, basis) - leverage
     return mix_rows(residuals.flatten(-2), _inverse_root(left)).unflatten(-1, (n, m)), _dof(room)
 
 
@@ -64,10 +61,9 @@ def _inverse_root(matrix: Tensor) -> Tensor:
 
     Unlike an eigendecomposition it has a gradient at ties. It stops growing at about 10⁴.
     """
-    identity = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
-    root, inverse = matrix, identity
+    root, inverse = matrix, (eye := identity(matrix.shape[-1], matrix))
     for _ in range(24):
-        step = 1.5 * identity - 0.5 * inverse @ root
+        step = 1.5 * eye - 0.5 * inverse @ root
         root, inverse = root @ step, step @ inverse
     return inverse
 
@@ -78,11 +74,7 @@ def _sparse_fit(problem: Problem, norm: L1, m: int) -> tuple[Tensor, Tensor]:
     theta, df = relaxed_fit(problem, norm)
     count = (df - problem.spent).flatten()
     with torch.no_grad():
-        size = (
-            (theta * torch.linalg.vector_norm(design.dense(theta), dim=-2))
-            .abs()
-            .view(len(count), -1)
-        )
+        size = (theta.abs() * design.dense(theta).norm(dim=-2)).view(len(count), -1)
         index = size.topk(min(design.p, max(1, int(count.amax())))).indices
         used = torch.arange(index.shape[1], device=index.device) < count[:, None]
     span = Span.of(Gram(design, batch).columns(index) * used[..., None])
@@ -106,9 +98,7 @@ def _any_fit(problem: Problem, m: int, fitter: Fitter) -> tuple[Tensor, Tensor]:
 def _room(problem: Problem, freedom: Tensor) -> Tensor:
     """nI − A, less what an intercept has spent."""
     m, n = freedom.shape[-1], problem.design.n
-    room = (n - problem.spent) / m * torch.eye(
-        m, dtype=freedom.dtype, device=freedom.device
-    ) - freedom
+    room = (n - problem.spent) / m * identity(m, freedom) - freedom
     require_room(torch.linalg.eigvalsh(room.detach())[..., 0], n // m, "Use more samples")
     return room
 

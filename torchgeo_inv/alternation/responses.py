@@ -21,6 +21,7 @@ from torchgeo_inv.operators import (
     SharedDesign,
     as_operator,
     broadcast,
+    identity,
     mix_rows,
 )
 from torchgeo_inv.programs import Problem
@@ -156,8 +157,8 @@ class Responses:
 
 def whitener(covariance: Tensor) -> Tensor:
     """W with WᵀW = Σ⁻¹. Cholesky's factor, unlike the symmetric root, is smooth at Σ = I."""
-    identity = torch.eye(covariance.shape[-1], dtype=covariance.dtype, device=covariance.device)
-    return torch.linalg.solve_triangular(torch.linalg.cholesky(covariance), identity, upper=False)
+    factor = torch.linalg.cholesky(covariance)
+    return torch.linalg.solve_triangular(factor, identity(factor.shape[-1], factor), upper=False)
 
 
 def loose_root(matrix: Tensor) -> Tensor:

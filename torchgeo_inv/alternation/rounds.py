@@ -19,6 +19,7 @@ from torchgeo_inv.alternation.residuals import (
 from torchgeo_inv.alternation.responses import Responses, Whitened
 from torchgeo_inv.covariance import Covariance, Diagonal
 from torchgeo_inv.norms.base import or_one, root
+from torchgeo_inv.operators import identity
 from torchgeo_inv.programs import Problem, Solution
 
 ThetaStep = Callable[[Problem, Solution | None], Solution]
@@ -180,7 +181,7 @@ class Alternation:
         """Σ₀: the identity, or each response's variance about a pilot fit."""
         Y = model.Y
         if self.plain or self.estimator is None:
-            return Noise(torch.eye(model.m, dtype=Y.dtype, device=Y.device), None)
+            return Noise(identity(model.m, Y), None)
         white = model.whitened(_sizes(Y).square().diag_embed(), model.has_units)
         return estimate_noise(Diagonal(), pilot_residuals(model, white), Y)
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torchgeo_inv.norms.base import or_one, root
+from torchgeo_inv.operators import identity
 from torchgeo_inv.validation import Values, real_tensor, require_finite
 
 
@@ -44,4 +45,4 @@ class Covariance(nn.Module, ABC):
 
 def identity_like(matrix: Tensor) -> Tensor:
     """The identity with the side, dtype and device of `matrix`."""
-    return torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
+    return identity(matrix.shape[-1], matrix)

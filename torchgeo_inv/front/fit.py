@@ -165,10 +165,8 @@ def fit(
         folds = Standardized.of(data.problem, train, intercept, standardize)
         if whitening is not None:
             # Each response's errors count in units of its own noise.
-            folds, test = (
-                whitening(folds),
-                (by_row[1][..., None] / whitening.shape.diagonal()).flatten(1),
-            )
+            test = (by_row[1][..., None] / whitening.shape.diagonal()).flatten(1)
+            folds = whitening(folds)
         lams, errors = cross_validate(kind, folds, test, problem.lam_max(), solver, refit)
         curve, lam = Curve(data.output(lams), data.output(errors)), float(lams[errors.argmin()])
     chosen = None if isinstance(lam, str | Calibrated) else nonnegative(lam, "lam")
@@ -186,14 +184,13 @@ def fit(
     solution = solution or solve(kind, problem, sigma * rule.level(problem), solver=solver)
     theta, latent = refit_on_face(problem, solution) if refit else (solution.theta, solution.latent)
     coef, constant = whole.coefficients(theta)
+    sigma = sigma / inflation
     return Fit(
         coef=data.output(_without_unseen_lines(coef, data)),
         intercept=data.output(constant) if constant.ndim else float(constant),
         lam=float(solution.lam),
-        sigma=float(sigma / inflation),
-        covariance=None
-        if whitening is None
-        else data.output(whitening.shape * (sigma / inflation) ** 2),
+        sigma=float(sigma),
+        covariance=None if whitening is None else data.output(whitening.shape * sigma**2),
         latent=data.output(latent) if problem.lift.atoms and not problem.norm.rescalable else None,
         names=data.names,
         cv=curve,

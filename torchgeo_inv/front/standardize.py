@@ -14,6 +14,7 @@ from torchgeo_inv.operators import (
     Residualized,
     Scaled,
     Selected,
+    identity,
 )
 from torchgeo_inv.programs import Problem
 
@@ -73,7 +74,7 @@ def _prepare(
     design, shift = design.centred(m) if intercept else (design, 0.0)
     # Observed entries keep their diagonal Gram matrix: their intercept is the mean of y.
     centred = intercept and not design.diagonal
-    member = torch.eye(m, dtype=share.dtype, device=share.device).repeat(1, design.n // m)
+    member = identity(m, share).repeat(1, design.n // m)
     average = share[..., None, :] * member
     power = design.squares(share)
     variance = power - design.rmatvec(average * centred).square().sum(-2)

@@ -15,7 +15,7 @@ from torchgeo_inv.geometry.sampling import RTOL, normal
 from torchgeo_inv.geometry.structures import Structure
 from torchgeo_inv.norms import Norm
 from torchgeo_inv.norms.permutations import centred
-from torchgeo_inv.operators import Design
+from torchgeo_inv.operators import Design, identity
 
 _MOST_ENTRIES = 36
 _RAYS = 2**15
@@ -152,7 +152,7 @@ def _shares(cone: TangentCone, basis: Tensor, seed: int) -> Tensor:
     from scipy.special import stdtr
 
     m, count = len(basis), _LIFTED_RAYS if cone.lifted else _RAYS
-    stretch = torch.eye(m, dtype=basis.dtype, device=basis.device)
+    stretch = identity(m, basis)
     for batch in range(1, _ROUNDS + 1):
         g = normal((count, m), basis, seed, batch)
         rays = g @ stretch.T

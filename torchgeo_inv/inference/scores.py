@@ -114,8 +114,7 @@ def for_each_design(design: Operator, like: Tensor, scores: Callable[[Tensor], R
 
 def unit_columns(columns: Tensor) -> tuple[Tensor, Tensor]:
     """The columns at unit length, and their lengths. A zero column stays zero, with length 1."""
-    length = torch.linalg.vector_norm(columns, dim=1)
-    length = length.where(length > 0, 1.0)
+    length = or_one(torch.linalg.vector_norm(columns, dim=1))
     return columns / length[:, None], length
 
 

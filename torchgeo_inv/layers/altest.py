@@ -210,14 +210,9 @@ class AltEst(Layer):
             )
         rescale = model.has_units and not (fixed or self.plain)
         rescale = rescale if self.rescale is None else self.rescale
+        guarded = guarded or (rescale and not (fixed or self.resample))
         plan = Alternation(
-            self.covariance,
-            self.plain,
-            self.rounds,
-            self.rtol,
-            self.resample,
-            rescale,
-            guarded or (rescale and not (fixed or self.resample)),
+            self.covariance, self.plain, self.rounds, self.rtol, self.resample, rescale, guarded
         )
 
         def step(problem: Problem, start: Solution | None) -> Solution:

@@ -90,8 +90,7 @@ class Operator(ABC):
         if self.sharded:
             raise ValueError("X is sharded, but this solver or method reads it whole")
         size = min(self.n, self.p)
-        units = torch.eye(size, dtype=like.dtype, device=like.device)
-        units = units.view(size, *[1] * len(self.batch_shape), size)
+        units = identity(size, like).view(size, *[1] * len(self.batch_shape), size)
         if size == self.n:
             return self.rmatvec(units).movedim(0, -2)
         return self.matvec(units).movedim(0, -1)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from torchgeo_inv.operators.base import WORKSPACE, Items, Operator, pick
+from torchgeo_inv.operators.base import WORKSPACE, Items, Operator, identity, pick
 from torchgeo_inv.operators.dense import Dense, multiply
 from torchgeo_inv.operators.kronecker import Kronecker
 
@@ -101,12 +101,10 @@ class Gram:
     def _formed(self, like: Tensor) -> Tensor:
         design = self.design
         if self.cache.matrix is None and design.sharded:
-            units = torch.eye(design.p, dtype=like.dtype, device=like.device)
+            units = identity(design.p, like)
             parts = units[:, *[None] * len(design.batch_shape)].split(max(1, WORKSPACE // design.n))
-            self.cache.matrix = (
-                torch.cat([design.rmatvec(design.matvec(v)) for v in parts]).movedim(0, -2)
-                / design.n
-            )
+            rows = torch.cat([design.rmatvec(design.matvec(part)) for part in parts])
+            self.cache.matrix = rows.movedim(0, -2) / design.n
         elif self.cache.matrix is None:
             X = design.dense(like)
             self.cache.matrix = X.mT @ X / design.n

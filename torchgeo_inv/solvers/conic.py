@@ -13,6 +13,7 @@ from torch import Tensor
 from torchgeo_inv.implicit import Map, attach, linearise
 from torchgeo_inv.norms import ConicForm
 from torchgeo_inv.norms.base import or_one
+from torchgeo_inv.operators import identity
 from torchgeo_inv.programs import DantzigProgram, Point, Program
 from torchgeo_inv.solvers.base import Solver
 from torchgeo_inv.solvers.splitting import differentiable_at
@@ -125,7 +126,7 @@ def _along_faces(program: Program, point: Point) -> Tensor:
     """
     theta, shape = point.theta, program.shape
     dual = point.dual if isinstance(program, DantzigProgram) else theta
-    eye = torch.eye(theta.shape[1], dtype=theta.dtype, device=theta.device)
+    eye = identity(theta.shape[1], theta)
     faces = cast(Map, program.norm.face(torch.stack([theta, dual]).unflatten(-1, shape)))
     free, tight = faces(eye.view(-1, 1, 1, *shape)).flatten(3).movedim(0, 2)
     inverse = torch.linalg.pinv(tight @ program.gram.formed(theta) @ free, rtol=1e-11)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from torchgeo_inv.implicit import Map
 from torchgeo_inv.norms.base import or_one
-from torchgeo_inv.operators import Dense
+from torchgeo_inv.operators import Dense, identity
 from torchgeo_inv.programs import DantzigProgram, Point, Program
 from torchgeo_inv.solvers.base import Solver
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
@@ -88,7 +88,7 @@ def _inverse(program: Program, factor: Tensor, power: int) -> tuple[Tensor, Map]
     small = (X.mT @ X if p <= n else X @ X.mT) / n
     mean = or_one(small.diagonal(dim1=-2, dim2=-1).mean(-1, keepdim=True))
     sigma = (factor / mean)[..., None]
-    eye = torch.eye(min(n, p), dtype=X.dtype, device=X.device)
+    eye = identity(min(n, p), X)
     scaled = sigma * small
     inverse = torch.linalg.inv_ex(eye + (scaled @ scaled if power == 2 else scaled)).inverse
     if p <= n:
