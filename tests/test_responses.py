@@ -219,3 +219,9 @@ def test_a_pooled_fit_checks_the_responses_of_new_rows():
     assert_close(gi.fit(A[:, :1], B[:, :1], lam=0.1).coef, gi.fit(A[:, 0], B[:, 0], lam=0.1).coef)
     with pytest.raises(ValueError, match="each of the 4 responses"):
         gi.fit(A, B, lam=0.1).predict(A[:4, 0])
+
+
+def test_without_noise_rounding_is_not_significant():
+    A, _, theta, _ = pooled_problem(40, 3, 20)
+    assert torch.equal(gi.infer(A, A @ theta).pvalues < 0.05, theta != 0)
+    assert np.array_equal(gi.infer(X, X @ THETA).pvalues < 0.05, THETA != 0)

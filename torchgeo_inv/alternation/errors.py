@@ -9,8 +9,10 @@ from torch import Tensor
 
 from torchgeo_inv.alternation.responses import loose_root
 from torchgeo_inv.inference.errors import Errors, Weighted
+from torchgeo_inv.inference.pilot import ROUNDING, noise_floor
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.operators import identity
+from torchgeo_inv.randomness import gaussian
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,12 @@ class SampleNoise:
             ..., None, :, :
         ]
         return loose_root(parts.mT @ parts)[..., self.fold, :, :]
+
+
+def floored(residuals: Tensor, Y: Tensor, exact: bool) -> Tensor:
+    """`residuals` plus noise at each response's floor, below which they are the fit's error."""
+    floor = noise_floor(Y.mT, ROUNDING) if exact else noise_floor(Y.mT)
+    return residuals + floor[..., None, :] * gaussian(Y.shape[-2:], Y)
 
 
 class Joint(Weighted):

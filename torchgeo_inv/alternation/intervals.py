@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from torchgeo_inv.alternation.errors import Joint, SampleNoise, Separable
+from torchgeo_inv.alternation.errors import Joint, SampleNoise, Separable, floored
 from torchgeo_inv.alternation.pilots import adjusted_pilot, least_squares_residuals
 from torchgeo_inv.alternation.responses import Responses, whitener
 from torchgeo_inv.alternation.rounds import Noise, Round
@@ -132,6 +132,7 @@ class Debiasing:
         else:
             theta, left, dof = adjusted_pilot(white, m, procedure)
             residuals = left * (n * m / (n * m - white.spent)) ** 0.5
+        residuals = floored(residuals, white.y.unflatten(-1, (n, m)), rows.basis is not None)
         factor = (units * self.scale)[..., index]
         weights = rows.weights * factor[..., None]
         value = theta[..., index] * factor + apply(weights, left.flatten(-2))
@@ -184,6 +185,7 @@ class Debiasing:
                 theta = (theta * white.units).unflatten(-1, design.shape)
                 left = left * variances.sqrt()[..., None, :]
             residuals = left * (n / (n - apart.spent)) ** 0.5
+        residuals = floored(residuals, Y, rows.basis is not None)
         scale = self.scale.view(-1, m)[used, 0]
         weights = rows.weights * scale[:, None]
         value = (theta[..., used, :] * scale[:, None] + weights @ left)[..., row, response]

@@ -23,7 +23,7 @@ _FEWEST = 6
 _PROBES = 8
 _NUDGE = 0.25
 _ACCURACY = 1e-9
-_ROUNDING = 1e-13
+ROUNDING = 1e-13
 
 NORMAL = 1e9
 """Degrees of freedom at which Student's law is the normal one."""
@@ -101,7 +101,7 @@ class Pilot:
         n = problem.design.n
         dof = (n - problem.spent - rank).to(residual).expand(problem.batch_shape)
         require_room(dof, n, "Least squares needs more rows than columns: use method='adjusted'")
-        floor = noise_floor(problem.y, _ROUNDING)
+        floor = noise_floor(problem.y, ROUNDING)
         sigma = (torch.linalg.vector_norm(residual, dim=-1) / dof.sqrt()).maximum(floor)
         spread = sigma[..., None]
         if leverage is not None:
