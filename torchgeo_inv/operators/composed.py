@@ -94,26 +94,34 @@ def mix_rows(values: Tensor, mix: Tensor) -> Tensor:
 
 
 class Selected(Derived):
-    """The rows `index` of X."""
+    """The rows `index`, `(*batch, k)`, of X."""
 
     def __init__(self, base: Operator, index: Tensor) -> None:
-        super().__init__(base, base.batch_shape)
-        self.index, self.n, self.diagonal = index, len(index), base.diagonal
+        super().__init__(base, index.shape[:-1])
+        self.index, self.n, self.diagonal = index, index.shape[-1], base.diagonal
 
     def matvec(self, theta: Tensor) -> Tensor:
-        return self.base.matvec(theta)[..., self.index]
+        values, index = self._aligned(self.base.matvec(theta))
+        return values.gather(-1, index)
 
     def rmatvec(self, residual: Tensor) -> Tensor:
         return self.base.rmatvec(self._padded(residual))
 
     def columns(self, index: Tensor, items: Items) -> Tensor:
-        return self.base.columns(index, items)[..., self.index]
+        return self.base.columns(index, items).take_along_dim(
+            pick(self.index, items, 1)[:, None], 2
+        )
 
     def squares(self, weights: Tensor) -> Tensor:
         return self.base.squares(self._padded(weights))
 
     def _padded(self, values: Tensor) -> Tensor:
-        return values.new_zeros((*values.shape[:-1], self.base.n)).index_add(-1, self.index, values)
+        values, index = self._aligned(values)
+        return values.new_zeros((*values.shape[:-1], self.base.n)).scatter_add(-1, index, values)
+
+    def _aligned(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        batch = broadcast(rows=self.index.shape[:-1], vectors=values.shape[:-1])
+        return values.expand(*batch, -1), self.index.expand(*batch, -1)
 
 
 class Composed(Derived):
