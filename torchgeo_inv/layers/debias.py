@@ -69,7 +69,6 @@ class Debias(nn.Module):
         self.norm = norm
         self.procedure = Procedure(method, robust, program, smooth, solver, tol, progress)
         self.regularisation = Regularisation(lam, learn_lam)
-        self._sets_lam = learn_lam or lam is not None
 
     @property
     def lam(self) -> Tensor | None:
@@ -118,6 +117,10 @@ class Debias(nn.Module):
         silence = torch.zeros(design.n, dtype=torch.float64, device=design.device or like.device)
         problem = Problem.checked(self.norm, design, silence)
         return self.procedure.scores(problem, self._sets_lam, coords, Labels(design.shape))
+
+    @property
+    def _sets_lam(self) -> bool:
+        return self.regularisation.is_set
 
     def _lam_sources(self) -> tuple[Tensor | None, ...]:
         return self.regularisation.base, self.regularisation.log_factor

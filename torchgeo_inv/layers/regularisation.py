@@ -21,7 +21,7 @@ class Regularisation(nn.Module):
 
     def __init__(self, lam: Lam, learn: bool, name: str = "lam") -> None:
         super().__init__()
-        self.name = name
+        self.name, self.is_set = name, learn or lam is not None
         self.rule, base = None, None
         if lam is None or isinstance(lam, Calibrated):
             self.rule = lam or Calibrated()
