@@ -3,7 +3,7 @@
 from torchgeo_inv.alternation import AltEstSolution
 from torchgeo_inv.calibration import Calibrated
 from torchgeo_inv.covariance import CLIME, Covariance, Diagonal, Empirical, Shrinkage
-from torchgeo_inv.front import Fit, fit, infer
+from torchgeo_inv.front import SURE, Fit, Holdout, Tuned, fit, infer, tune
 from torchgeo_inv.inference import Geometric, Inference, Scores, WaldTest
 from torchgeo_inv.layers import AltEst, Dantzig, Debias, Penalized
 from torchgeo_inv.lifted import Birkhoff, Dictionary, GroupL2, SparsePlusLowRank
@@ -15,6 +15,7 @@ from torchgeo_inv.solvers import Conic, Homotopy, InteriorPoint, Splitting, Unro
 __all__ = [
     "CLIME",
     "L1",
+    "SURE",
     "AltEst",
     "AltEstSolution",
     "Birkhoff",
@@ -33,6 +34,7 @@ __all__ = [
     "Fit",
     "Geometric",
     "GroupL2",
+    "Holdout",
     "Homotopy",
     "Inference",
     "InteriorPoint",
@@ -50,9 +52,11 @@ __all__ = [
     "SparsePlusLowRank",
     "Spectral",
     "Splitting",
+    "Tuned",
     "Unrolled",
     "WaldTest",
     "check_norm",
     "fit",
     "infer",
+    "tune",
 ]

@@ -2,5 +2,6 @@
 
 from torchgeo_inv.front.fit import Fit, fit
 from torchgeo_inv.front.infer import infer
+from torchgeo_inv.front.tuning import SURE, Holdout, Tuned, tune
 
-__all__ = ["Fit", "fit", "infer"]
+__all__ = ["SURE", "Fit", "Holdout", "Tuned", "fit", "infer", "tune"]

@@ -2,5 +2,6 @@
 
 from torchgeo_inv.plots.intervals import forest
 from torchgeo_inv.plots.rounds import alternation
+from torchgeo_inv.plots.tuning import descent
 
-__all__ = ["alternation", "forest"]
+__all__ = ["alternation", "descent", "forest"]
