@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_TANGENT = np.array([[-0.1], [0.1]])
+_TANGENT = np.array([[-0.04], [0.04]])
 
 
 def descent(
@@ -24,7 +24,7 @@ def descent(
 
     `labels` names λ and the loss. An infinite loss is marked as a failed solve.
     """
-    from matplotlib import pyplot
+    from matplotlib import pyplot, ticker
 
     figure, (left, right) = pyplot.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
     steps, least = np.arange(1, len(loss) + 1), np.minimum.accumulate(loss)
@@ -45,11 +45,20 @@ def descent(
             if places.size:
                 axes.plot(places, np.full(places.size, top), style, markersize=5, label=label)
     left.set(xscale="log", xlabel=labels[0], ylabel=labels[1], title="line search, with slopes")
-    ends = loss[:searched] + _TANGENT * slope[:searched]
-    left.plot(lam[:searched] * np.exp(_TANGENT), ends, "C0", linewidth=1)
+    # Steep and flat tangents get about one length on the page.
+    extent = np.ptp(np.log(lam[:searched])) or 1.0
+    shown = np.hypot(1 / extent, slope[:searched] / np.ptp(left.get_ylim()))
+    reach = _TANGENT / shown
+    left.plot(
+        lam[:searched] * np.exp(reach), loss[:searched] + reach * slope[:searched], "C0", lw=1
+    )
+    left.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if extent < 5 else (1,)))
+    left.xaxis.set_major_formatter("{x:g}")
+    left.xaxis.set_minor_formatter(ticker.NullFormatter())
     if searched < len(loss):
         right.axvline(searched + 0.5, color="0.6", linestyle=":", label="Adam starts")
     right.set(xlabel="step", title="all steps")
     right.locator_params("x", integer=True)
+    left.legend()
     right.legend()
     return figure

@@ -121,7 +121,12 @@ def _folds(layer: Dantzig | Penalized | AltEst, tasks: Tasks, cv: Folds) -> Crit
     problem = tasks.problem
     # A stratified splitter reads the first response of the first task.
     first = problem.y[(0,) * len(problem.batch_shape)][:: tasks.m]
-    train, test = fold_weights(cv, first, torch.ones_like(first))
+    try:
+        train, test = fold_weights(cv, first, torch.ones_like(first))
+    except (TypeError, ValueError) as error:
+        raise type(error)(
+            f"{error}. In place of folds, cv may be gi.Holdout(X, y) or gi.SURE()"
+        ) from None
     test = tasks.leading(test.repeat_interleave(tasks.m, 1))
     training, share = tasks.resampled(train), test / test.sum()
     fits = Fits(layer, training)

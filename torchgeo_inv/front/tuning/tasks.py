@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ from torchgeo_inv.programs import Problem, Solution
 from torchgeo_inv.validation import Values
 
 Layer = Dantzig | Penalized | AltEst | Debias
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ class Fits:
         return solution.theta.double()
 
 
-def _plain(values: Design) -> Design:
+def _plain(values: T) -> T | Tensor:
     """`values` outside the caller's graph, and usable in a new one."""
     if not isinstance(values, Tensor):
         return values

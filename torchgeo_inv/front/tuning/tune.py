@@ -61,8 +61,8 @@ def tune(
             f"gi.Dantzig(gi.L1()), but is a {type(layer).__name__}"
         )
     trials, steps = at_least(trials, 1, "trials"), at_least(steps, 0, "steps")
-    if not 0 < lr < math.inf:
-        raise ValueError(f"lr must be positive and finite, but is {lr}")
+    if not (isinstance(lr, int | float | np.floating) and 0 < lr < math.inf):
+        raise ValueError(f"lr must be positive and finite, but is {lr!r}")
     with torch.inference_mode(False), torch.no_grad():
         # A buffer may be another network's output, which deepcopy refuses.
         layer = copy.deepcopy(layer, {id(v): v.detach().clone() for v in layer.buffers()})
