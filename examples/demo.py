@@ -5,7 +5,6 @@ import time
 
 import numpy as np
 import pandas as pd
-import torch
 from sklearn.datasets import load_diabetes
 from sklearn.preprocessing import PolynomialFeatures
 
@@ -25,31 +24,14 @@ def read(path):
     return pd.DataFrame(data["X"], columns=data.get("X_cols")), data["y"].ravel()
 
 
-def tune_by_gradient(X, y, folds=5, steps=30):
+def tune_by_gradient(X, y):
     """Descend the cross-validated error, with the folds as one batch through the layer."""
-    X, y = torch.tensor(X.to_numpy(float)), torch.tensor(y, dtype=torch.float64)
-    spread = X.std(0, correction=0)
-    X, y = (X - X.mean(0)) / spread.where(spread > 0, 1.0), y - y.mean()
-    order = torch.randperm(len(y), generator=torch.Generator().manual_seed(0))
-    held = order[: len(y) // folds * folds].view(folds, -1)
-    kept = torch.stack([order[~torch.isin(order, rows)] for rows in held])
-    X_train, y_train, X_test, y_test = X[kept], y[kept], X[held], y[held]
-
-    lam_max = gi.Dantzig(gi.L1()).lam_max(X, y)
-    layer = gi.Dantzig(gi.L1(), lam=lam_max / 2, learn_lam=True)
-    optimiser = torch.optim.Adam(layer.parameters(), lr=0.2, betas=(0.5, 0.9))
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
-    # With correlated columns the error is rough in λ. Its mean over a band of λ is smoother.
-    band = torch.logspace(-0.25, 0.25, 5)[:, None]
-    for step in range(steps + 1):
-        theta = layer(X_train, y_train, lam=layer.lam * band)
-        loss = ((X_test @ theta[..., None])[..., 0] - y_test).square().mean()
-        if step % 10 == 0:
-            print(f"   step {step:2}   λ = {layer.lam:<9.4g} held-out squared error {loss:.4g}")
-        optimiser.zero_grad()
-        loss.backward()
-        optimiser.step()
-        schedule.step()
+    standardised = ((X - X.mean()) / X.std(ddof=0)).fillna(0)
+    tuned = gi.tune(gi.Dantzig(gi.L1()), standardised, y - y.mean())
+    for step, lam in enumerate(tuned.history.lam[:4]):
+        loss, slope = tuned.history.loss[step], tuned.history.slope[step]
+        print(f"   step {step + 1}: λ = {lam:<9.4g} slope {slope:<+10.3g} squared error {loss:.4g}")
+    print(f"   best of {len(tuned.history)} steps: λ = {tuned.lam:.4g}, error {tuned.loss:.4g}")
 
 
 def main():

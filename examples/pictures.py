@@ -19,6 +19,11 @@ def compare(script, **panels):
             axes.imshow(values, cmap="RdBu_r", vmin=-limit, vmax=limit)
             axes.set(xticks=[], yticks=[], facecolor="gray")
         axes.set_title(title)
+    save(script, figure)
+
+
+def save(script, figure):
+    """Save `figure` as <script's name>.png."""
     name = Path(script).with_suffix(".png").name
     figure.savefig(name, dpi=80)
     print(f"saved {name}")

@@ -60,10 +60,27 @@ def test_example_recovers_its_truth_and_draws_it(name, run):
     assert Path(f"{name}.png").stat().st_size > 1000
 
 
+@pytest.mark.parametrize(
+    ("name", "ours", "baselines", "share"),
+    [
+        ("tuned_lambda", 0, [1], 1.0),
+        ("learned_measurements", 2, [0, 1], 0.9),
+        ("predicted_lambda", 0, [1, 2], 0.9),
+        ("learned_steps", 0, [1], 0.5),
+    ],
+)
+def test_example_trains_past_its_baselines(name, ours, baselines, share, run):
+    errors = [float(error) for error in re.findall(r"error ([\d.]+)", run(name, "--quick"))]
+    assert errors[ours] < share * min(errors[k] for k in baselines)
+    assert Path(f"{name}.png").stat().st_size > 1000
+
+
 def test_demo_lowers_the_error_and_finds_body_mass(run):
     printed = run("demo")
     errors = [float(error) for error in re.findall(r"step.*error (\S+)", printed)]
-    assert errors[-1] < 0.85 * errors[0]
+    # The search does as well as the cross-validation curve, which centres each fold by itself.
+    assert errors[-1] < errors[0]
+    assert errors[-1] < 1.01 * float(re.search(r"held-out squared error ([\d.]+)", printed)[1])
     assert re.search(r"Holm p\nbmi ", printed)
 
 
