@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from benchmarks import inference, large, layers, real_data, responses, specialists
+from benchmarks import inference, large, layers, real_data, responses, specialists, tuning
 from benchmarks.measure import DATA
 
 
@@ -19,6 +19,9 @@ def main() -> None:
         "imaging": large.imaging_rows,
         "inference": inference.main,
         "altest": responses.loop_rows,
+        "tuning": tuning.rows,
+        "folds": partial(tuning.grid_rows, 5),
+        "digits": tuning.digits_rows,
     }
     on_data = {
         "regression": real_data.regression_rows,
