@@ -68,7 +68,7 @@ class Debias(Layer):
     ) -> None:
         super().__init__(norm, lam, learn_lam)
         self.procedure = Procedure(method, robust, program, smooth, solver, tol, progress)
-        self._sets_lam = learn_lam or lam is not None
+        self.procedure = Procedure(method, robust, program, smooth, solver, tol, progress)
 
     @property
     def lam(self) -> Tensor | None:
@@ -119,6 +119,10 @@ class Debias(Layer):
         silence = torch.zeros(design.n, dtype=torch.float64, device=design.device or like.device)
         problem = Problem.checked(self.norm, design, silence)
         return self.procedure.scores(problem, self._sets_lam, coords, Labels(design.shape))
+
+    @property
+    def _sets_lam(self) -> bool:
+        return self.regularisation.is_set
 
     def _lam_sources(self) -> tuple[Tensor | None, ...]:
         return self.regularisation.base, self.regularisation.log_factor
