@@ -68,7 +68,6 @@ class Debias(Layer):
     ) -> None:
         super().__init__(norm, lam, learn_lam)
         self.procedure = Procedure(method, robust, program, smooth, solver, tol, progress)
-        self.procedure = Procedure(method, robust, program, smooth, solver, tol, progress)
 
     @property
     def lam(self) -> Tensor | None:

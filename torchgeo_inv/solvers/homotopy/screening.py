@@ -12,7 +12,8 @@ _ROUNDS = 12
 _MOST_PRODUCTS = 256
 _DESCENT = 0.1
 _LOWEST_LEVEL = 1e-3
-_DEPENDENT = 1e-5
+_PRUNINGS = 4
+_DEPENDENT = 3e-3
 
 
 def room_for(support: int) -> int:
@@ -62,8 +63,11 @@ def _improve(program: Program, theta: Tensor, priority: Tensor, lam: Tensor, siz
         start = theta[items].gather(1, work.members) / work.scale
         bound = lam[items, None] * work.cost
         steps = 12 + work.members.shape[1] // 4
-        fit = lasso_steps(work.gram, work.b[:, None], bound[:, None], start[:, None], steps)
-        theta[items] = work.extend(fit[:, 0].nan_to_num_(0, 0, 0) * work.scale, p)
+        # A guess needs only single precision, once it is in units that suit it.
+        unit = work.b.abs().amax(1, keepdim=True)
+        b, bound, start = (torch.stack([work.b, bound, start]) / unit).float()[:, :, None]
+        fit = lasso_steps(work.gram.float(), b, bound, start, steps)
+        theta[items] = work.extend(fit[:, 0].nan_to_num_(0, 0, 0) * (work.scale * unit), p)
 
 
 def independent_support(work: WorkingSet, theta: Tensor, rank: int) -> Basis:
@@ -79,7 +83,18 @@ def independent_support(work: WorkingSet, theta: Tensor, rank: int) -> Basis:
     block.diagonal(dim1=1, dim2=2).add_(1e-12)
     factor, failed = torch.linalg.cholesky_ex(block)
     kept = (factor.diagonal(dim1=1, dim2=2).square() > _DEPENDENT) & (failed == 0)[:, None]
-    signs = torch.zeros_like(theta).scatter_(1, order, theta.gather(1, order).sign() * kept)
+    own = theta.gather(1, order).sign() * kept
+    # A rough fit spreads over correlated columns. The exact fit on them shows which have no place.
+    b, bound = work.b.gather(1, order), work.lam * work.cost.gather(1, order)
+    for _ in range(_PRUNINGS):
+        used = own.abs()
+        system = block * used[:, :, None] * used[:, None] + (1 - used).diag_embed()
+        exact = torch.linalg.solve_ex(system, (b - bound * own) * used).result
+        wrong = exact * own < 0
+        if not wrong.any():
+            break
+        own = own * ~wrong
+    signs = torch.zeros_like(theta).scatter_(1, order, own)
     return Basis(signs, signs)
 
 
