@@ -212,6 +212,8 @@ class Gram:
 
 def _principal(matrices: Tensor, index: Tensor) -> Tensor:
     """Rows and columns `index`, `(b, k)`, of `(b or 1, p, p)`."""
-    p = matrices.shape[-1]
-    first = torch.arange(len(matrices), device=index.device)[:, None] * p
-    return matrices.take(((first + index) * p)[:, :, None] + index[:, None, :])
+    # Short positions halve the memory that is read, and `index_select` is the quickest gather.
+    p, index = matrices.shape[-1], index.int() if matrices.numel() < 2**31 else index
+    first = torch.arange(len(matrices), dtype=index.dtype, device=index.device)[:, None] * p
+    places = ((first + index) * p)[:, :, None] + index[:, None, :]
+    return matrices.flatten().index_select(0, places.flatten()).view(places.shape)
