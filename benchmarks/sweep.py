@@ -1,4 +1,4 @@
-"""Random problems across norms, scales, degeneracies and dtypes, against Clarabel or SCS.
+"""Random problems across norms, scales, degeneracies and dtypes, against HiGHS, Clarabel or SCS.
 
 No answer that is marked converged may be wrong, none may hang, and 99.5% must be solved.
 """
@@ -164,7 +164,9 @@ def _check(trial, theta, top):
     objective, bound = cp.sum_squares(y - X @ x) / (2 * n) + lam * size, []
     if trial.layer is gi.Dantzig:
         left = cp.Variable(n)
-        bound = [structure.dual(X.T @ left / n) <= lam] if lam else [X.T @ left == 0]
+        # A ball of no radius has no interior. The permutations' is a subspace, and not a point.
+        point = not lam and trial.name != "permutation"
+        bound = [X.T @ left == 0 if point else structure.dual(X.T @ left / n) <= lam + 1e-12]
         objective, bound = size, [left == y - X @ x, *bound]
     own, best = (
         cp.Problem(cp.Minimize(size), [*rules, near]),
@@ -180,10 +182,11 @@ def _check(trial, theta, top):
 
 
 def _solved(problem):
-    for options in ({"solver": cp.CLARABEL}, {"solver": cp.SCS, "eps": 1e-9}):
+    """By the first solver that takes the problem and vouches for its answer. SciPy's is HiGHS."""
+    for options in ({"solver": cp.SCIPY}, {"solver": cp.CLARABEL}, {"solver": cp.SCS, "eps": 1e-9}):
         with contextlib.suppress(cp.SolverError):
             problem.solve(**options)
-        if problem.status in (cp.OPTIMAL, cp.OPTIMAL_INACCURATE):
+        if problem.status == cp.OPTIMAL:
             return True
     return False
 
@@ -198,7 +201,7 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=5000)
     options = parser.parse_args()
-    warnings.filterwarnings("ignore", "Solution may be inaccurate")
+    warnings.filterwarnings("ignore", "Solution may be inaccurate|invalid value")
     signal.signal(signal.SIGALRM, _hang)
     counts, slowest = {name: Counter() for name in NORMS}, Counter()
     for seed in range(options.first, options.first + options.count):

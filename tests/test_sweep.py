@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks import sweep
 
-pytestmark = pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
+pytestmark = pytest.mark.filterwarnings("ignore:Solution may be inaccurate", "ignore:invalid value")
 
 
 @pytest.mark.parametrize("seed", range(121))
