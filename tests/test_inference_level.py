@@ -131,3 +131,14 @@ def test_completion_allows_for_factors_too_weak_to_find():
         inf = gi.infer(torch.tensor(Y), norm=gi.Nuclear())
         shares.append(covered(inf, torch.tensor(truth)).mean())
     assert 0.88 < np.mean(shares) < 0.98
+
+
+def test_noisy_rows_do_not_raise_a_robust_completions_rank():
+    rng = np.random.default_rng(0)
+    truth = rng.standard_normal((80, 2)) @ rng.standard_normal((2, 80))
+    noisy = truth + np.linspace(0.1, 1, 80)[:, None] ** 2 * rng.standard_normal(truth.shape)
+    inference = gi.infer(
+        np.where(rng.random(truth.shape) < 0.5, noisy, np.nan), norm=gi.Nuclear(), robust=True
+    )
+    low, high = inference.conf_int()
+    assert inference.rank == 2 and 0.92 < np.mean((low <= truth) & (truth <= high)) < 0.98

@@ -170,7 +170,7 @@ def complete(
     )
     designs = [Entries(*pair, design.shape) for pair in zip(rows, cols, strict=True)]
     fits = [
-        fit_rank(designs[i], values[i], given[i])
+        fit_rank(designs[i], values[i], given[i], robust)
         for i in tracked(range(len(given)), "fits", progress)
     ]
     most = max(1, *(fit.rank for fit in fits))

@@ -85,8 +85,11 @@ def row_solver(counts: Tensor, factor: Tensor, ridge: Tensor | float = 0.0) -> T
     )
 
 
-def fit_rank(design: Entries, y: Tensor, limit: int | None) -> Factors:
-    """The fit of the least rank that leaves residuals like noise, or of rank `limit` if less."""
+def fit_rank(design: Entries, y: Tensor, limit: int | None, robust: bool) -> Factors:
+    """The fit of the least rank that leaves residuals like noise, or of rank `limit` if less.
+
+    If `robust`, that noise may have unequal variances.
+    """
     height, width = design.shape
     fit = Factors(y.new_zeros(height, 0), y.new_zeros(width, 0), Sample.of(design, 0, y))
     with torch.no_grad():
@@ -96,6 +99,9 @@ def fit_rank(design: Entries, y: Tensor, limit: int | None) -> Factors:
             if residual.norm() <= _EXACT * y.norm():
                 break
             _, values, right = torch.linalg.svd(balanced(design, fit.sample, residual), False)
+            # Noisy rows raise the top value too. Random signs keep them, and break up a factor.
+            if robust and values[0] <= _noise_edge(design, fit.sample, residual):
+                break
             sample, wider = Sample.of(design, fit.rank + 1, y), fit
             if sample.dof > 0:
                 start = Factors(fit.left, torch.cat([fit.right, right[:1].T], 1), sample)
@@ -131,9 +137,10 @@ def balanced(design: Entries, sample: Sample, residual: Tensor) -> Tensor:
     return design.adjoint(residual) * rows[:, None] * cols
 
 
-def _noise_edge(design: Entries, sample: Sample) -> Tensor:
-    """A value that the top singular value of balanced unit noise rarely exceeds."""
+def _noise_edge(design: Entries, sample: Sample, sizes: Tensor | None = None) -> Tensor:
+    """A value that the top singular value of balanced noise, unit or of `sizes`, rarely exceeds."""
     noise = gaussian((_DRAWS, design.n), sample.counts)
+    noise = noise if sizes is None else noise.sign() * sizes
     tops = torch.stack([torch.linalg.matrix_norm(balanced(design, sample, g), 2) for g in noise])
     return tops.mean() + 3 * tops.std()
 
