@@ -73,7 +73,7 @@ def _cell(call: Callable[[], Any], X: Tensor) -> str:
         seconds = _seconds(call)
     except gi.ConvergenceError:
         return "not solved"
-    return f"{duration(seconds)} ({seconds / floor:,.{1 if seconds < 10 * floor else 0}f})"
+    return f"{duration(seconds)} ({seconds / floor:,.{2 if seconds < floor else int(seconds < 10 * floor)}f})"
 
 
 def _conditions(name: str, folder: Path) -> Iterator[tuple[Tensor, Tensor, Any]]:

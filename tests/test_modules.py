@@ -132,3 +132,20 @@ def test_cvxpy_loads_only_for_the_conic_back_end():
     )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.stdout.strip() == "False", result.stderr
+
+
+def test_large_batched_factorisations_survive_set_num_threads():
+    program = """
+import torch, torchgeo_inv as gi
+torch.set_num_threads(2)
+y = torch.randn(2, 200, generator=torch.Generator().manual_seed(0)).double()
+X = torch.eye(200).double().expand(2, -1, -1) * 200**0.5
+for solver in (None, gi.Unrolled(100), gi.Splitting()):
+    theta = gi.Penalized(gi.L1(), 0.01, solver=solver)(X, y.requires_grad_())
+    theta.sum().backward()
+    print(torch.allclose(theta, torch.nn.functional.softshrink(y / 200**0.5, 0.01), atol=1e-6))
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, timeout=120
+    )
+    assert result.stdout.split() == ["True"] * 3, result.stderr

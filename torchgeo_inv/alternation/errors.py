@@ -73,7 +73,9 @@ class Joint(Weighted):
         """The errors of each response's mean less one of these m estimates."""
         n, m = self.loadings.shape[-2:]
         mix = self.noise.mix
-        unmix = identity(m, self.loadings)[None] if mix is None else torch.linalg.inv(mix)
+        unmix = identity(m, self.loadings)[None]
+        if mix is not None:
+            unmix = torch.linalg.solve_triangular(mix, unmix, upper=False)
         return Joint(unmix.transpose(-3, -2) / n - self.loadings, self.noise)
 
     @torch.no_grad()

@@ -35,7 +35,8 @@ def adjusted_pilot(problem: Problem, m: int, procedure: Procedure) -> tuple[Tens
     room = _room(problem, freedom)
     residuals = (problem.y - problem.design.matvec(theta)).unflatten(-1, (-1, m))
     rows = (problem.design.n - problem.spent) / m
-    return theta, rows * torch.linalg.solve(room, residuals, left=False), _dof(room)
+    adjusted = torch.cholesky_solve(residuals.mT, torch.linalg.cholesky(room)).mT
+    return theta, rows * adjusted, _dof(room)
 
 
 def least_squares_residuals(

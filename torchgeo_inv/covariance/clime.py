@@ -42,7 +42,7 @@ class CLIME(Covariance):
         self.lam, self.ridge = lam, ridge
 
     def correlation(self, sample: Tensor, n: int) -> Tensor:
-        inverse = torch.linalg.inv(self.precision(sample, n))
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky(self.precision(sample, n)))
         scale = inverse.diagonal(dim1=-2, dim2=-1).rsqrt()
         return scale[..., :, None] * (inverse + inverse.mT) / 2 * scale[..., None, :]
 

@@ -90,7 +90,8 @@ def _inverse(program: Program, factor: Tensor, power: int) -> tuple[Tensor, Map]
     sigma = (factor / mean)[..., None]
     eye = identity(min(n, p), X)
     scaled = sigma * small
-    inverse = torch.linalg.inv_ex(eye + (scaled @ scaled if power == 2 else scaled)).inverse
+    shifted = eye + (scaled @ scaled if power == 2 else scaled)
+    inverse = torch.cholesky_solve(eye, torch.linalg.cholesky_ex(shifted).L)
     if p <= n:
         return gram.own(mean, 1), replace(gram, design=Dense(inverse, 1)).matvec
     # Woodbury's identity keeps the factorisation at n × n.

@@ -89,7 +89,8 @@ def independent_support(work: WorkingSet, theta: Tensor, rank: int) -> Basis:
     for _ in range(_PRUNINGS):
         used = own.abs()
         system = block * used[:, :, None] * used[:, None] + (1 - used).diag_embed()
-        exact = torch.linalg.solve_ex(system, (b - bound * own) * used).result
+        right = ((b - bound * own) * used)[:, :, None]
+        exact = torch.cholesky_solve(right, torch.linalg.cholesky_ex(system).L)[:, :, 0]
         wrong = exact * own < 0
         if not wrong.any():
             break

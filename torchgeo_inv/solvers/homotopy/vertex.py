@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from torchgeo_inv.solvers.homotopy.matrix import Matrix
 from torchgeo_inv.solvers.homotopy.tableau import FAR, Side, Tableau
 from torchgeo_inv.solvers.homotopy.working_set import Basis, WorkingSet
+from torchgeo_inv.solvers.lu import lu_factor
 
 _SINGULAR = 1e-14
 
@@ -45,7 +46,7 @@ class Vertex:
         block = top.gather(2, self.cols[:, None, : self.k].expand(-1, self.k, -1))
         head = used[:, : self.k]
         block.mul_(head[:, :, None]).mul_(head[:, None, :]).diagonal(dim1=1, dim2=2).add_(1 - head)
-        self.lu, self.order, _ = torch.linalg.lu_factor_ex(block)
+        self.lu, self.order = lu_factor(block)
 
     def _solve(self, right: Tensor, adjoint: bool = False) -> Tensor:
         head = (right * self.used)[:, : self.k, None]

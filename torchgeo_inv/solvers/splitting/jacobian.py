@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.implicit import linearise
+from torchgeo_inv.solvers.lu import lu_factor
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
 
 _MOST_ACTIVE = 200
@@ -47,7 +48,7 @@ class Restricted:
         """
         norm, support = inclusion.program.norm, x.any(0)
         size = max(1, int(support.sum(1).amax()))
-        if size > _MOST_ACTIVE + 2 * effort or len(support) * size**2 > _ENTRIES:
+        if size > max(_MOST_ACTIVE, effort) or len(support) * size**2 > _ENTRIES:
             return None
         index = support.byte().topk(size, sorted=False).indices
         spread = index.expand(len(z), -1, -1)
@@ -72,7 +73,7 @@ class Restricted:
             matrix = torch.cat(rows, 1)
         else:
             matrix = own[0] + coupled[0]
-        self.lu, self.order, _ = torch.linalg.lu_factor_ex(matrix)
+        self.lu, self.order = lu_factor(matrix)
 
     def solve_transposed(self, right: Tensor) -> Tensor:
         """(∂F/∂z)⁻ᵀ `right`; not finite if the matrix is singular."""

@@ -1,0 +1,16 @@
+"""The LU factorisation of a batch."""
+
+import torch
+from torch import Tensor
+
+_APART_FROM = 128
+
+
+def lu_factor(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """The factors and pivots of `(b, k, k)`. A singular matrix is not an error."""
+    if len(matrices) < 2 or matrices.shape[-1] < _APART_FROM or not matrices.is_cpu:
+        return torch.linalg.lu_factor_ex(matrices)[:2]
+    # After torch.set_num_threads, MKL hangs or corrupts the pivots of a batch from k = 150 up:
+    # https://github.com/pytorch/pytorch/issues/142815
+    factors, pivots, _ = zip(*map(torch.linalg.lu_factor_ex, matrices), strict=True)
+    return torch.stack([factor.mT for factor in factors]).mT, torch.stack(pivots)
