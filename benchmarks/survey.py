@@ -73,7 +73,12 @@ def _cell(call: Callable[[], Any], X: Tensor) -> str:
         seconds = _seconds(call)
     except gi.ConvergenceError:
         return "not solved"
-    return f"{duration(seconds)} ({seconds / floor:,.{2 if seconds < floor else int(seconds < 10 * floor)}f})"
+    ratio = seconds / floor
+    return (
+        f"{duration(seconds)} ({ratio:.2g})"
+        if ratio < 99
+        else f"{duration(seconds)} ({ratio:,.0f})"
+    )
 
 
 def _conditions(name: str, folder: Path) -> Iterator[tuple[Tensor, Tensor, Any]]:
