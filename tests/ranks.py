@@ -2,6 +2,8 @@
 
 import copy
 import datetime
+import os
+import time
 
 import pytest
 import torch
@@ -111,4 +113,9 @@ def main(rank, store):
         data_parallel(rank, layer, lambda seed: sparse_problem(15, 20, seed=seed)[:2])
     layer = gi.AltEst(gi.L1(), rounds=2, learn_gamma=True)
     data_parallel(rank, layer, lambda seed: pooled_problem(seed=seed)[:2])
-    distributed.destroy_process_group()
+    # Gloo's threads can outlive DistributedDataParallel and abort the interpreter's shutdown, so
+    # the ranks leave without one, once neither is in a collective.
+    store.with_name(f"done{rank}").touch()
+    while not store.with_name(f"done{1 - rank}").exists():
+        time.sleep(0.05)
+    os._exit(0)

@@ -130,6 +130,16 @@ def test_front_doors(device, door, model):
     follows(device, norm, call, *data, gradient=False)
 
 
+@pytest.mark.parametrize("cv", [3, gi.SURE()], ids=str)
+def test_tune(device, cv):
+    def call(layer, X, y):
+        tuned = gi.tune(layer, X, y, cv, trials=3, steps=2)
+        return [tuned.layer.norm.weights.detach(), tuned.layer(X, y).detach()]
+
+    layer = gi.Penalized(gi.L1(torch.ones(20), learn_weights=True))
+    follows(device, layer, call, *sparse_problem(24, 20)[:2], gradient=False)
+
+
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("name", ["l1", "signs", "nuclear", "groups"])
 def test_nothing_goes_to_the_host_and_a_batch_waits_no_more_than_one_item(layer, name):
