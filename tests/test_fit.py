@@ -207,7 +207,7 @@ def test_several_responses_equal_scikit_learn_with_an_intercept_each():
 
 
 def test_several_responses_keep_a_row_in_one_fold():
-    twice = gi.fit(X, np.c_[Y, Y + 1], noise="independent", solver=gi.Splitting())
-    once = gi.fit(X, Y, solver=gi.Splitting())
-    close(twice.cv.errors, once.cv.errors, rtol=1e-2)
-    close(twice.intercept, [once.intercept, once.intercept + 1], atol=1e-4)
+    twice = gi.fit(X, np.c_[Y, Y + 1], noise="independent", solver=gi.Homotopy())
+    once = gi.fit(X, Y, solver=gi.Homotopy())
+    close(twice.cv.errors, once.cv.errors)
+    close(twice.intercept, [once.intercept, once.intercept + 1])

@@ -34,9 +34,8 @@ def linearise(function: Map, point: Tensor) -> tuple[Tensor, Map]:
     hookable = torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
     if transforming() or not hookable or torch.is_inference_mode_enabled():
         value, pullback, *_ = torch.func.vjp(function, point)
-        return value, lambda v: (torch.func.vmap(pullback) if v.ndim > value.ndim else pullback)(v)[
-            0
-        ]
+        stacked = torch.func.vmap(pullback)
+        return value, lambda v: (stacked if v.ndim > value.ndim else pullback)(v)[0]
     # torch.func takes a second to load, and fails under checkpointing, whose hooks these override.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
         leaf = point.detach().requires_grad_()

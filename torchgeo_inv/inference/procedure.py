@@ -131,23 +131,27 @@ class Procedure:
         targets = Targets.read(coords, labels, problem.y)
         index = targets.index
 
+        if not problem.batch_shape.numel():
+            raise ValueError(f"X and y hold an empty batch, of shape {tuple(problem.batch_shape)}")
         given = kin(index) if kin is not None and route == "adjusted" else None
+        found = self._rows(problem, route, index, labels, given)
+        return Scores(found, targets, route, fingerprint(design, problem.y))
+
+    def _rows(
+        self, problem: Problem, route: str, index: Tensor, labels: Labels, kin: Tensor | None = None
+    ) -> Rows | None:
+        design = problem.design
+        if design.sharded:
+            return streamed_scores(problem, index, route, self.progress)
 
         def rows(columns: Tensor) -> Rows:
             if route == "geometric":
                 return self._paper.scores(problem.norm, columns, index, labels, self.progress)
             if route == "least_squares":
                 return least_squares_scores(columns, index)
-            return projected_scores(columns, index, self.progress, design.responses, given)
+            return projected_scores(columns, index, self.progress, design.responses, kin)
 
-        if not problem.batch_shape.numel():
-            raise ValueError(f"X and y hold an empty batch, of shape {tuple(problem.batch_shape)}")
-        found = None
-        if design.sharded:
-            found = streamed_scores(problem, index, route, self.progress)
-        elif route != "completion":
-            found = for_each_design(design, problem.y, rows)
-        return Scores(found, targets, route, fingerprint(design, problem.y))
+        return None if route == "completion" else for_each_design(design, problem.y, rows)
 
     def analyse(
         self,
@@ -198,11 +202,7 @@ class Procedure:
         dense = rows - analysis.estimates.dof > _DENSE * design.p
         if not dense.any():
             return analysis
-        index = scores.targets.index
-        if design.sharded:
-            found = streamed_scores(problem, index, "least_squares", self.progress)
-        else:
-            found = for_each_design(design, problem.y, lambda x: least_squares_scores(x, index))
+        found = self._rows(problem, "least_squares", scores.targets.index, Labels(design.shape))
         scores = replace(scores, rows=found, method="least_squares")
         exact = self.analyse(problem, scores, None, False, scale)
         if dense.all():

@@ -23,7 +23,7 @@ class Lifted(Norm):
         value = problem.lift.norm(solution.latent)
         # What is orthogonal to every atom cannot be reached at any cost.
         missed = (solution.theta - theta).flatten(-self.ndim).norm(dim=-1)
-        reached = missed <= 1e-4 * theta.flatten(-self.ndim).norm(dim=-1)
+        reached = missed <= 1e-5 * theta.flatten(-self.ndim).norm(dim=-1)
         return value.where(reached, torch.inf).to(theta.dtype)
 
     def dual(self, v: Tensor) -> Tensor:
