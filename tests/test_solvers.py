@@ -1,10 +1,13 @@
 """Every norm through every solver."""
 
+from functools import partial
+
 import cvxpy as cp
 import numpy as np
 import pytest
 import torch
 from cvxpylayers.torch import CvxpyLayer
+from problems import assert_slope
 from structures import (
     LAYERS,
     STRUCTURES,
@@ -240,11 +243,36 @@ def test_implicit_graph_does_not_grow_with_the_iterations():
     assert many > 2 * few and large == small
 
 
-def test_a_solution_with_no_derivative_says_so():
-    X, y, _ = STRUCTURES["nuclear"].problem()
-    theta = gi.Penalized(gi.Nuclear(), 0.0)(X, y.requires_grad_())
-    with pytest.raises(gi.ConvergenceError, match="not unique"):
-        theta.sum().backward()
+@pytest.mark.parametrize("name", ["nuclear", "groups", "k-support", "spectral"])
+def test_an_interpolating_fit_has_the_gradient_of_the_pseudo_inverse(name):
+    X, y, _ = STRUCTURES[name].problem(n=6)
+    layer = gi.Penalized(STRUCTURES[name].make(), 0.0)
+    jacobian = torch.autograd.functional.jacobian(lambda y: layer(X, y).flatten(), y)
+    assert relative_error(jacobian, torch.linalg.pinv(X.flatten(1))) < 1e-4
+
+
+@each_layer
+@pytest.mark.parametrize("name", ["l1", "signs", "k-support", "groups", "sparse plus low rank"])
+@pytest.mark.parametrize("flaw", ["duplicates", "zeros"])
+def test_a_solution_that_is_not_unique_has_a_moderate_gradient_that_is_right_for_the_fit(
+    name, layer, flaw
+):
+    X, y, lam = STRUCTURES[name].problem("duplicates" if flaw == "duplicates" else "gaussian")
+    X.flatten(1)[:, :3] *= flaw != "zeros"
+    model = layer(
+        STRUCTURES[name].make(), solver=gi.Splitting() if name == "l1" else None, tol=1e-9
+    )
+    assert gradients(model, X, y, lam).abs().max() < 1e3
+    assert_slope(lambda y: X.flatten(1) @ model(X, y, lam).flatten(), y, step=1e-4, rtol=1e-2)
+
+
+@each_layer
+@pytest.mark.parametrize("name", ["l1", "signs", "groups", "nuclear"])
+def test_vectorised_jacobian_equals_the_looped_one(name, layer):
+    X, y, lam = STRUCTURES[name].problem()
+    fit = partial(layer(STRUCTURES[name].make(), lam), X)
+    both = (torch.autograd.functional.jacobian(fit, y, vectorize=v) for v in (True, False))
+    assert relative_error(*both) < 1e-6
 
 
 @each_layer

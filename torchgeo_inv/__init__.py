@@ -11,12 +11,13 @@ from torchgeo_inv.lifted import Birkhoff, Dictionary, GroupL2, SparsePlusLowRank
 from torchgeo_inv.norms import L1, ConicForm, KSupport, LInf, Norm, Nuclear, Spectral, check_norm
 from torchgeo_inv.operators import BlockDesign, Entries, LinearMap, Sharded, SharedDesign
 from torchgeo_inv.programs import ConvergenceError, Path, Solution
-from torchgeo_inv.solvers import Conic, Homotopy, InteriorPoint, Splitting, Unrolled
+from torchgeo_inv.solvers import ActiveSet, Conic, Homotopy, InteriorPoint, Splitting, Unrolled
 
 __all__ = [
     "CLIME",
     "L1",
     "SURE",
+    "ActiveSet",
     "AltEst",
     "AltEstSolution",
     "Birkhoff",

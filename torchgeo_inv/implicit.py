@@ -5,6 +5,7 @@ autograd, and says how to solve with the transposed matrix. Autograd takes it fr
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,9 +49,21 @@ def linearise(function: Map, point: Tensor) -> tuple[Tensor, Map]:
     return image.detach(), transposed
 
 
-def attach(value: Tensor, inputs: Sequence[Tensor], pullback: Pullback) -> Tensor:
-    """`value` as a function of `inputs`, to whose gradients `pullback` maps its own."""
-    return _Attach.apply(value, pullback, *inputs)
+def attach(
+    value: Tensor, inputs: Sequence[Tensor], pullback: Pullback, *, vectorised: bool = False
+) -> Tensor:
+    """`value` as a function of `inputs`, to whose gradients `pullback` maps its own.
+
+    Unless it is `vectorised`, it is looped over the rows of `is_grads_batched`, so it may branch.
+    """
+    return _Attach.apply(value, pullback if vectorised else partial(_by_rows, pullback), *inputs)
+
+
+def _by_rows(pullback: Pullback, grad: Tensor) -> Sequence[Tensor]:
+    if not torch._C._functorch.is_legacy_batchedtensor(grad):
+        return pullback(grad)
+    rows = zip(*map(pullback, torch._remove_batch_dim(grad, 1, 1, 0)), strict=True)
+    return [torch._add_batch_dim(torch.stack(row), 0, 1) for row in rows]
 
 
 class _Attach(torch.autograd.Function):

@@ -32,7 +32,9 @@ def shrink(matrix: Tensor, threshold: Callable[[Tensor], Tensor]) -> Tensor:
     left, values, right = torch.linalg.svd(matrix.detach(), full_matrices=False)
     moving = values
     if tracked(matrix):
-        moving = attach(values, [matrix], lambda grad: [(left * grad[..., None, :]) @ right])
+        moving = attach(
+            values, [matrix], lambda grad: [(left * grad[..., None, :]) @ right], vectorised=True
+        )
     level = threshold(moving).expand(values.shape[:-1])
     kept = (values - level.detach()[..., None]).clamp(min=0)
     shrunk = (left * kept[..., None, :]) @ right
@@ -58,7 +60,7 @@ def shrink(matrix: Tensor, threshold: Callable[[Tensor], Tensor]) -> Tensor:
         back = left @ (direct * core + crossed * core.mT) + rotated * outside
         return [back @ right, -(core.diagonal(dim1=-2, dim2=-1) * slope).sum(-1)]
 
-    return attach(shrunk, [matrix, level], pullback)
+    return attach(shrunk, [matrix, level], pullback, vectorised=True)
 
 
 def cone_entries(shape: torch.Size) -> int:

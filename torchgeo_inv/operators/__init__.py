@@ -13,7 +13,7 @@ from torchgeo_inv.operators.composed import (
 from torchgeo_inv.operators.convert import Design, as_operator
 from torchgeo_inv.operators.dense import Dense
 from torchgeo_inv.operators.entries import Entries
-from torchgeo_inv.operators.gram import Gram, GramCache
+from torchgeo_inv.operators.gram import Gram, GramCache, principal
 from torchgeo_inv.operators.kronecker import Kronecker
 from torchgeo_inv.operators.linear_map import LinearMap
 from torchgeo_inv.operators.responses import BlockDesign, SharedDesign
@@ -45,4 +45,5 @@ __all__ = [
     "broadcast",
     "identity",
     "mix_rows",
+    "principal",
 ]

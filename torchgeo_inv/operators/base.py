@@ -14,6 +14,8 @@ Items = tuple[Tensor, ...]
 WORKSPACE = 2**22
 """Entries of a temporary array above which work is done in pieces."""
 
+_STRIP = 96
+
 
 class Operator(ABC):
     """A batch of linear maps X from parameters of shape `shape` to `n` measurements.
@@ -31,6 +33,7 @@ class Operator(ABC):
         device: Where the map's tensors live. None if it follows its argument.
         stored: Whether the entries are held in an array, so that factorising them is in scale.
         matrix_free: Whether reading a column costs a whole product.
+        reading: What reading an entry costs, in multiplications.
         sharded: Whether the rows are spread over processes, none of which may hold them all.
         diagonal: Whether XᵀWX is diagonal for every diagonal W.
     """
@@ -44,6 +47,7 @@ class Operator(ABC):
     device: torch.device | None = None
     stored: bool = False
     matrix_free: bool = False
+    reading: int = 64
     sharded: bool = False
     diagonal: bool = False
 
@@ -85,6 +89,10 @@ class Operator(ABC):
         """
         return self, 0.0
 
+    def copied_rows(self, index: Tensor) -> Operator | None:
+        """A copy of the rows `index`, `(*batch, k)`, if they are at hand."""
+        return None
+
     def dense(self, like: Tensor) -> Tensor:
         """The matrices, `(*batch_shape, n, p)`, with the dtype and device of `like`."""
         if self.sharded:
@@ -114,8 +122,7 @@ class Operator(ABC):
 
     def block(self, index: Tensor, items: Items) -> Tensor:
         """The inner products of those `columns` with one another, `(b, k, k)`."""
-        columns = self.columns(index, items)
-        return columns @ columns.mT
+        return inner_products(self.columns(index, items))
 
     def squares(self, weights: Tensor) -> Tensor:
         """Σᵢ weightsᵢ Xᵢⱼ², from `(..., n)` to `(..., p)`. The default takes n products."""
@@ -147,8 +154,21 @@ def locate(items: Items, batch_shape: torch.Size) -> Items:
 
 def pick(tensor: Tensor, items: Items, ndim: int) -> Tensor:
     """The slices of `tensor`, `(*batch, *event)` with `ndim` event axes, that `items` use."""
-    own = locate(items, tensor.shape[:-ndim])
+    own = locate(items, tensor.shape[: tensor.ndim - ndim])
     return tensor[own] if own else tensor[None]
+
+
+def inner_products(rows: Tensor) -> Tensor:
+    """`rows` times their transpose. Without autograd, a large product takes just one triangle."""
+    k = rows.shape[-2]
+    if k < 2 * _STRIP or k * k * rows.shape[-1] < 2**25 or torch.is_grad_enabled():
+        return rows @ rows.mT
+    result, width = rows.new_empty((*rows.shape[:-1], k)), max(_STRIP, -(-k // 8))
+    for first in range(0, k, width):
+        strip = rows[..., first : first + width, :] @ rows[..., first:, :].mT
+        result[..., first : first + width, first:] = strip
+        result[..., first:, first : first + width] = strip.mT
+    return result
 
 
 def identity(size: int, like: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ class Derived(Operator):
         self.n, self.shape = base.n, base.shape
         self.dtype, self.device = base.dtype, base.device
         self.stored, self.matrix_free, self.sharded = base.stored, base.matrix_free, base.sharded
+        self.reading = base.reading
         self.batch_shape = broadcast(X=base.batch_shape, adjustment=batch_shape)
 
 
@@ -50,6 +51,9 @@ class Residualized(Derived):
 
     def residualize(self, values: Tensor) -> Tensor:
         """(I − QQᵀ) applied to `(..., n)`."""
+        if self.basis.shape[-2] == 1:
+            unit = self.basis[..., 0, :]
+            return values.addcmul((values * unit).sum(-1, keepdim=True), unit, value=-1)
         loadings = torch.einsum("...n,...fn->...f", values, self.basis)
         return values - torch.einsum("...f,...fn->...n", loadings, self.basis)
 
@@ -61,7 +65,7 @@ class Residualized(Derived):
 
     def columns(self, index: Tensor, items: Items) -> Tensor:
         columns, basis = self.base.columns(index, items), pick(self.basis, items, 2)
-        return columns - columns @ basis.mT @ basis
+        return columns.baddbmm(columns @ basis.mT, basis.expand(len(index), -1, -1), alpha=-1)
 
     def squares(self, weights: Tensor) -> Tensor:
         if not self.sharded:
@@ -151,6 +155,7 @@ class Composed(Derived):
     ) -> None:
         super().__init__(base, base.batch_shape)
         self.shape, self.inner, self.inner_adjoint = shape, inner, inner_adjoint
+        self.reading += base.p * base.batch_shape.numel()
 
     def matvec(self, theta: Tensor) -> Tensor:
         return self.base.matvec(self.inner(theta))

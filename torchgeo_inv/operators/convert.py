@@ -5,8 +5,8 @@ from torch import Tensor
 
 from torchgeo_inv.operators.base import Operator
 from torchgeo_inv.operators.dense import Dense
-from torchgeo_inv.operators.sparse import Sparse, from_scipy
-from torchgeo_inv.validation import Values, real_tensor, require_finite, require_size
+from torchgeo_inv.operators.sparse import Sparse, from_scipy, require_sides
+from torchgeo_inv.validation import Values, real_tensor, require_finite
 
 Design = Operator | Values
 
@@ -34,7 +34,7 @@ def as_operator(X: Design, ndim: int, like: Tensor) -> Operator:
             require_finite(tensor, "X")
             design = Dense(tensor, ndim)
         else:
-            require_size(max(tensor.shape[0], tensor.shape[1:].numel()), "a row or column of X")
+            require_sides(tensor.shape)
             design = Sparse(tensor)
             require_finite(design.values, "X's stored values")
     if len(design.shape) != ndim:

@@ -7,7 +7,7 @@ from torchgeo_inv.implicit import tracked
 from torchgeo_inv.operators.base import Items, Operator, locate
 
 _WIDEN_UP_TO = 2**24
-_SKIP_ZEROS_FROM = 2**21
+_SKIP_ZEROS_FROM = 2**19
 
 
 class Dense(Operator):
@@ -47,10 +47,15 @@ class Dense(Operator):
         moved = self.matrix.unflatten(0, (-1, len(means))) - means
         return Dense(moved.reshape(-1, *self.shape), len(self.shape))
 
+    def copied_rows(self, index: Tensor) -> Operator:
+        return Dense(self.matrix[index].unflatten(-1, self.shape), len(self.shape))
+
     def dense(self, like: Tensor) -> Tensor:
         return self.matrix.to(like)
 
     def columns(self, index: Tensor, items: Items) -> Tensor:
+        if len(index) == 1 and self.matrix.ndim == 2 and 16 * index.numel() > self.p:
+            return self.matrix.gather(1, index.expand(self.n, -1)).T[None].double()
         own = locate(items, self.batch_shape)
         return self.matrix.mT[*(i[:, None] for i in own), index].double()
 

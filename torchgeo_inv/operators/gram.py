@@ -8,9 +8,11 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from torchgeo_inv.operators.base import WORKSPACE, Items, Operator, identity, pick
+from torchgeo_inv.operators.base import WORKSPACE, Items, Operator, identity, inner_products, pick
+from torchgeo_inv.operators.composed import Residualized, Scaled
 from torchgeo_inv.operators.dense import Dense, multiply
 from torchgeo_inv.operators.kronecker import Kronecker
+from torchgeo_inv.operators.sparse import Sparse
 
 _WORTH_KEEPING = 2**26
 _KEPT_ENTRIES = 2**24
@@ -23,7 +25,8 @@ class GramCache:
     matrix: Tensor | None = None
     eigen: tuple[Tensor, Operator] | None = None
     left: GramCache | None = None
-    blocks: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    spent: int = 0
+    blocks: dict[tuple[torch.Size, int], tuple[Tensor, Tensor]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,14 @@ class Gram:
     def eps(self) -> float:
         """The rounding error of the design's products."""
         return self.design.eps
+
+    def period(self, count: int) -> int:
+        """A d such that, among the `count` items, those d apart have the same design."""
+        own = self.design.batch_shape
+        if self.shared:
+            return 1
+        trailing = self.chosen is None and self.batch_shape[-len(own) :] == own
+        return own.numel() if trailing else count
 
     def select(self, items: Tensor) -> Gram:
         """The Gram matrices of `items`, which number this object's batch."""
@@ -105,9 +116,18 @@ class Gram:
             parts = units[:, *[None] * len(design.batch_shape)].split(max(1, WORKSPACE // design.n))
             rows = torch.cat([design.rmatvec(design.matvec(part)) for part in parts])
             self.cache.matrix = rows.movedim(0, -2) / design.n
+        elif (
+            self.cache.matrix is None
+            and isinstance(design, Scaled | Residualized)
+            and design.stored
+        ):
+            # Column by column, a batch of designs that are derived from one is never held whole.
+            batch, p = design.batch_shape, design.p
+            index = torch.arange(p, device=like.device).expand(batch.numel(), p)
+            self.cache.matrix = Gram(design, batch)._computed(index).view(*batch, p, p)
         elif self.cache.matrix is None:
             X = design.dense(like)
-            self.cache.matrix = X.mT @ X / design.n
+            self.cache.matrix = inner_products(X.mT).div_(design.n)
         return self.cache.matrix
 
     @torch.no_grad()
@@ -120,11 +140,23 @@ class Gram:
             if design.right is None:
                 return left.mul_(index[:, :, None] % m == index[:, None, :] % m)
             right = (design.right.mT @ design.right).expand(*design.batch_shape, m, m)
-            return left.mul_(_principal(self.own(right, 2), index % m))
-        # Gathering a column costs about as much as 64 inner products with it.
-        cheaper = self.cache.matrix is not None or p * (p + 64) <= count * k * (k + 64)
-        if p < k or (self.shared and cheaper):
-            return _principal(self.formed(index.new_zeros((), dtype=torch.float64)), index)
+            right = self.own(right, 2)
+            return left.mul_(
+                principal(right, torch.arange(len(right), device=index.device), index % m)
+            )
+        if isinstance(design, Sparse) and count * k < p:
+            return design.block(index, ()).div_(n)
+        # G is formed once its blocks have cost as much.
+        self.cache.spent += count * k * (k + design.reading)
+        entries = design.batch_shape.numel() * p * p
+        cheaper = (
+            self.cache.spent * p >= entries * (p + min(p, design.reading))
+            and entries <= _KEPT_ENTRIES
+        )
+        if p <= k or cheaper or self.cache.matrix is not None:
+            matrices = self._formed(index.new_zeros((), dtype=torch.float64))
+            designs = torch.arange(design.batch_shape.numel(), device=index.device)
+            return principal(matrices, self.own(designs.view(design.batch_shape), 0), index)
         if (
             k * k * n >= _WORTH_KEEPING or (design.matrix_free and k * n >= WORKSPACE)
         ) and not design.sharded:
@@ -132,15 +164,20 @@ class Gram:
             return torch.stack(
                 [self.select(i)._updated(own) for i, own in zip(items, index, strict=True)]
             )
-        if count > 1 and count * k * n > WORKSPACE:
-            parts = torch.arange(count, device=index.device).split(max(1, WORKSPACE // (k * n)))
-            return torch.cat([self.select(part).block(index[part]) for part in parts])
-        return design.block(index, self._items(count, index.device)).div_(n)
+        return self._computed(index)
+
+    def _computed(self, index: Tensor) -> Tensor:
+        (count, k), n = index.shape, self.design.n
+        most = max(1, WORKSPACE // 8 // (k * n))
+        if count <= most:
+            return self.design.block(index, self._items(count, index.device)).div_(n)
+        parts = torch.arange(count, device=index.device).split(most)
+        return torch.cat([self.select(part)._computed(index[part]) for part in parts])
 
     def _updated(self, index: Tensor) -> Tensor:
         """One item's block on `index`, `(k,)`. Working sets change little, so it is kept."""
         assert self.chosen is not None
-        kept, item = self.cache.blocks, int(self.chosen)
+        kept, item = self.cache.blocks, (self.batch_shape, int(self.chosen))
         before, known = kept.pop(item, (index[:0], None))
         slot = index.new_full((self.design.p,), -1)
         slot[before] = torch.arange(len(before), device=index.device)
@@ -162,7 +199,8 @@ class Gram:
             return index.new_zeros((0, len(index)), dtype=torch.float64)
         if not design.matrix_free:
             columns = self.columns(index[None])[0]
-            return (columns if len(new) == len(index) else columns[new]) @ columns.T / design.n
+            whole = len(new) == len(index)
+            return (inner_products(columns) if whole else columns[new] @ columns.T).div_(design.n)
         # Two products give a whole row, where each column of `index` would take one.
         parts = index[new].split(max(1, WORKSPACE // 16 // max(design.n, design.p)))
         images = (self.rmatvec(self.columns(part[None]).transpose(0, 1)) for part in parts)
@@ -190,7 +228,9 @@ class Gram:
             self.cache.eigen = values, Kronecker(basis, m, turn)
             return self.cache.eigen
         n, X = design.n, design.dense(like) if design.p > design.n else None
-        values, vectors = torch.linalg.eigh(self._formed(like) if X is None else X @ X.mT / n)
+        values, vectors = torch.linalg.eigh(
+            self._formed(like) if X is None else inner_products(X).div_(n)
+        )
         values = values * (values > 1e-13 * values[..., -1:])
         rows = vectors.mT
         if X is not None:
@@ -207,13 +247,14 @@ class Gram:
         if not self.design.batch_shape:
             return ()
         flat = torch.arange(count, device=device) if self.chosen is None else self.chosen
-        return torch.unravel_index(flat, self.batch_shape)
+        sizes = self.batch_shape
+        return tuple(flat // sizes[i + 1 :].numel() % size for i, size in enumerate(sizes))
 
 
-def _principal(matrices: Tensor, index: Tensor) -> Tensor:
-    """Rows and columns `index`, `(b, k)`, of `(b or 1, p, p)`."""
+def principal(matrices: Tensor, owners: Tensor, index: Tensor) -> Tensor:
+    """Rows and columns `index`, `(b, k)`, of those `(..., p, p)` numbered `owners`, `(b or 1,)`."""
     # Short positions halve the memory that is read, and `index_select` is the quickest gather.
     p, index = matrices.shape[-1], index.int() if matrices.numel() < 2**31 else index
-    first = torch.arange(len(matrices), dtype=index.dtype, device=index.device)[:, None] * p
+    first = owners.to(index.dtype)[:, None] * p
     places = ((first + index) * p)[:, :, None] + index[:, None, :]
     return matrices.flatten().index_select(0, places.flatten()).view(places.shape)

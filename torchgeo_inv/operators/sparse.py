@@ -1,84 +1,140 @@
 """A design stored as a torch or SciPy sparse matrix."""
 
+import math
 import warnings
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from torchgeo_inv.implicit import tracked
 from torchgeo_inv.operators.base import Items, Operator
-from torchgeo_inv.validation import real_tensor
+from torchgeo_inv.validation import real_tensor, require_size
 
 
 class Sparse(Operator):
     """The sparse design `X` of shape `(n, *shape)`, in float64. Gradients reach its values."""
 
     def __init__(self, X: Tensor) -> None:
-        X = X.to_sparse_coo() if X.layout != torch.sparse_coo else X
-        X = (X.to_dense().to_sparse() if X.dense_dim() else X).coalesce()
         self.n, self.shape = X.shape[0], X.shape[1:]
         self.dtype, self.given_dtype, self.device = torch.float64, X.dtype, X.device
-        rows, *coordinates = X.indices()
-        cols = torch.zeros_like(rows)
-        for index, size in zip(coordinates, self.shape, strict=True):
-            cols = cols * size + index
-        self.values = X.values().double()
-        self._by_row = _Compressed(rows, cols, self.values, (self.n, self.p))
-        order = cols.argsort(stable=True)
-        self._by_col = _Compressed(cols[order], rows[order], self.values[order], (self.p, self.n))
+        if X.layout == torch.sparse_csc and X.ndim == 2 and not X.requires_grad:
+            starts, rows, values = X.ccol_indices(), X.row_indices(), X.values()
+            self._by_col = _Compressed(starts, rows, values.double(), self.n)
+        else:
+            X = X.to_sparse_coo() if X.layout != torch.sparse_coo else X
+            X = (X.to_dense().to_sparse() if X.dense_dim() else X).coalesce()
+            rows, *coordinates = X.indices()
+            cols = torch.zeros_like(rows)
+            for index, size in zip(coordinates, self.shape, strict=True):
+                cols = cols * size + index
+            self._by_col = _compress(cols, rows, X.values().double(), (self.p, self.n))
+        self.values = self._by_col.values
+
+    @cached_property
+    def _by_row(self) -> "_Compressed":
+        by_col = self._by_col
+        return _compress(by_col.cols, by_col.rows, self.values.detach(), (self.n, self.p))
 
     def matvec(self, theta: Tensor) -> Tensor:
-        return self._by_row.multiply(theta)
+        by_col = self._by_col
+        if tracked(theta, self.values):
+            return _accumulate(self.values, theta, by_col.rows, by_col.cols, self.n)
+        used = theta.reshape(-1, self.p).any(0).nonzero()[:, 0]
+        if 16 * len(used) * theta[..., 0].numel() > self.p:
+            return self._by_row.multiply(theta)
+        part = by_col.select(used)
+        return _accumulate(part.values, theta[..., used], part.rows, part.cols, self.n)
 
     def rmatvec(self, residual: Tensor) -> Tensor:
-        return self._by_col.multiply(residual)
+        by_col = self._by_col
+        # The compressed product is far quicker, but its backward makes a dense gradient.
+        if tracked(residual, self.values):
+            return _accumulate(self.values, residual, by_col.cols, by_col.rows, self.p)
+        return by_col.multiply(residual)
 
     def columns(self, index: Tensor, items: Items) -> Tensor:
-        return self._by_col.dense_rows(index.flatten()).unflatten(0, index.shape)
+        part = self._by_col.select(index.flatten())
+        columns = self.values.new_zeros(index.numel(), self.n)
+        return columns.index_put_((part.rows, part.cols), part.values).unflatten(0, index.shape)
+
+    def block(self, index: Tensor, items: Items) -> Tensor:
+        parts = (self._by_col.select(own).csr for own in index)
+        return torch.stack([(part @ part.mT).to_dense() for part in parts])
 
     def squares(self, weights: Tensor) -> Tensor:
-        return self._by_col.accumulate(self._by_col.values.square(), weights)
+        by_col = self._by_col
+        return _accumulate(self.values.square(), weights, by_col.cols, by_col.rows, self.p)
+
+
+def require_sides(shape: Sequence[int]) -> None:
+    """Raise unless a vector of each side of a sparse design can be held."""
+    require_size(max(shape[0], math.prod(shape[1:])), "a row or column of X")
 
 
 def from_scipy(X: Any) -> Tensor:
     """A SciPy sparse matrix as a torch one."""
-    entries = X.tocoo()
-    indices = torch.from_numpy(np.stack(entries.coords).astype(np.int64))
-    values = real_tensor(entries.data, "X")
-    return torch.sparse_coo_tensor(
-        indices, values, entries.shape, device="cpu", check_invariants=True
-    )
+    require_sides(X.shape)
+    if X.ndim != 2:
+        X = X.tocoo()
+        indices = torch.stack([torch.tensor(axis, device="cpu") for axis in X.coords])
+        values = real_tensor(X.data, "X")
+        return torch.sparse_coo_tensor(
+            indices, values, X.shape, device="cpu", check_invariants=True
+        )
+    X = X.tocsc()
+    if not X.has_canonical_format:
+        X = X.copy()
+        X.sum_duplicates()
+    starts, rows, values = (real_tensor(v, "X").contiguous() for v in (X.indptr, X.indices, X.data))
+    return _csr(starts, rows, values, X.shape[0], check=True).mT
 
 
 class _Compressed:
-    """A matrix from its entries, which are sorted by row."""
+    """A matrix of `width` columns by rows, whose entries begin at `starts`."""
 
-    def __init__(self, rows: Tensor, cols: Tensor, values: Tensor, size: tuple[int, int]) -> None:
-        self.rows, self.cols, self.values, self.size = rows, cols, values, size
-        self.starts = torch.searchsorted(rows, torch.arange(size[0] + 1, device=rows.device))
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-            self.csr = torch.sparse_csr_tensor(
-                self.starts, cols, values.detach(), size, device=cols.device, check_invariants=False
-            )
+    def __init__(self, starts: Tensor, cols: Tensor, values: Tensor, width: int) -> None:
+        self.starts, self.cols, self.values, self.width = starts, cols, values, width
+        self.csr = _csr(starts, cols, values.detach(), width)
+
+    @cached_property
+    def rows(self) -> Tensor:
+        return torch.repeat_interleave(self.starts.diff())
 
     def multiply(self, vectors: Tensor) -> Tensor:
-        # The compressed product is far quicker, but its backward makes a dense gradient.
-        if tracked(vectors, self.values):
-            return self.accumulate(self.values, vectors)
-        flat = vectors.reshape(-1, self.size[1]).double()
-        return (self.csr @ flat.T).T.reshape(*vectors.shape[:-1], self.size[0]).to(vectors.dtype)
+        flat = vectors.reshape(-1, self.width).double()
+        product = self.csr @ flat[0] if len(flat) == 1 else (self.csr @ flat.T).T
+        return product.reshape(*vectors.shape[:-1], len(self.csr)).to(vectors.dtype)
 
-    def accumulate(self, values: Tensor, vectors: Tensor) -> Tensor:
-        terms = values.to(vectors.dtype) * vectors[..., self.cols]
-        return terms.new_zeros((*terms.shape[:-1], self.size[0])).index_add(-1, self.rows, terms)
+    def select(self, index: Tensor) -> "_Compressed":
+        """The rows `index`."""
+        first = self.starts[index]
+        counts = self.starts[index + 1] - first
+        starts = torch.nn.functional.pad(counts.cumsum(0, dtype=counts.dtype), (1, 0))
+        shifts = (first - starts[:-1]).repeat_interleave(counts)
+        entries = torch.arange(len(shifts), device=index.device) + shifts
+        return _Compressed(starts, self.cols[entries], self.values[entries], self.width)
 
-    def dense_rows(self, index: Tensor) -> Tensor:
-        counts = self.starts[index + 1] - self.starts[index]
-        owner = torch.repeat_interleave(counts)
-        shift = self.starts[index] - counts.cumsum(0) + counts
-        entry = torch.arange(len(owner), device=owner.device) + shift[owner]
-        rows = self.values.new_zeros(len(index), self.size[1])
-        return rows.index_put_((owner, self.cols[entry]), self.values[entry])
+
+def _compress(rows: Tensor, cols: Tensor, values: Tensor, size: tuple[int, int]) -> _Compressed:
+    rows, order = rows.sort(stable=True)
+    bounds = torch.arange(size[0] + 1, dtype=rows.dtype, device=rows.device)
+    starts = torch.searchsorted(rows, bounds).to(cols.dtype)
+    return _Compressed(starts, cols[order], values[order], size[1])
+
+
+def _csr(starts: Tensor, cols: Tensor, values: Tensor, width: int, check: bool = False) -> Tensor:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        size = len(starts) - 1, width
+        return torch.sparse_csr_tensor(
+            starts, cols, values, size, device=cols.device, check_invariants=check
+        )
+
+
+def _accumulate(values: Tensor, vectors: Tensor, read: Tensor, write: Tensor, size: int) -> Tensor:
+    """A product from entries, each with the place that it reads and the one that it adds to."""
+    terms = values.to(vectors.dtype) * vectors.index_select(-1, read)
+    return terms.new_zeros((*terms.shape[:-1], size)).index_add(-1, write, terms)

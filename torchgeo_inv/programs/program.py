@@ -74,6 +74,10 @@ class Program(ABC):
         """The programs of `items`."""
         return type(self)(self.norm, self.gram.select(items), self.b[items], self.lam[items])
 
+    def residual(self, theta: Tensor) -> Tensor:
+        """b − Gθ."""
+        return self.b - self.gram(theta)
+
     def value(self, theta: Tensor) -> Tensor:
         """R(θ) for `(..., p)`."""
         return self.norm.forward(theta.unflatten(-1, self.shape))
@@ -119,7 +123,10 @@ class PenalizedProgram(Program):
     """
 
     def certify(self, theta: Tensor, dual: Tensor) -> Certificate:
-        residual = self.b - self.gram(theta)
+        return self.judge(theta, self.residual(theta))
+
+    def judge(self, theta: Tensor, residual: Tensor) -> Certificate:
+        """The certificate of θ, for a solver that has just computed its `residual`."""
         reach, lam_max = self.dual_norm(torch.stack([residual, self.b]))
         size = self.value(theta)
         unit = self.lam + _SHARE * lam_max

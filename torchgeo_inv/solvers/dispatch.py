@@ -7,13 +7,13 @@ from torchgeo_inv.norms import L1, LInf
 from torchgeo_inv.operators import Kronecker
 from torchgeo_inv.programs import (
     ConvergenceError,
-    PenalizedProgram,
     Point,
     Problem,
     Program,
     Solution,
     require_solution,
 )
+from torchgeo_inv.solvers.active_set import ActiveSet
 from torchgeo_inv.solvers.base import Solver
 from torchgeo_inv.solvers.conic import Conic
 from torchgeo_inv.solvers.homotopy import Homotopy
@@ -21,16 +21,18 @@ from torchgeo_inv.solvers.interior import MOST_UNKNOWNS, InteriorPoint
 from torchgeo_inv.solvers.splitting import Splitting
 from torchgeo_inv.validation import first_index
 
-_HOMOTOPY = Homotopy()
+_ACTIVE_SET, _HOMOTOPY = ActiveSet(), Homotopy()
 
 
 def default_solver(program: Program, tol: float) -> Solver:
     """The solver that suits the program's norm."""
     norm = program.norm
+    if ActiveSet.fits(program):
+        # The supports of many responses are large together, and their G is quick to invert.
+        rough = tol >= 1e-4 and isinstance(program.gram.design, Kronecker)
+        return Splitting() if rough else _ACTIVE_SET
     if isinstance(norm, L1):
-        # The supports of many responses make a long path, and their G is quick to invert.
-        rough = tol >= 1e-4 and isinstance(program, PenalizedProgram)
-        return Splitting() if rough and isinstance(program.gram.design, Kronecker) else _HOMOTOPY
+        return _HOMOTOPY
     if isinstance(norm, LInf) and program.b.shape[1] <= MOST_UNKNOWNS:
         return InteriorPoint()
     return Conic() if norm.conic_only else Splitting()

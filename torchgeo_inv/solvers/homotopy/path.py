@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.programs import ConvergenceError, DantzigProgram, Path, Problem, Program
-from torchgeo_inv.solvers.homotopy.screening import priorities, room_for
+from torchgeo_inv.solvers.active import precision, room_for
+from torchgeo_inv.solvers.homotopy.screening import priorities
 from torchgeo_inv.solvers.homotopy.solver import require_l1
 from torchgeo_inv.solvers.homotopy.tableau import linear_step, quadratic_step
 from torchgeo_inv.solvers.homotopy.vertex import Vertex, basis_of
 from torchgeo_inv.solvers.homotopy.working_set import (
     Basis,
     WorkingSet,
-    precision,
     weights_of,
 )
 

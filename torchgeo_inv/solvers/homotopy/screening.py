@@ -4,70 +4,30 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.programs import PenalizedProgram, Point, Program
-from torchgeo_inv.solvers.homotopy.working_set import Basis, WorkingSet, pieces, weights_of
-from torchgeo_inv.solvers.proximal import lasso_steps
-from torchgeo_inv.solvers.splitting import Splitting
+from torchgeo_inv.solvers.active import Penalty, search
+from torchgeo_inv.solvers.factors import cholesky_solve
+from torchgeo_inv.solvers.homotopy.working_set import Basis, WorkingSet, weights_of
 
-_ROUNDS = 12
-_MOST_PRODUCTS = 256
-_DESCENT = 0.1
 _LOWEST_LEVEL = 1e-3
 _PRUNINGS = 4
 _DEPENDENT = 3e-3
 
 
-def room_for(support: int) -> int:
-    """A working set's size that leaves a support room to change."""
-    return 32 + support + support // 2
+def screen(program: Program, start: Tensor | None) -> tuple[Tensor, Tensor, bool]:
+    """A Lasso fit, or `start`; each column's priority; and whether the support is independent.
 
-
-def screen(program: Program) -> tuple[Tensor, Tensor]:
-    """A rough Lasso fit on growing working sets, and each column's priority; both `(b, p)`.
-
-    The Lasso meets the Dantzig constraint with equality on its support, so its support is a nearly
+    The Lasso meets the Dantzig constraint with equality on its support, so its support is a
     feasible basis of either program.
     """
-    weights = weights_of(program)
-    theta, priority = torch.zeros_like(program.b), program.b.abs() / weights
-    reach = priority.amax(1)
-    goal = torch.maximum(program.lam, _LOWEST_LEVEL * reach)
-    size, support = 48, torch.zeros_like(reach, dtype=torch.long)
-    for _ in range(_ROUNDS):
-        # Without stored columns, a large working set costs more products than a first-order method.
-        by_products = size > _MOST_PRODUCTS and not program.gram.design.stored
-        if by_products:
-            lasso = PenalizedProgram(program.norm, program.gram, program.b, goal)
-            theta = Splitting(max_iter=200)(lasso, 1e-3, Point(theta, theta, support)).theta
-        else:
-            # Lowering λ by stages keeps each fit sparse.
-            _improve(program, theta, priority, torch.maximum(goal, _DESCENT * reach), size)
-        priority = (program.b - program.gram(theta)).abs_().div_(weights)
-        reach, selected = priority.amax(1), theta != 0
-        priority.masked_fill_(selected, torch.inf)
-        support = selected.sum(1)
-        missing = (priority > goal[:, None]).sum(1) - support
-        counts = torch.stack([support, missing, missing - support // 16])
-        most, most_missing, excess = counts.amax(1).tolist()
-        if by_products or excess <= 2 or most > program.gram.design.n:
-            break
-        size = max(size, room_for(most) + min(most_missing, most) // 2)
-    return theta, priority
-
-
-def _improve(program: Program, theta: Tensor, priority: Tensor, lam: Tensor, size: int) -> None:
-    """Take `theta`, in place, towards the Lasso at `lam` on the `size` most urgent columns."""
-    count, p = theta.shape
-    for items in pieces(torch.arange(count, device=theta.device), min(size, p)):
-        part = program if len(items) == count else program.select(items)
-        work = WorkingSet.of(part, priority[items], size)
-        start = theta[items].gather(1, work.members) / work.scale
-        bound = lam[items, None] * work.cost
-        steps = 12 + work.members.shape[1] // 4
-        # A guess needs only single precision, once it is in units that suit it.
-        unit = work.b.abs().amax(1, keepdim=True)
-        b, bound, start = (torch.stack([work.b, bound, start]) / unit).float()[:, :, None]
-        fit = lasso_steps(work.gram.float(), b, bound, start, steps)
-        theta[items] = work.extend(fit[:, 0].nan_to_num_(0, 0, 0) * (work.scale * unit), p)
+    penalty = Penalty.of(program)
+    if start is None:
+        level = program.lam.maximum(_LOWEST_LEVEL * program.dual_norm(program.b))
+        lasso = PenalizedProgram(program.norm, program.gram, program.b, level)
+        theta, residual, _, solved = search(lasso, penalty, None, 1e-6, 1e-3)
+        exact = bool(solved.all())
+    else:
+        theta, residual, exact = start, program.residual(start), False
+    return theta, (residual.abs() / penalty.weights).masked_fill_(theta != 0, torch.inf), exact
 
 
 def independent_support(work: WorkingSet, theta: Tensor, rank: int) -> Basis:
@@ -90,7 +50,7 @@ def independent_support(work: WorkingSet, theta: Tensor, rank: int) -> Basis:
         used = own.abs()
         system = block * used[:, :, None] * used[:, None] + (1 - used).diag_embed()
         right = ((b - bound * own) * used)[:, :, None]
-        exact = torch.cholesky_solve(right, torch.linalg.cholesky_ex(system).L)[:, :, 0]
+        exact = cholesky_solve(torch.linalg.cholesky_ex(system).L, right)[:, :, 0]
         wrong = exact * own < 0
         if not wrong.any():
             break
@@ -99,13 +59,12 @@ def independent_support(work: WorkingSet, theta: Tensor, rank: int) -> Basis:
     return Basis(signs, signs)
 
 
-def resume(program: Program, start: Point, linear: bool) -> tuple[Basis, Tensor]:
-    """The basis of an earlier solution, and each column's priority."""
-    primal = start.theta.sign()
-    dual = start.dual.sign() if linear else primal
+def resume(program: Program, start: Point) -> tuple[Basis, Tensor]:
+    """The basis of an earlier solution of the linear program, and each column's priority."""
+    primal, dual = start.theta.sign(), start.dual.sign()
     square = primal.abs().sum(1, keepdim=True) == dual.abs().sum(1, keepdim=True)
     basis = Basis(primal, dual.where(square, primal))
-    return basis, priorities(program, torch.stack([start.theta, start.dual]), basis, linear)[0]
+    return basis, priorities(program, torch.stack([start.theta, start.dual]), basis, True)[0]
 
 
 def priorities(

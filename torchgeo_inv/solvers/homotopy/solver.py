@@ -6,12 +6,12 @@ from torch import Tensor
 from torchgeo_inv.implicit import attach
 from torchgeo_inv.norms import L1
 from torchgeo_inv.programs import DantzigProgram, Point, Program
+from torchgeo_inv.solvers.active import pieces, precision, room_for
 from torchgeo_inv.solvers.base import Solver
 from torchgeo_inv.solvers.homotopy.screening import (
     independent_support,
     priorities,
     resume,
-    room_for,
     screen,
 )
 from torchgeo_inv.solvers.homotopy.tableau import Tableau, linear_step, quadratic_step, walk
@@ -19,11 +19,8 @@ from torchgeo_inv.solvers.homotopy.vertex import Slope, Vertex, basis_of
 from torchgeo_inv.solvers.homotopy.working_set import (
     Basis,
     WorkingSet,
-    pieces,
-    precision,
     weights_of,
 )
-from torchgeo_inv.solvers.splitting import Splitting, spectrum_is_known
 from torchgeo_inv.validation import at_least
 
 _ROUNDS = 200
@@ -31,11 +28,10 @@ _RETRIES = 3
 
 
 class Homotopy(Solver):
-    """Primal-dual homotopy on screened columns: exact, and the default for `L1`.
+    """Primal-dual homotopy on screened columns: exact, and the default for `Dantzig` with `L1`.
 
     It relaxes the constraints that a guessed vertex breaks, and follows the solution as they
     tighten again. Columns outside the working set are checked, and join it if they must.
-    On a large matrix-free design, `Penalized` first tries `Splitting`, which needs no columns.
 
     Args:
         max_iter: The most pivots for an item. By default there is no limit beyond one that
@@ -56,12 +52,6 @@ class Homotopy(Solver):
     def forward(self, program: Program, tol: float, start: Point | None) -> Point:
         require_l1(program)
         linear = isinstance(program, DantzigProgram)
-        if program.gram.design.matrix_free and not linear and not spectrum_is_known(program):
-            # Each column would cost a product, and the Lasso is often certified in fewer.
-            quick = Splitting(max_iter=300)(program, tol, start)
-            with torch.no_grad():
-                if (program.certify(quick.theta, quick.dual).error <= tol).all():
-                    return quick
         tracked = program.tracked
         with torch.no_grad():
             (theta, dual, tight), pivots, slopes = self._search(program, start, linear, tracked)
@@ -77,10 +67,12 @@ class Homotopy(Solver):
         count, p = program.b.shape
         strikes, guess = torch.zeros_like(program.b[:, :1]), None
         state = program.b.new_zeros(4, count, p)  # θ, μ, and the signs of each.
-        if start is None:
-            guess, priority = screen(program)
+        if start is None or not linear:
+            guess, priority, exact = screen(program, None if start is None else start.theta)
+            if exact:
+                state[2:], guess = guess.sign(), None
         else:
-            resumed, priority = resume(program, start, linear)
+            resumed, priority = resume(program, start)
             state[2:] = torch.stack(resumed)
         todo = torch.arange(count, device=state.device)
         pivots, size, slopes = torch.zeros_like(todo), 0, []

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchgeo_inv.solvers.factors import lu_factor
 from torchgeo_inv.solvers.homotopy.matrix import Matrix
 from torchgeo_inv.solvers.homotopy.tableau import FAR, Side, Tableau
 from torchgeo_inv.solvers.homotopy.working_set import Basis, WorkingSet
-from torchgeo_inv.solvers.lu import lu_factor
 
 _SINGULAR = 1e-14
 

@@ -2,32 +2,17 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from torch import Tensor
 
-from torchgeo_inv.norms import L1
 from torchgeo_inv.programs import Program
-
-MOST_COLUMNS = 2**14
-"""The largest working set. Its few square arrays take 2 GiB each."""
-
-_BATCH_ENTRIES = 2**23
+from torchgeo_inv.solvers.active import Penalty, require_columns
 
 
 def weights_of(program: Program) -> Tensor:
     """The weights of the program's ℓ1 norm, `(p,)`."""
-    return cast(L1, program.norm).weights_like(program.b).expand(program.shape).flatten()
-
-
-def precision(program: Program) -> float:
-    """The relative violation that the homotopy takes for rounding error."""
-    return max(1e-11, 4 * program.gram.eps)
-
-
-def pieces(items: Tensor, size: int) -> tuple[Tensor, ...]:
-    """`items` in parts whose working sets of `size` columns fit in a bounded memory."""
-    return items.split(max(1, _BATCH_ENTRIES // size**2))
+    return Penalty.of(program).weights
 
 
 class Basis(NamedTuple):
@@ -54,11 +39,7 @@ class WorkingSet(NamedTuple):
     def of(cls, program: Program, priority: Tensor, size: int) -> WorkingSet:
         """The `size` columns of highest `priority`, `(b, p)`."""
         index = priority.topk(min(size, priority.shape[1]), sorted=False).indices
-        if index.shape[1] > MOST_COLUMNS:
-            raise ValueError(
-                f"the solution needs more than {MOST_COLUMNS} working columns, which is the "
-                "homotopy's limit: raise lam"
-            )
+        require_columns(index.shape[1])
         gram = program.gram.block(index)
         scale = gram.diagonal(dim1=1, dim2=2).rsqrt().nan_to_num_(posinf=1.0)
         gram.mul_(scale[:, :, None]).mul_(scale[:, None, :])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.implicit import linearise
-from torchgeo_inv.solvers.lu import lu_factor
+from torchgeo_inv.solvers.factors import lu_factor
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
 
 _MOST_ACTIVE = 200
@@ -24,6 +24,11 @@ class Jacobian:
     def select(self, items: Tensor) -> Jacobian:
         """The Jacobian of `items`."""
         return Jacobian(self.inclusion.select(items), self.z[:, items])
+
+    def __call__(self, v: Tensor) -> Tensor:
+        """(∂F/∂z)v."""
+        moved = self.slope(v)
+        return v - moved + self.inclusion.couple(moved)
 
     def transposed(self, v: Tensor) -> Tensor:
         """(∂F/∂z)ᵀv."""

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torchgeo_inv.implicit import attach
 from torchgeo_inv.programs import ConvergenceError, Point, Program
-from torchgeo_inv.solvers.krylov import conjugate_residuals
+from torchgeo_inv.solvers.krylov import conjugate_gradients, conjugate_residuals
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
 from torchgeo_inv.solvers.splitting.jacobian import Jacobian, Restricted
 from torchgeo_inv.solvers.splitting.resolvent import Resolvent, curvature
@@ -33,10 +33,35 @@ def _solve(jacobian: Jacobian, right: Tensor, tol: float) -> tuple[Tensor, Tenso
         memory = min(_LONG_MEMORY, size, max(20, _HISTORY_ENTRIES // size))
         for items in hard.split(max(1, _HISTORY_ENTRIES // (memory * size))):
             part, start = right[..., items, :], solved[..., items, :]
+            limit = min(_LONG_LIMIT, 2 * size)
             solved[..., items, :], error[items] = _iterate(
-                jacobian.select(items), part, start, tol, _LONG_LIMIT, memory
+                jacobian.select(items), part, start, tol, limit, memory
             )
+    singular = (~(error <= 100 * tol)).nonzero()[:, 0]
+    if len(singular):
+        solved[..., singular, :], error[singular] = _least_squares(
+            jacobian.select(singular), right[..., singular, :], tol
+        )
     return solved, error
+
+
+def _least_squares(jacobian: Jacobian, right: Tensor, tol: float) -> tuple[Tensor, Tensor]:
+    """The pseudo-inverse in place of the inverse, and 1 for each item that misses `tol`.
+
+    A solution that is not unique is thereby held still along the directions in which it is free.
+    """
+    inclusion, resolvent = jacobian.inclusion, Resolvent(jacobian.inclusion)
+    # Conjugate gradients need one fixed matrix, which an inexact resolvent is not.
+    precondition = resolvent if resolvent.direct else lambda v, transposed=False: v
+
+    def normal(rows: Tensor) -> Tensor:
+        image = jacobian.transposed(precondition(inclusion.blocks(rows, right), True))
+        return inclusion.flat(precondition(jacobian(image)))
+
+    known = inclusion.flat(precondition(jacobian(right)))
+    rows, met = conjugate_gradients(normal, known, tol, _LONG_LIMIT)
+    missed = (~met).view(-1, right.shape[-2]).any(0).to(right.dtype)
+    return precondition(inclusion.blocks(rows, right), True), missed
 
 
 def _direct(
@@ -84,11 +109,10 @@ def differentiable(program: Program, root: Tensor, z: Tensor, valid: Tensor, tol
             Jacobian(inclusion, z), grad.where(finite & valid[:, None], 0.0), tol
         )
         if not (error <= 100 * tol).all():
-            item = int(error.argmax())
             raise ConvergenceError(
-                f"the backward solve stopped at a relative residual of {error[item]:.1e} for item "
-                f"{item} of the flattened batch: its solution is not unique or is nearly so, and "
-                "has no derivative. Raise lam, remove duplicate columns, or use gi.Unrolled."
+                f"the backward solve did not converge for item {int(error.argmax())} of the "
+                "flattened batch, whose solution is nearly free in some direction. Raise lam, put "
+                "the columns of X on similar scales, or use gi.Unrolled."
             )
         return [-solved.where(finite, torch.nan)]
 

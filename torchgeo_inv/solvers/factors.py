@@ -1,4 +1,4 @@
-"""The LU factorisation of a batch."""
+"""Dense factorisations of a batch, by the routes on which torch is sound and quick."""
 
 import torch
 from torch import Tensor
@@ -14,3 +14,10 @@ def lu_factor(matrices: Tensor) -> tuple[Tensor, Tensor]:
     # https://github.com/pytorch/pytorch/issues/142815
     factors, pivots, _ = zip(*map(torch.linalg.lu_factor_ex, matrices), strict=True)
     return torch.stack([factor.mT for factor in factors]).mT, torch.stack(pivots)
+
+
+def cholesky_solve(factor: Tensor, right: Tensor) -> Tensor:
+    """`torch.cholesky_solve`, without its copy of the factor."""
+    half = torch.linalg.solve_triangular(factor, right, upper=False)
+    solved: Tensor = torch.linalg.solve_triangular(factor.mT, half, upper=True)
+    return solved

@@ -1,0 +1,107 @@
+"""`Penalized` and `gi.fit` beside compiled solvers of the same programs, at the same accuracy."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from celer import celer_path
+from sklearn.linear_model import LassoCV, lasso_path
+
+import torchgeo_inv as gi
+from benchmarks.cases import SIGMA, Case, sparse
+from benchmarks.measure import duration, header, row, timed
+from torchgeo_inv.programs import PenalizedProgram, Problem
+
+_SEED = 8101
+_GROUP = 4
+_TOLS = (1e-4, 1e-6, 1e-8, 1e-10, 1e-12)
+
+Peer = Callable[[Any, Any, float, float], Any]
+"""From X, y, λ and a tolerance to θ."""
+
+
+def _celer(X: Any, y: Any, lam: float, tol: float) -> Any:
+    return celer_path(X, y, "lasso", alphas=[lam], tol=tol, max_iter=100)[1][:, 0]
+
+
+def _celer_groups(X: Any, y: Any, lam: float, tol: float) -> Any:
+    options = {"alphas": [lam], "tol": tol, "max_iter": 100, "groups": _GROUP}
+    return celer_path(X, y, "grouplasso", **options)[1][:, 0]
+
+
+def _scikit(X: Any, y: Any, lam: float, tol: float) -> Any:
+    return lasso_path(X, y, alphas=[lam], tol=tol, max_iter=100_000, copy_X=False)[1][:, 0]
+
+
+def designs(folder: Path, block: int, seed: int) -> Iterator[tuple[str, Any, Any, float]]:
+    """A name, X, y and a factor on the calibrated λ."""
+    for name, n, p, correlation, factor in [
+        ("20 × 36", 20, 36, 0.0, 1.0),
+        ("200 × 400", 200, 400, 0.0, 1.0),
+        ("200 × 400, λ/20", 200, 400, 0.0, 0.05),
+        ("200 × 400, AR(0.95)", 200, 400, 0.95, 1.0),
+        ("200 × 400, AR(0.95), λ/20", 200, 400, 0.95, 0.05),
+        ("500 × 2000", 500, 2000, 0.0, 1.0),
+        ("2000 × 4000", 2000, 4000, 0.0, 1.0),
+        ("2000 × 4000, λ/5", 2000, 4000, 0.0, 0.2),
+        ("20,000 × 100", 20_000, 100, 0.0, 1.0),
+    ]:
+        count = max(1, min(n, 2 * p) // 20 // block)
+        drawn = Case("l1", n, sparse(p, count, block), correlation).draw(seed)
+        yield name, drawn.X.numpy(), drawn.y.numpy(), factor
+    rng = np.random.default_rng(seed)
+    X = scipy.sparse.random_array((5000, 20_000), density=0.004, rng=rng, data_sampler=rng.normal)
+    X = scipy.sparse.csc_matrix(X * 250**0.5)
+    signal = X @ sparse(20_000, 100 // block, block)(rng)
+    yield "5000 × 20,000, 0.4% stored", X, signal + SIGMA * rng.normal(size=5000), 1.0
+    for name in ("eyedata", "riboflavin") if folder.is_dir() else ():
+        data = np.load(folder / f"{name}.npz")
+        X, y = data["X"].astype(float), data["y"].astype(float).ravel()
+        X, y = (X - X.mean(0)) / X.std(0), (y - y.mean()) / y.std()
+        yield name, X, y, 0.3
+
+
+def _fastest(
+    peers: dict[str, Peer], norm: gi.Norm, X: Any, y: Any, lam: float
+) -> tuple[float, str]:
+    """The quickest peer, each at the loosest of its tolerances that meets our certificate."""
+    program = Problem.checked(norm, X, y).program(PenalizedProgram, torch.tensor(lam).double())
+    X = X if scipy.sparse.issparse(X) else np.asfortranarray(X)
+    times = []
+    for name, peer in peers.items():
+        for tol in _TOLS:
+            theta = torch.from_numpy(peer(X, y, lam, tol))[None]
+            if program.certify(theta, program.b - program.gram(theta)).error <= 1e-6:
+                break
+        times.append((timed(partial(peer, X, y, lam, tol), 0.3)[0], name))
+    return min(times)
+
+
+def _row(name: str, ours: float, theirs: float, peer: str) -> None:
+    row(name, duration(ours), f"{duration(theirs)} ({peer})", f"{ours / theirs:.2g}")
+
+
+def rows(folder: Path) -> None:
+    """Print the tables."""
+    warnings.simplefilter("ignore")
+    families: list[tuple[str, gi.Norm, int, dict[str, Peer]]] = [
+        ("Lasso", gi.L1(), 1, {"celer": _celer, "scikit-learn": _scikit}),
+        ("Group Lasso", gi.GroupL2(_GROUP), _GROUP, {"celer": _celer_groups}),
+    ]
+    for title, norm, block, peers in families:
+        header(f"{title}, forward", "design", "`Penalized`", "fastest peer", "ours over it")
+        for name, X, y, factor in designs(folder, block, _SEED):
+            calibrated = gi.Penalized(norm, gi.Calibrated(SIGMA)).solve(X, 0 * y).lam
+            lam = factor * float(calibrated)
+            ours = timed(partial(gi.Penalized(norm, lam), X, y), 0.3)[0]
+            _row(name, ours, *_fastest(peers, norm, X, y, lam))
+    header("Five-fold cross-validation", "design", "`gi.fit`", "peer", "ours over it")
+    for name, X, y, _ in designs(folder, 1, _SEED):
+        if "λ" not in name:
+            ours = timed(partial(gi.fit, X, y), 0.3)[0]
+            _row(name, ours, timed(partial(LassoCV().fit, X, y), 0.3)[0], "`LassoCV`")

@@ -1,0 +1,110 @@
+"""The Lasso and the group Lasso by Newton's method, at sizes that need several working sets."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+from problems import DESIGNS, assert_slope, lam_max, sparse_problem
+from sklearn.linear_model import lasso_path
+from structures import relative_error
+
+import torchgeo_inv as gi
+
+
+def assert_optimal(X, y, lam, theta, size=1, tol=1e-8):
+    """The optimality conditions, written out for consecutive groups of `size`."""
+    pull = ((y - X @ theta) @ X / (len(y) * lam)).view(-1, size)
+    parts = theta.view(-1, size)
+    active = parts.any(1)
+    assert pull.norm(dim=1).max() <= 1 + tol
+    assert ((pull - torch.nn.functional.normalize(parts))[active].abs() <= tol).all()
+
+
+@pytest.mark.parametrize("kind", DESIGNS)
+@pytest.mark.parametrize("share", [0.3, 0.03, 0.002])
+def test_lasso_is_exact_on_an_independent_support(kind, share):
+    X, y, _ = sparse_problem(70, 300, 8, kind)
+    lam = share * lam_max(X, y)
+    theta = gi.Penalized(gi.L1(), lam)(X, y)
+    assert_optimal(X, y, lam, theta)
+    assert torch.linalg.matrix_rank(X[:, theta != 0]) == theta.count_nonzero()
+
+
+@pytest.mark.parametrize("kind", DESIGNS)
+@pytest.mark.parametrize("share", [0.3, 0.02])
+def test_group_lasso_meets_its_optimality_conditions(kind, share):
+    X, y, _ = sparse_problem(70, 300, 8, kind)
+    layer = gi.Penalized(gi.GroupL2(5), tol=1e-9)
+    lam = share * layer.lam_max(X, y)
+    assert_optimal(X, y, lam, layer(X, y, lam), 5, 1e-5)
+
+
+def test_a_grid_on_a_batch_of_designs_is_scikit_learns_path():
+    problems = [sparse_problem(60, 200, 5, "ar", seed=seed) for seed in range(3)]
+    X, y, _ = map(torch.stack, zip(*problems, strict=True))
+    lams = np.geomspace(2, 0.02, 7)
+    thetas = gi.Penalized(gi.L1())(X, y, lams[:, None])
+    for i in range(3):
+        path = lasso_path(X[i].numpy(), y[i].numpy(), alphas=lams, tol=1e-13, max_iter=10**5)[1]
+        np.testing.assert_allclose(thetas[:, i], path.T, atol=1e-7)
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_items_of_mixed_difficulty_get_their_own_answers_and_gradients(size):
+    X, y, _ = sparse_problem(50, 400, 4)
+    X[:, 4:8] = X[:, :4]
+    y = torch.stack([y, y.flip(0), X[:, :4].sum(1), 0 * y, -y]).requires_grad_()
+    lams = torch.tensor([0.5, 0.005, 0.1, 0.1, 20.0], dtype=torch.float64)
+    layer = gi.Penalized(gi.L1() if size == 1 else gi.GroupL2(size), tol=1e-9)
+    together = layer(X, y, lams) @ X.T
+    apart = torch.stack([X @ layer(X, y[i], lams[i]) for i in range(5)])
+    assert relative_error(together, apart) < 1e-6
+    grads = [torch.autograd.grad(fitted.sin().sum(), y)[0] for fitted in (together, apart)]
+    assert relative_error(*grads) < 1e-4
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_gradient_in_the_data_lam_and_weights(size):
+    X, y, _ = sparse_problem(60, 200, 6, "ar")
+
+    def fit(X, y, lam, weights):
+        norm = gi.L1(weights) if size == 1 else gi.GroupL2(size, weights)
+        return gi.Penalized(norm, tol=1e-10)(X, y, lam)
+
+    weights = torch.linspace(0.5, 2, 200 // size, dtype=torch.float64)
+    assert_slope(fit, X, y, torch.tensor(0.1, dtype=torch.float64), weights)
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_a_large_matrix_free_support_needs_fewer_products_than_it_has_entries(size):
+    X, y, _ = sparse_problem(1200, 2000, 250)
+    calls = []
+
+    def forward(theta):
+        calls.append(len(theta))
+        return theta @ X.T
+
+    layer = gi.Penalized(gi.L1() if size == 1 else gi.GroupL2(size), 0.1 * size**0.5)
+    free = layer(gi.LinearMap(forward, lambda r: r @ X, 1200, 2000), y.requires_grad_())
+    stored = layer(X, y)
+    grads = [torch.autograd.grad(theta.square().sum(), y)[0] for theta in (free, stored)]
+    assert relative_error(free, stored) < 1e-5 and relative_error(*grads) < 1e-4
+    assert sum(calls) < free.count_nonzero()
+
+
+def test_sparse_design_with_repeated_and_unsorted_entries_is_left_as_it_was():
+    rng = np.random.default_rng(0)
+    values, rows = rng.normal(size=3000), rng.integers(80, size=3000)
+    X = scipy.sparse.csc_array((values.copy(), rows.copy(), np.arange(0, 3001, 10)), (80, 300))
+    y, layer = rng.normal(size=80), gi.Penalized(gi.L1(), 0.02)
+    theta = layer(X, y)
+    assert (X.data == values).all() and (X.indices == rows).all()
+    assert_optimal(torch.tensor(X.toarray()), torch.tensor(y), 0.02, theta)
+
+
+def test_other_programs_are_refused():
+    X, y, _ = sparse_problem(10, 6)
+    for layer in (gi.Dantzig(gi.L1(), 0.1), gi.Penalized(gi.LInf(), 0.1)):
+        layer.solver = gi.ActiveSet()
+        with pytest.raises(TypeError, match="ActiveSet needs"):
+            layer(X, y)

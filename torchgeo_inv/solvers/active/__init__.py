@@ -1,0 +1,16 @@
+"""The Lasso and the group Lasso on screened columns, by Newton's method."""
+
+from torchgeo_inv.solvers.active.penalty import Penalty
+from torchgeo_inv.solvers.active.search import precision, require_columns, room_for, search
+from torchgeo_inv.solvers.active.slope import differentiable
+from torchgeo_inv.solvers.active.working_set import pieces
+
+__all__ = [
+    "Penalty",
+    "differentiable",
+    "pieces",
+    "precision",
+    "require_columns",
+    "room_for",
+    "search",
+]

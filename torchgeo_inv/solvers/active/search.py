@@ -1,0 +1,187 @@
+"""Rounds on growing working sets, until no column outside them breaks its constraint."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.programs import PenalizedProgram, Program
+from torchgeo_inv.solvers.active.penalty import Penalty
+from torchgeo_inv.solvers.active.working_set import WorkingSet, pieces
+from torchgeo_inv.solvers.descent import descend
+
+_MOST_COLUMNS = 2**14
+"""The largest working set. Its few square arrays take 2 GiB each."""
+
+_ROUNDS, _MOST_DESCENT = 30, 300
+_MOST_EFFORT, _PIVOTABLE = 16, 256
+_DESCENT = 0.15
+_LOWEST_LEVEL = 1e-3
+_FIRST_SIZE, _SMALL = 48, 128**2
+_ROUGH, _FINE = 5e-2, 1e-2
+_SHARING = 3
+"""Items on one design share a working set if that is at most so many times their own."""
+
+
+class Found(NamedTuple):
+    """θ and b − Gθ, `(b, p)`; and each item's Newton steps, and whether it is optimal."""
+
+    theta: Tensor
+    residual: Tensor
+    steps: Tensor
+    solved: Tensor
+
+
+def room_for(support: int) -> int:
+    """A working set's size that leaves a support room to change."""
+    return 32 + support + support // 2
+
+
+def precision(program: Program) -> float:
+    """The relative violation that an exact solver takes for rounding error."""
+    return max(1e-11, 4 * program.gram.eps)
+
+
+def require_columns(size: int) -> None:
+    """Raise unless a working set of `size` columns can be held."""
+    if size > _MOST_COLUMNS:
+        raise ValueError(
+            f"the solution needs more than {_MOST_COLUMNS} working columns, which is the limit: "
+            "raise lam"
+        )
+
+
+def search(
+    program: PenalizedProgram, penalty: Penalty, start: Tensor | None, precision: float, tol: float
+) -> Found:
+    """The fit to `precision`, or to `tol` where products are far cheaper than its many columns."""
+    b, lam = program.b, program.lam[:, None]
+    own, none = penalty.lengths(b) / penalty.weights, torch.zeros_like(program.lam)
+    top = own.amax(1, keepdim=True)
+    # Columns may differ in scale, so rounding is measured against each one's own correlation.
+    rounding = own.add_(top, alpha=1e-4).add_(lam).mul_(precision)
+    if start is None:
+        found = Found(torch.zeros_like(b), b, none, none < 0)
+    else:
+        residual = program.residual(start)
+        pull = (start / penalty.lengths(start)).mul_(lam).sub_(residual / penalty.weights)
+        found = Found(start, residual, none, (pull.nan_to_num_(0).abs_() <= rounding).all(1))
+    goal = _Goal(penalty, precision, tol, rounding.add_(lam), lam.maximum(_LOWEST_LEVEL * top))
+    return _rounds(program, goal, found, 1)
+
+
+class _Goal(NamedTuple):
+    """With the `bound` on each column's residual, and the `floor` from which λ is taken at once."""
+
+    penalty: Penalty
+    precision: float
+    tol: float
+    bound: Tensor
+    floor: Tensor
+
+
+def _rounds(program: PenalizedProgram, goal: _Goal, found: Found, effort: int) -> Found:
+    """Go on from `found`. Each failure of Newton's method raises the `effort` spent before it."""
+    (theta, residual, steps, solved), penalty, design = found, goal.penalty, program.gram.design
+    (count, p), size, settled, descended = theta.shape, _FIRST_SIZE, 0, effort > 1
+    for attempt in range(_ROUNDS):
+        urgency, selected = penalty.lengths(residual) / penalty.weights, penalty.lengths(theta) > 0
+        support, missing = selected.sum(1), (urgency > goal.bound).logical_and_(~selected).sum(1)
+        solved = (solved | (support == 0)) & (missing == 0)
+        # Lowering λ by stages keeps each fit sparse.
+        level = urgency.amax(1, keepdim=True).mul_(_DESCENT)
+        above = level > 3 * goal.floor
+        counts = torch.stack([support, missing, missing - support // 8, above[:, 0]])
+        held, most_missing, excess, descending = counts.mul_(~solved).amax(1).tolist()
+        left = count - int(solved.sum())
+        size = min(p, max(size, room_for(held) + min(most_missing, held) // 2))
+        size = p if 2.5 * size > p and design.n > p else size
+        # Pivots finish a small Lasso sooner than a second try.
+        spent = effort > (1 if penalty.labels is None and size <= _PIVOTABLE else _MOST_EFFORT)
+        if not left or spent or attempt + 1 == _ROUNDS:
+            break
+        if not descended and by_products(program, max(size, most_missing * design.matrix_free)):
+            theta, residual, taken = descend(program, theta, goal.tol / 2, _MOST_DESCENT)
+            met = program.judge(theta, residual).error <= goal.tol
+            steps, solved, descended = steps + taken, torch.zeros_like(solved), True
+            if met.all() and by_products(program, room_for(int(theta.count_nonzero(1).amax()))):
+                return Found(theta, residual, steps, met)
+        elif attempt and 2 * left <= count:
+            items, whole = (~solved).nonzero()[:, 0], Found(theta, residual, steps, solved)
+            part = goal._replace(bound=goal.bound[items], floor=goal.floor[items])
+            rest = _rounds(program.select(items), part, Found(*(v[items] for v in whole)), effort)
+            return Found(*(a.index_copy(0, items, b) for a, b in zip(whole, rest, strict=True)))
+        else:
+            # Only a round that may be the last is worth solving exactly.
+            hopeful = excess <= 8 or size in (p, settled) or size * size * count <= _SMALL
+            precision = goal.precision if hopeful and not descending else None
+            teams = _teams(program, urgency.masked_fill_(selected, torch.inf), size)
+            level = level.where(above, program.lam[:, None])
+            theta, solved, taken = _round(program, penalty, theta, level, teams, effort, precision)
+            residual, steps, settled = (
+                program.residual(theta),
+                steps + taken,
+                size * (not descending),
+            )
+            effort *= 1 if precision is None or solved.all() else 4
+    return Found(theta, residual, steps, solved)
+
+
+def by_products(program: Program, size: int) -> bool:
+    """Whether a working set of `size` columns costs more than a first-order method."""
+    design = program.gram.design
+    return size > (256 if design.matrix_free else 4096 if design.stored else 2048)
+
+
+def _teams(program: Program, urgency: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """The items of each team, `(d, r)`, and the columns that it works on, `(d, m)`."""
+    count, p = urgency.shape
+    require_columns(size)
+    members = urgency.topk(size, sorted=False).indices.sort().values
+    items, period = torch.arange(count, device=urgency.device), program.gram.period(count)
+    if period < count:
+        marks = torch.zeros_like(urgency, dtype=torch.bool).scatter_(1, members, True)
+        marks = marks.view(-1, period, p).any(0)
+        shared = int(marks.sum(1).amax())
+        if shared <= min(_MOST_COLUMNS, min(_SHARING, (count // period) ** 0.5) * size):
+            return items.view(-1, period).T, marks.byte().topk(
+                shared, sorted=False
+            ).indices.sort().values
+    return items[:, None], members
+
+
+def _round(
+    program: Program,
+    penalty: Penalty,
+    theta: Tensor,
+    level: Tensor,
+    teams: tuple[Tensor, Tensor],
+    effort: int,
+    precision: float | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """θ at λ = `level` on the teams' columns, whether it is optimal there, and the Newton steps.
+
+    Without a `precision` it is only approached.
+    """
+    (count, p), m = theta.shape, teams[1].shape[1]
+    result, steps = torch.zeros_like(theta), torch.zeros_like(program.lam)
+    solved = steps < 0
+    for items, members in zip(pieces(teams[0], m), pieces(teams[1], m), strict=True):
+        gram = program.gram if len(items) == count else program.gram.select(items[:, 0])
+        block, members, items = gram.block(members), members[:, None], items[:, :, None]
+        own, places = penalty.on(members), members.add(items, alpha=p)
+        scale = own.balance(block.diagonal(dim1=1, dim2=2)[:, None])
+        work = WorkingSet(
+            block.mul_(scale).mul_(scale.mT),
+            program.b.take(places).mul_(scale),
+            Penalty(level.take(items) * own.weights.mul_(scale), own.labels),
+            program.gram.design.n,
+        )
+        tol = (_ROUGH if precision is None else _FINE) / effort
+        fit = work.approach(theta.take(places).div_(scale), effort * (4 + m // 4), tol)
+        if precision is not None:
+            fit, optimal, taken = work.finish(fit, precision)
+            solved.put_(items, optimal)
+            steps.put_(items, taken)
+        result.put_(places, fit.mul_(scale))
+    return result, solved, steps

@@ -1,0 +1,78 @@
+"""The derivative of a penalised fit, from its optimality equation on the support."""
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.implicit import attach
+from torchgeo_inv.programs import Program
+from torchgeo_inv.solvers.active.penalty import Penalty
+from torchgeo_inv.solvers.active.search import by_products
+from torchgeo_inv.solvers.active.working_set import pieces
+from torchgeo_inv.solvers.factors import cholesky_solve
+from torchgeo_inv.solvers.krylov import conjugate_gradients
+
+_LIMIT = 2000
+
+
+def response(program: Program, theta: Tensor, directions: Tensor, tol: float) -> Tensor:
+    """∂θ/∂b times each of `directions`, `(k, b, p)`, with what X leaves undetermined held still."""
+    penalty, result = Penalty.of(program), torch.zeros_like(directions)
+    lengths = penalty.lengths(theta)
+    k = max(1, int(lengths.count_nonzero(1).amax()))
+    if by_products(program, k):
+        return _iterate(program, penalty, theta, directions, tol)
+    sizes, members = lengths.topk(k, sorted=False)
+    for items in pieces(torch.arange(len(theta), device=theta.device), k):
+        gram = program.gram if len(items) == len(theta) else program.gram.select(items)
+        size, index = sizes[items], members[items]
+        block, own = gram.block(index), penalty.on(index)
+        scale = own.balance(block.diagonal(dim1=1, dim2=2))
+        own = Penalty(program.lam[items, None] * own.weights * scale, own.labels)
+        places = items[:, None], index
+        factor = own.factorise(
+            block.mul_(scale[:, None]).mul_(scale[:, :, None]),
+            size / scale,
+            (theta[places] / size).nan_to_num_(0, 0, 0),
+        )
+        scale *= size.sign()
+        solved = cholesky_solve(factor, (directions[:, *places] * scale).permute(1, 2, 0))
+        result[:, *places] = solved.permute(2, 0, 1) * scale
+    singular = (result.isnan().any(2) & directions.isfinite().all(2)).any(0).nonzero()[:, 0]
+    if len(singular):
+        part = program.select(singular)
+        result[:, singular] = _iterate(part, penalty, theta[singular], directions[:, singular], tol)
+    return result
+
+
+def _iterate(
+    program: Program, penalty: Penalty, theta: Tensor, directions: Tensor, tol: float
+) -> Tensor:
+    """`response` by conjugate gradients."""
+    inverse = penalty.lengths(theta).reciprocal_().nan_to_num_(posinf=0.0)
+    used, unit, bend = (
+        inverse.sign(),
+        theta * inverse,
+        program.lam[:, None] * penalty.weights * inverse,
+    )
+
+    def hessian(v: Tensor) -> Tensor:
+        image = program.gram(v) * used
+        if penalty.labels is None:
+            return image
+        return image.addcmul_(bend, v - unit * penalty.totals(unit * v))
+
+    right = directions * used
+    solved, met = conjugate_gradients(hessian, right, tol, _LIMIT)
+    if met.all():
+        return solved
+    # A first solve finds the part of each direction that lies in the Hessian's range.
+    inside = conjugate_gradients(hessian, hessian(right), tol**2, _LIMIT)[0]
+    return solved.where(met[..., None], conjugate_gradients(hessian, inside, tol, _LIMIT)[0])
+
+
+def differentiable(program: Program, theta: Tensor, tol: float) -> Tensor:
+    """θ with the gradient of b − Gθ = λ·weights·(θ's directions), on its support."""
+    penalty = Penalty.of(program)
+    directions = (theta / penalty.lengths(theta)).nan_to_num_(0, 0, 0)
+    residual = program.residual(theta) - program.lam[:, None] * penalty.weights * directions
+    return attach(theta, [residual], lambda grad: [response(program, theta, grad[None], tol)[0]])

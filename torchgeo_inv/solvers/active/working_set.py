@@ -1,0 +1,116 @@
+"""A penalised program cut down to a few columns, and its solution there."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.operators import principal
+from torchgeo_inv.solvers.active.penalty import Penalty
+from torchgeo_inv.solvers.factors import cholesky_solve
+
+_NEWTON_STEPS, _BOLD_STEPS, _CHECK_EVERY = 24, 8, 8
+_DAMPING, _NEAR = 0.04, 1e-3
+
+
+def pieces(items: Tensor, size: int) -> tuple[Tensor, ...]:
+    """`items` in parts whose square arrays of side `size` fit in a bounded memory."""
+    most = max(1, 2**23 // size**2)
+    return (items,) if len(items) <= most else items.split(most)
+
+
+class WorkingSet(NamedTuple):
+    """min ½θᵀGθ − bᵀθ + penalty(θ) on m columns, for d teams of r items that share their G.
+
+    Attributes:
+        gram: `(d, m, m)`, with a mean diagonal of 1 in each group.
+        b: `(d, r, m)`.
+        penalty: With weights `(d, r, m)` that include λ.
+        rank: A bound on the rank of G.
+    """
+
+    gram: Tensor
+    b: Tensor
+    penalty: Penalty
+    rank: int
+
+    def approach(self, theta: Tensor, steps: int, tol: float) -> Tensor:
+        """`theta` after accelerated proximal steps in float32, until optimal to `tol` times λ."""
+        unit = self.b.abs().amax(2, keepdim=True)
+        b, weights, start = (torch.stack([self.b, self.penalty.weights, theta]) / unit).float()
+
+        gram = self.gram.float()
+        # FISTA is stable up to 4/3 of the step that the top eigenvalue allows, so a rough one does.
+        probe = gram[:, :1].sign().add_(0.5).mul_(gram.norm(dim=2)[:, None])
+        for _ in range(5):
+            probe, previous = torch.bmm(probe, gram), probe
+        step = (previous.norm(dim=2, keepdim=True) / probe.norm(dim=2, keepdim=True)).mul_(0.9)
+        gram.mul_(-step).diagonal(dim1=1, dim2=2).add_(1)
+        offset, prox = b * step, Penalty(weights * step, self.penalty.labels).prox(b)
+        fit = ahead = start
+        enough = weights.amax(2, keepdim=True).add_(1e-3).mul_(step * tol)
+        for i in range(steps):
+            moved = prox(torch.baddbmm(offset, ahead, gram))
+            if i % _CHECK_EVERY == _CHECK_EVERY - 1 and not ((moved - ahead).abs_() > enough).any():
+                fit = moved
+                break
+            fit, ahead = moved, fit.lerp(moved, 1 + i / (i + 3))
+        return (fit * unit).nan_to_num_(0, 0, 0)
+
+    def finish(self, start: Tensor, precision: float) -> tuple[Tensor, Tensor, Tensor]:
+        """Newton's method from `start`: θ, and for each item whether it is optimal and its steps.
+
+        A step solves on the support with the directions held. The groups that it turns round then
+        leave, and those whose constraint it breaks enter. An item that fails keeps its start.
+        """
+        b, penalty, theta = self.b, self.penalty, start
+        noise = b.abs().amax(2, keepdim=True).mul_(precision)
+        waiting, steps = torch.ones_like(noise, dtype=torch.bool), torch.zeros_like(noise)
+        prox = Penalty(penalty.weights.add(noise, alpha=0.5), penalty.labels).prox(b)
+        for i in range(_NEWTON_STEPS):
+            steps += waiting
+            fitted, damped = self._step(theta, waiting, i >= _BOLD_STEPS)
+            moved = prox(torch.baddbmm(b, fitted, self.gram, alpha=-1).add_(fitted))
+            error = (moved - fitted).abs_().amax(2, keepdim=True)
+            waiting = (error > noise).logical_or_(damped).logical_and_(waiting)
+            if not waiting.any():
+                break
+            kept = fitted * (penalty.totals(fitted * theta) > 0)
+            theta = kept.where(penalty.lengths(fitted) > 0, moved).where(waiting, fitted)
+        # A degenerate solution has coefficients that are zero but for rounding.
+        fitted *= penalty.lengths(fitted) > noise / 10
+        solved = (error <= noise).logical_and_(~waiting)
+        return fitted.where(solved, start), solved, steps
+
+    def _step(self, theta: Tensor, waiting: Tensor, careful: bool) -> tuple[Tensor, Tensor]:
+        """The Newton point of each item that is `waiting`, and whether its step was damped.
+
+        Near the rank of G an undamped step swings wildly. The damping fades with the gradient.
+        """
+        (_, team, m), (weights, labels) = theta.shape, self.penalty
+        lengths = self.penalty.lengths(theta).where(waiting, 0.0).view(-1, m)
+        k = max(1, int(lengths.count_nonzero(1).amax()))
+        result, damped = theta.masked_fill(waiting, 0.0), torch.zeros_like(waiting)
+        for items in pieces(waiting.view(-1).nonzero(), k):
+            size, index = lengths.index_select(0, items[:, 0]).topk(k, sorted=False)
+            places, teams = index.add(items, alpha=m), items // team
+            block = principal(self.gram, teams[:, 0], index)
+            groups = None if labels is None else labels.take(index.add(teams, alpha=m))
+            own = Penalty(weights.take(places), groups)
+            point = theta.take(places)
+            directions, used = (point / size).nan_to_num_(0, 0, 0), size.sign()
+            right = self.b.take(places).addcmul_(own.weights, directions, value=-1)
+            if careful or (labels is None and k > 0.7 * self.rank):
+                slope = (right - torch.bmm(point[:, None], block)[:, 0]).mul_(used)
+                ratio = slope.abs_().amax(1, keepdim=True) / own.weights.amax(1, keepdim=True)
+                damping = (
+                    (ratio * _DAMPING).clamp_(max=1).where(ratio.isfinite() & (ratio > _NEAR), 0.0)
+                )
+                block.diagonal(dim1=1, dim2=2).add_(damping)
+                right.addcmul_(damping, point)
+                damped.put_(items, damping > 0)
+            solved = cholesky_solve(own.factorise(block, size, directions), right[:, :, None])
+            result.put_(places, solved[:, :, 0].mul_(used))
+        return result, damped
