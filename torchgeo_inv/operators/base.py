@@ -161,7 +161,7 @@ def pick(tensor: Tensor, items: Items, ndim: int) -> Tensor:
 def inner_products(rows: Tensor) -> Tensor:
     """`rows` times their transpose. Without autograd, a large product takes just one triangle."""
     k = rows.shape[-2]
-    if k < 2 * _STRIP or k * k * rows.shape[-1] < 2**25 or torch.is_grad_enabled():
+    if k < 2 * _STRIP or k * k * rows.shape[-1] < 2**24 or torch.is_grad_enabled():
         return rows @ rows.mT
     result, width = rows.new_empty((*rows.shape[:-1], k)), max(_STRIP, -(-k // 8))
     for first in range(0, k, width):

@@ -7,6 +7,7 @@ from torchgeo_inv.norms import L1, LInf
 from torchgeo_inv.operators import Kronecker
 from torchgeo_inv.programs import (
     ConvergenceError,
+    PenalizedProgram,
     Point,
     Problem,
     Program,
@@ -22,6 +23,7 @@ from torchgeo_inv.solvers.splitting import Splitting
 from torchgeo_inv.validation import first_index
 
 _ACTIVE_SET, _HOMOTOPY = ActiveSet(), Homotopy()
+_LARGE = 1024
 
 
 def default_solver(program: Program, tol: float) -> Solver:
@@ -33,8 +35,11 @@ def default_solver(program: Program, tol: float) -> Solver:
         return Splitting() if rough else _ACTIVE_SET
     if isinstance(norm, L1):
         return _HOMOTOPY
-    if isinstance(norm, LInf) and program.b.shape[1] <= MOST_UNKNOWNS:
-        return InteriorPoint()
+    if isinstance(norm, LInf):
+        # Splitting shares one factorisation and takes a warm start, but is slow to finish an LP.
+        p, penalised = program.b.shape[1], isinstance(program, PenalizedProgram)
+        quick = (tol >= 1e-3 or p > _LARGE) if penalised else (tol >= 1e-3 and p > _LARGE)
+        return Splitting() if quick or p > MOST_UNKNOWNS else InteriorPoint()
     return Conic() if norm.conic_only else Splitting()
 
 

@@ -1,0 +1,5 @@
+"""A primal-dual interior-point method for the ℓ∞ norm."""
+
+from torchgeo_inv.solvers.interior.solver import MOST_UNKNOWNS, InteriorPoint
+
+__all__ = ["MOST_UNKNOWNS", "InteriorPoint"]

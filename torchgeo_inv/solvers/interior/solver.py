@@ -1,0 +1,173 @@
+"""Mehrotra's method on the ℓ∞ programs, and its gradient."""
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.implicit import Map, attach
+from torchgeo_inv.norms import LInf
+from torchgeo_inv.programs import DantzigProgram, Point, Program
+from torchgeo_inv.solvers.base import Solver
+from torchgeo_inv.solvers.interior.box import Box
+from torchgeo_inv.solvers.splitting import Splitting
+from torchgeo_inv.validation import at_least
+
+MOST_UNKNOWNS = 4096
+_BATCH_ENTRIES = 2**22
+_GOAL = 1e-10
+_NEAR, _ROUGH = 1e-6, 1e-5
+_SLACK, _FREE, _RIDGE = 1e-3, 1e6, 1e-7
+_FULL_RUN = 100
+
+
+class InteriorPoint(Solver):
+    """Mehrotra's predictor-corrector method: the default for `LInf`, up to p = 4,096.
+
+    An item too ill-conditioned for it is handed to `Splitting`.
+
+    Args:
+        max_iter: The most Newton steps. Below the default, nothing is handed over.
+
+    Example:
+        >>> layer = gi.Dantzig(gi.LInf(), 0.0, solver=gi.InteriorPoint())
+        >>> layer(torch.tensor([[1.0, -2.0]]), torch.tensor([3.0]))
+        tensor([ 1., -1.])
+    """
+
+    advice = "Raise max_iter or tol, or put the columns of X on similar scales."
+
+    def __init__(self, max_iter: int = _FULL_RUN) -> None:
+        super().__init__()
+        self.max_iter = at_least(max_iter, 1, "max_iter")
+
+    def forward(self, program: Program, tol: float, start: Point | None) -> Point:
+        count, p = program.b.shape
+        if not isinstance(program.norm, LInf):
+            raise TypeError("InteriorPoint needs gi.LInf as the norm")
+        if p > MOST_UNKNOWNS:
+            raise ValueError(f"InteriorPoint takes p ≤ {MOST_UNKNOWNS}, not {p}: use gi.Splitting")
+        parts = torch.arange(count, device=program.b.device).split(max(1, _BATCH_ENTRIES // p**2))
+        points = [self._solve(program.select(items), tol) for items in parts]
+        return Point(*(torch.cat(field) for field in zip(*points, strict=True)))
+
+    def _solve(self, program: Program, tol: float) -> Point:
+        with torch.no_grad():
+            box = Box(program, rough=True)
+            x, slack, price, iterations, error = _mehrotra(program, box, self.max_iter)
+            theta, dual = box.point(x, price)
+        if program.tracked:
+            theta = _differentiable(program, theta, dual, (price / slack).clamp(max=1e10))
+        point = Point(theta, dual, iterations)
+        # Newton's matrix has the condition of G², which can be past float64 when λ is near zero.
+        lost = ((error > tol) & (self.max_iter >= _FULL_RUN)).nonzero()[:, 0]
+        if not len(lost):
+            return point
+        return point.updated(lost, Splitting()(program.select(lost), tol, None))
+
+    def extra_repr(self) -> str:
+        return f"max_iter={self.max_iter}"
+
+
+def _mehrotra(program: Program, box: Box, limit: int) -> tuple[Tensor, ...]:
+    """Each item's best x, slacks and prices, the step at which it had them, and their error."""
+    x = torch.zeros_like(box.q)
+    slack, price = torch.ones_like(box.h), torch.ones_like(box.h)
+    price[:, 2 * box.p :], price[:, 4 * box.p :] = 3, 6  # The budget's is the sum of two others.
+    best, least = [x, slack, price], torch.full_like(x[:, :1], torch.inf)
+    found = torch.zeros_like(least, dtype=torch.long)
+    for i in range(limit + 1):
+        mean = (slack * price).mean(1, keepdim=True)
+        # Far from the solution there is nothing to certify or to refine.
+        near = i == limit or not (mean > _NEAR).all()
+        if near:
+            error = program.certify(*box.point(x, price)).error[:, None]
+            better = (error < least) & (least > _GOAL)
+            best = [
+                new.where(better, old) for new, old in zip((x, slack, price), best, strict=True)
+            ]
+            least, found = error.where(better, least), found.masked_fill(better, i)
+            # Close to the solution, an item that has stopped gaining has met the limit of rounding.
+            spent = ((least < 1e-8) & (i - found > 1)) | error.isinf()
+            if i == limit or ((least <= _GOAL) | spent).all():
+                break
+        if box.single is not None and not (mean > _ROUGH).all():
+            box.single = None
+        x, slack, price = _step(box, x, slack, price, near)
+    return *best, found[:, 0], least[:, 0]
+
+
+def _step(box: Box, x: Tensor, slack: Tensor, price: Tensor, refine: bool) -> tuple[Tensor, ...]:
+    """The next x, slacks and prices: a predictor, and then a corrector."""
+    primal, dual = box.apply(x) + slack - box.h, box.q + box.curve(x) + box.adjoint(price)
+    weight, product = price / slack, slack * price
+    solve, target, mean = box.factorise(weight), product, product.mean(1, keepdim=True)
+    for corrected in (False, True):
+        pull = weight * primal - target / slack
+        move = solve(-dual - box.adjoint(pull))
+        image = box.apply(move)
+        d_slack, d_price = -primal - image, weight * image + pull
+        if corrected and refine:
+            # One round of refinement recovers what forming the normal equations lost.
+            fix = solve(-box.q - box.curve(x + move) - box.adjoint(price + d_price))
+            image = box.apply(fix)
+            move, d_slack, d_price = move + fix, d_slack - image, d_price + weight * image
+        speeds = torch.stack([-d_slack / slack, -d_price / price]).amax(2, keepdim=True)
+        speeds = speeds if box.linear else speeds.amax(0).expand_as(speeds)
+        along, across = (speeds / (0.999 if corrected else 1)).clamp(min=1).reciprocal()
+        ahead = slack + along * d_slack, price + across * d_price
+        if not corrected:
+            centring = ((ahead[0] * ahead[1]).mean(1, keepdim=True) / mean) ** 3
+            target = product + d_slack * d_price - centring * mean
+    return x + along * move, *ahead
+
+
+def _adjoint_state(box: Box, weight: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    """How x and the prices answer to a force `right` on x.
+
+    Slack constraints are all but removed, so nothing resists a force along a direction in which θ
+    is free. That part is taken off.
+    """
+
+    def refined(solve: Map, right: Tensor) -> tuple[Tensor, Tensor]:
+        move, change = torch.zeros_like(right), torch.zeros_like(weight)
+        for _ in range(4):
+            fix = solve(right - box.curve(move) - box.adjoint(change))
+            move, change = move + fix, change + weight * box.apply(fix)
+        return move, change
+
+    weight = weight.where(weight > _SLACK, weight / _FREE)
+    move, change = refined(box.factorise(weight), right)
+    free = ~(move[:, : box.p].norm(dim=1, keepdim=True) <= _FREE * right.norm(dim=1, keepdim=True))
+    if not free.any():
+        return move, change
+    ridge = _RIDGE * free.to(right)
+    solve, right = box.factorise(weight, ridge), right.clone()
+    for _ in range(4):
+        right[:, : box.p] -= ridge * solve(right)[:, : box.p]
+    return refined(solve, right)
+
+
+def _differentiable(program: Program, theta: Tensor, dual: Tensor, weight: Tensor) -> Tensor:
+    """θ with the gradient of the optimality equations at the last point of the central path."""
+    paired = isinstance(program, DantzigProgram)
+    inputs = [program.b - program.gram(theta), program.lam]
+    if paired:
+        inputs.append(program.gram(dual))
+
+    def pullback(grad: Tensor) -> list[Tensor]:
+        box = Box(program, rough=False)
+        right = torch.zeros_like(box.q)
+        right[:, : box.p] = grad * box.live
+        move, change = _adjoint_state(box, weight, right)
+        if not paired:
+            return [move[:, :-1] / box.curvature, -(move[:, -1:] / box.curvature)[:, 0]]
+        _, _, over, under, budget = box.rows(change / box.curvature)
+        return [under - over, budget[:, 0], move[:, : box.p] * box.p * box.reach / box.curvature]
+
+    # An item that was given up has no finite solve, and must not spoil the others' gradients.
+    return attach(
+        theta,
+        inputs,
+        lambda grad: [
+            g.where(grad.any(1).view(-1, *[1] * (g.ndim - 1)), 0.0) for g in pullback(grad)
+        ],
+    )
