@@ -160,15 +160,23 @@ def pick(tensor: Tensor, items: Items, ndim: int) -> Tensor:
 
 def inner_products(rows: Tensor) -> Tensor:
     """`rows` times their transpose. Without autograd, a large product takes just one triangle."""
-    k = rows.shape[-2]
-    if k < 2 * _STRIP or k * k * rows.shape[-1] < 2**24 or torch.is_grad_enabled():
+    k, n = rows.shape[-2:]
+    if k < 2 * _STRIP or k * k * n < 2**25 or torch.is_grad_enabled():
         return rows @ rows.mT
-    result, width = rows.new_empty((*rows.shape[:-1], k)), max(_STRIP, -(-k // 8))
-    for first in range(0, k, width):
-        strip = rows[..., first : first + width, :] @ rows[..., first:, :].mT
-        result[..., first : first + width, first:] = strip
-        result[..., first:, first : first + width] = strip.mT
-    return result
+    result = rows.new_empty((rows.shape[:-2].numel(), k, k))
+    for strip in lower_products(rows.reshape(-1, k, n), result):
+        result[:, strip, strip.stop :] = result[:, strip.stop :, strip].mT
+    return result.view(*rows.shape[:-1], k)
+
+
+def lower_products(rows: Tensor, out: Tensor) -> list[slice]:
+    """Write the lower triangle of `rows`, `(b, k, n)`, times their transpose, in these strips."""
+    k = rows.shape[1]
+    width = max(_STRIP, -(-k // 8))
+    strips = [slice(first, first + width) for first in range(0, k, width)]
+    for strip in strips:
+        out[:, strip.start :, strip].baddbmm_(rows[:, strip.start :], rows[:, strip].mT, beta=0)
+    return strips
 
 
 def identity(size: int, like: Tensor) -> Tensor:

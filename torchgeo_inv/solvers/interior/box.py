@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchgeo_inv.implicit import Map
-from torchgeo_inv.operators import inner_products
+from torchgeo_inv.operators import lower_products
 from torchgeo_inv.programs import DantzigProgram, Program
 from torchgeo_inv.solvers.factors import cholesky_solve
 
@@ -36,6 +36,7 @@ class Box:
         self.curvature = size.where(size > 0, 1.0)
         self.gram = gram / self.curvature[:, :, None]
         self.single = self.gram.float() if rough and self.p >= _SINGLE_FROM else None
+        self._room = gram.new_empty(2 * count * (self.p + 1) ** 2)
         reach = program.dual_norm(program.b)[:, None]
         self.live = program.lam[:, None] < reach
         self.reach = reach.where(reach > 0, 1.0) / self.p
@@ -85,17 +86,13 @@ class Box:
         p = self.p
         top, bottom, *rest = self.rows(weight)
         if not self.linear:
-            return self._head(top, bottom, ridge, lambda gram: gram.expand(len(weight), p, p))
+            return self._head(top, bottom, ridge, None)
         over, under, budget = rest
         loose, lean = (over + under).reciprocal(), over - under
         share = (budget.reciprocal() + loose.sum(1, keepdim=True)).reciprocal()
         tilt, pull = self.times_gram(lean * loose) * share.sqrt(), 4 * over * under * loose
 
-        def curvature(gram: Tensor) -> Tensor:
-            rows = torch.cat([gram * pull.sqrt().to(gram)[:, :, None], tilt.to(gram)[:, None]], 1)
-            return inner_products(rows.mT)
-
-        solve_head = self._head(top, bottom, ridge, curvature)
+        solve_head = self._head(top, bottom, ridge, (pull.sqrt(), tilt))
 
         def solve_tail(right: Tensor) -> Tensor:
             return loose * (right - share * (loose * right).sum(1, keepdim=True))
@@ -108,24 +105,39 @@ class Box:
 
         return solve
 
-    def _head(self, top: Tensor, bottom: Tensor, ridge: Tensor | float, curvature: Map) -> Map:
-        """A solver for the rows of θ and s, where `curvature` takes G to the dense part for θ."""
+    def _head(
+        self,
+        top: Tensor,
+        bottom: Tensor,
+        ridge: Tensor | float,
+        terms: tuple[Tensor, Tensor] | None,
+    ) -> Map:
+        """A solver for the rows of θ and s. With `terms` (d, t), Gd²G + ttᵀ stands in place of G.
+
+        It serves until the next is made, since fresh memory would cost a quarter of the time.
+        """
         p, gram = self.p, self.gram if self.single is None else self.single
-        matrix = gram.new_empty((len(top), p + 1, p + 1)).mT
-        matrix[:, :p, :p] = curvature(gram).mT
+        rows, matrix = self._room.view(gram.dtype)[: self._room.numel()].view(2, -1, p + 1, p + 1)
+        matrix, rows = matrix.mT, rows[:, :, :p]
+        if terms is None:
+            matrix[:, :p, :p] = gram.mT
+        else:
+            torch.mul(gram, terms[0].to(gram)[:, :, None], out=rows[:, :p])
+            rows[:, p] = terms[1]
+            lower_products(rows.mT, matrix[:, :p, :p])
         matrix[:, p, :p] = bottom - top
         matrix[:, p, p] = (top + bottom).sum(1)
         diagonal = matrix.diagonal(dim1=1, dim2=2)
         diagonal[:, :p] += top + bottom + ridge
         # Near the solution rounding alone can make the matrix indefinite.
-        diagonal.mul_(1 + 1e-14)
-        factor, failed = torch.linalg.cholesky_ex(matrix)
-        if self.single is not None:
-            kept = factor.diagonal(dim1=1, dim2=2).square() / diagonal
-            if failed.any() or not (kept > _KEPT).all():
-                self.single = None
-                return self._head(top, bottom, ridge, curvature)
-        return lambda right: cholesky_solve(factor, right.to(factor)[:, :, None])[:, :, 0].to(right)
+        before = diagonal.mul_(1 + 1e-14).clone()
+        _, failed = torch.linalg.cholesky_ex(
+            matrix, out=(matrix, top.new_empty(0, dtype=torch.int))
+        )
+        if self.single is not None and (failed.any() or not (diagonal**2 > _KEPT * before).all()):
+            self.single = None
+            return self._head(top, bottom, ridge, terms)
+        return lambda right: cholesky_solve(matrix, right.to(matrix)[:, :, None])[:, :, 0].to(right)
 
     def point(self, x: Tensor, price: Tensor) -> tuple[Tensor, Tensor]:
         """θ and the dual point in the program's units."""
