@@ -102,6 +102,23 @@ def test_sparse_design_with_repeated_and_unsorted_entries_is_left_as_it_was():
     assert_optimal(torch.tensor(X.toarray()), torch.tensor(y), 0.02, theta)
 
 
+@pytest.mark.parametrize(
+    ("layer", "norm"),
+    [(gi.Dantzig, gi.GroupL2(4)), (gi.Dantzig, gi.KSupport(3)), (gi.Penalized, gi.KSupport(3))],
+)
+@pytest.mark.parametrize("kind", ["gaussian", "ar"])
+def test_splitting_on_screened_columns_solves_the_whole_program(layer, norm, kind):
+    problems = [sparse_problem(60, 1200, 3, kind, seed=seed) for seed in range(2)]
+    X, y, _ = map(torch.stack, zip(*problems, strict=True))
+    model = layer(norm, tol=1e-9)
+    lam = 0.5 * model.lam_max(X, y)
+    solution = model.solve(X, y, lam)
+    pull = torch.einsum("bnp,bn->bp", X, y - torch.einsum("bnp,bp->bn", X, solution.theta)) / 60
+    lengths = pull.view(2, -1, 4).norm(dim=2).amax(1), pull.abs().topk(3).values.norm(dim=1)
+    torch.testing.assert_close(lengths[isinstance(norm, gi.KSupport)], lam)
+    assert_slope(model, X, y, lam, step=1e-5, rtol=1e-3)
+
+
 def test_other_programs_are_refused():
     X, y, _ = sparse_problem(10, 6)
     for layer in (gi.Dantzig(gi.L1(), 0.1), gi.Penalized(gi.LInf(), 0.1)):

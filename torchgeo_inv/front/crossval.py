@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -16,13 +17,16 @@ from torchgeo_inv.implicit import Map
 from torchgeo_inv.norms import L1
 from torchgeo_inv.operators import Kronecker, Selected, identity
 from torchgeo_inv.plots import error_curve
-from torchgeo_inv.programs import PenalizedProgram, Program
+from torchgeo_inv.programs import ConvergenceError, PenalizedProgram, Problem, Program
 from torchgeo_inv.solvers import ActiveSet, Solver, default_solver, refit, solve
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _LOWEST, _SHRUNKEN, _CLEAR_RISE = 1e-6, 1 / 8, 1.1
+_SINGULAR = 1e-4
+"""Below this share of λ_max, a fold that cannot be solved just ends the search."""
+
 _STRIDE, _SMALL = 6, 2**19
 
 
@@ -61,36 +65,48 @@ def cross_validate(
         solver: As for the layers.
         refitted: Whether to judge the refitted estimates.
     """
-    problem, errors_of = folds.problem, _held_out(folds, test)
+    problem = folds.problem
     # The exact ℓ1 solvers pay by the distance travelled; the others pay for each solve.
     exact = isinstance(problem.lift.norm, L1) and solver is None
     exact = exact and not (kind is PenalizedProgram and isinstance(problem.reduced, Kronecker))
     # The search ends when λ has fallen by `patience` without a real gain. An ℓ1 curve is rough.
     ratio, tol, patience = (0.9, None, 4) if exact else (0.7, 1e-3, 2)
-    # Several λ go in one batch where they share their columns, or where a solve is all overhead.
-    first = stride = _STRIDE if problem.design.n * problem.design.p <= _SMALL else 1
-    shared = isinstance(
-        solver or default_solver(problem.program(kind, lam_max), tol or 0), ActiveSet
-    )
-    if shared and len(test) * problem.design.p <= _SMALL:
-        first, stride = (round(math.log(fall, ratio)) for fall in (_SHRUNKEN, 0.5))
-    lams, errors = lam_max.new_zeros(0), lam_max.new_zeros(0)
-    gained_at, record, solution = float(lam_max), torch.inf, None
+    used = solver or default_solver(problem.program(kind, lam_max), tol or 0)
+    errors_of, errors, solution = _held_out(folds, test), [], None
+    gained_at, record = 1.0, math.inf
+    batches = _batches(problem, ratio, isinstance(used, ActiveSet))
     while True:
-        end = len(lams) + (first if solution is None else stride)
-        steps = torch.arange(len(lams), end, dtype=lams.dtype, device=lams.device)
-        batch = lam_max * ratio**steps
-        solution = solve(kind, problem, batch[:, None], solver=solver, tol=tol, start=solution)
+        steps = next(batches)
+        lams = lam_max * lam_max.new_tensor(steps)[:, None]
+        solution = solve(kind, problem, lams, solver=solver, tol=tol, strict=False, start=solution)
         found = errors_of(refit(problem, solution)[0] if refitted else solution.theta)
-        lams, errors = torch.cat([lams, batch]), torch.cat([errors, found])
-        for count, lam, error in zip(steps.tolist(), batch.tolist(), found.tolist(), strict=True):
+        sound = solution.converged.all(1) | (not used.exact)
+        for share, error, solved in zip(steps, found.tolist(), sound.tolist(), strict=True):
+            if not solved and share > _SINGULAR and gained_at * ratio < share * 1.01:
+                raise ConvergenceError(
+                    f"{type(used).__name__} could not solve a fold at lam={lam_max * share:.3g}, "
+                    f"before the held-out error had stopped falling. {used.advice}"
+                )
+            errors += [error] * solved
             # While the fit is still heavily shrunken, a flat stretch of the curve proves nothing.
-            if error < 0.999 * record or ratio**count > _SHRUNKEN:
-                gained_at, record = lam, min(record, error)
+            if error < 0.999 * record or share > _SHRUNKEN:
+                gained_at, record = share, min(record, error)
             wait = 2 if error > _CLEAR_RISE * record else patience
-            if lam * ratio * wait <= gained_at or ratio ** (count + 1) <= _LOWEST:
-                return lams[: int(count) + 1], errors[: int(count) + 1]
+            if not solved or share * ratio * wait <= gained_at or share * ratio <= _LOWEST:
+                counts = torch.arange(len(errors), dtype=lam_max.dtype, device=lam_max.device)
+                return lam_max * ratio**counts, lam_max.new_tensor(errors)
         solution = replace(solution, latent=solution.latent[-1], dual=solution.dual[-1])
+
+
+def _batches(problem: Problem, ratio: float, shared: bool) -> Iterator[list[float]]:
+    """λ over λ_max, several at once where they share their columns or a solve is all overhead."""
+    n, p, done = problem.design.n, problem.design.p, 0
+    size = stride = _STRIDE if n * p <= _SMALL else 1
+    if shared and problem.batch_shape.numel() * max(n, p) <= _SMALL:
+        size, stride = (round(math.log(fall, ratio)) for fall in (_SHRUNKEN, 0.5))
+    while True:
+        yield [ratio**k for k in range(done, done + size)]
+        done, size = done + size, stride
 
 
 def _held_out(folds: Standardized, test: Tensor) -> Map:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchgeo_inv.norms.base import ConicForm, Lift, per_item
+from torchgeo_inv.norms.base import ConicForm, Lift, may_branch, per_item
 from torchgeo_inv.norms.weighted import Weighted
 from torchgeo_inv.validation import Values, at_least
 
@@ -40,7 +40,8 @@ class L1(Weighted):
             )
 
     def forward(self, theta: Tensor) -> Tensor:
-        return (theta.abs() * self.weights_like(theta)).flatten(-self.ndim).sum(-1)
+        size = theta.abs() if self.base_weights is None else theta.abs() * self.weights_like(theta)
+        return size.flatten(-self.ndim).sum(-1)
 
     def dual(self, v: Tensor) -> Tensor:
         size = v.abs()
@@ -50,6 +51,8 @@ class L1(Weighted):
 
     def project(self, v: Tensor, radius: Tensor) -> Tensor:
         bound = per_item(radius, self.ndim) * self.weights_like(v)
+        if may_branch():
+            return v.clamp(-bound, bound)  # Its gradient would differ on the boundary.
         return v.where(v.abs() < bound, v.sign() * bound)
 
     def check(self, shape: torch.Size) -> None:

@@ -48,6 +48,11 @@ class Gram:
         """The rounding error of the design's products."""
         return self.design.eps
 
+    @property
+    def factorised(self) -> bool:
+        """Whether `eigen` is at hand."""
+        return self.cache.eigen is not None
+
     def period(self, count: int) -> int:
         """A d such that, among the `count` items, those d apart have the same design."""
         own = self.design.batch_shape

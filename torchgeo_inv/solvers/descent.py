@@ -5,13 +5,13 @@ from torch import Tensor
 
 from torchgeo_inv.programs import PenalizedProgram
 
-_MEMORY, _CHECK_EVERY = 5, 4
+_MEMORY, _CHECK_EVERY, _GRACE = 5, 4, 32
 
 
 def descend(
     program: PenalizedProgram, start: Tensor | None, tol: float, limit: int
 ) -> tuple[Tensor, Tensor, int]:
-    """θ, b − Gθ and the steps taken, once every item meets `tol` or after `limit` steps.
+    """θ, b − Gθ and the steps taken, until all items meet `tol`, or will not within `limit` steps.
 
     A step stands unless its objective is the worst of the last few.
     """
@@ -25,9 +25,13 @@ def descend(
 
     recent = objective(theta, residual).repeat(_MEMORY, 1)
     step = _length(b, program.gram(b)).nan_to_num_(1.0, 1.0)
+    errors: list[float] = []
     for i in range(limit):
-        if i % _CHECK_EVERY == 0 and (program.judge(theta, residual).error <= tol).all():
-            return theta, residual, i
+        if i % _CHECK_EVERY == 0:
+            errors.append(float(program.judge(theta, residual).error.amax()))
+            late = min(errors) > errors[0] ** (1 - i / limit) * tol ** (i / limit)
+            if errors[-1] <= tol or (late and i >= max(_GRACE, limit // 6)):
+                return theta, residual, i
         trial = program.prox(theta.addcmul(step[:, None], residual), step * lam)
         left = program.residual(trial)
         value, worst = objective(trial, left), recent.amax(0)

@@ -2,7 +2,7 @@
 
 from torchgeo_inv.solvers.active.penalty import Penalty
 from torchgeo_inv.solvers.active.search import precision, require_columns, room_for, search
-from torchgeo_inv.solvers.active.slope import differentiable
+from torchgeo_inv.solvers.active.slope import differentiable, response
 from torchgeo_inv.solvers.active.working_set import pieces
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "pieces",
     "precision",
     "require_columns",
+    "response",
     "room_for",
     "search",
 ]

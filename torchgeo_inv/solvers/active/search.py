@@ -117,10 +117,10 @@ def _rounds(program: PenalizedProgram, goal: _Goal, found: Found, effort: int) -
             precision = goal.precision if hopeful and not descending else None
             teams = _teams(program, urgency.masked_fill_(selected, torch.inf), size)
             level = level.where(above, program.lam[:, None])
-            theta, solved, taken = _round(program, penalty, theta, level, teams, effort, precision)
+            theta, solved, tries = _round(program, penalty, theta, level, teams, effort, precision)
             residual, steps, settled = (
                 program.residual(theta),
-                steps + taken,
+                steps + tries,
                 size * (not descending),
             )
             effort *= 1 if precision is None or solved.all() else 4

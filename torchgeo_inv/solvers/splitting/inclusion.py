@@ -42,6 +42,13 @@ class Inclusion:
         primal = (0.1 * reach.where(reach > 0, 1.0) * sigma).sqrt()
         return cls(program, torch.stack([primal, sigma / primal]))
 
+    def matched(self, point: Point) -> Inclusion:
+        """With steps that bring each block of `point` and its subgradient near one size."""
+        x = self.scaled(point)
+        ratio = x.norm(dim=2, keepdim=True) / (self.state(point) - x).norm(dim=2, keepdim=True)
+        factor = ratio.where(ratio > 0, 1.0).clamp(1e-4, 1e4).sqrt()
+        return Inclusion(self.program, self.root * factor)
+
     def select(self, items: Tensor) -> Inclusion:
         """The inclusion of `items`."""
         return Inclusion(self.program.select(items), self.root[:, items])

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.operators import Kronecker, Operator
-from torchgeo_inv.programs import Program
+from torchgeo_inv.programs import PenalizedProgram, Program
 from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.solvers.krylov import conjugate_gradients
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
@@ -14,6 +14,7 @@ _SMALL = 2**18
 _STIFF = 1e4
 """The σ·eigenvalue above which rounding in the eigenvectors would move the fixed point."""
 
+_FEWEST_STEPS, _DESCENT_STEPS = 120, 300
 _INNER_TOL = 1e-3
 _INNER_LIMIT = 200
 
@@ -33,6 +34,18 @@ def factorisable(design: Operator) -> bool:
     return design.stored and min(design.n, design.p) <= _FACTORISE_UP_TO
 
 
+def descent_budget(program: Program) -> int:
+    """How many plain gradient steps cost as much as setting up the resolvent; 0 if too few."""
+    design, count = program.gram.design, len(program.b) // program.gram.design.batch_shape.numel()
+    if not isinstance(program, PenalizedProgram) or design.diagonal or program.gram.factorised:
+        return 0
+    if not spectrum_is_known(program):
+        return _DESCENT_STEPS
+    side = design.left if isinstance(design, Kronecker) else design
+    steps = 3 * min(side.n, side.p) // (10 + count * design.responses)
+    return steps if steps >= _FEWEST_STEPS and design.p > design.n // 4 else 0
+
+
 def eigenvalues(program: Program) -> Tensor:
     """The eigenvalues of G, `(b or 1, k)`, if `spectrum_is_known`."""
     gram, design = program.gram, program.gram.design
@@ -41,9 +54,9 @@ def eigenvalues(program: Program) -> Tensor:
     return gram.eigen(program.b)[0]
 
 
-def curvature(program: Program) -> Tensor:
-    """A typical non-zero eigenvalue of G, `(b or 1, 1)`."""
-    if spectrum_is_known(program):
+def curvature(program: Program, rough: bool = False) -> Tensor:
+    """A typical non-zero eigenvalue of G, `(b or 1, 1)`. A `rough` one takes a single product."""
+    if spectrum_is_known(program) and not rough:
         values = eigenvalues(program)
         typical = values.where(values > 0, torch.nan).nanmedian(1, keepdim=True).values
     else:

@@ -8,7 +8,7 @@ from torchgeo_inv.programs import ConvergenceError, Point, Program
 from torchgeo_inv.solvers.krylov import conjugate_gradients, conjugate_residuals
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
 from torchgeo_inv.solvers.splitting.jacobian import Jacobian, Restricted
-from torchgeo_inv.solvers.splitting.resolvent import Resolvent, curvature
+from torchgeo_inv.solvers.splitting.resolvent import Resolvent, curvature, descent_budget
 
 _SHORT_MEMORY, _SHORT_LIMIT = 5, 120
 _LONG_MEMORY, _LONG_LIMIT = 1000, 5000
@@ -22,7 +22,9 @@ def _solve(jacobian: Jacobian, right: Tensor, tol: float) -> tuple[Tensor, Tenso
     on most problems, and far cheaper; the items that it leaves unfinished go on with a long one.
     """
     solved, error = _direct(jacobian, right, torch.zeros_like(right), tol, 0)
-    if error.any():
+    if error.any() and (budget := descent_budget(jacobian.inclusion.program)):
+        solved, error = _iterate(jacobian, right, solved, tol, budget, _SHORT_MEMORY, plain=True)
+    if (error > 2 * tol).any():
         solved, error = _iterate(jacobian, right, solved, tol, _SHORT_LIMIT, _SHORT_MEMORY)
     if (error > 2 * tol).any():
         solved, missed = _direct(jacobian, right, solved, tol, _LONG_MEMORY)
@@ -78,14 +80,24 @@ def _direct(
 
 
 def _iterate(
-    jacobian: Jacobian, right: Tensor, start: Tensor, tol: float, limit: int, memory: int
+    jacobian: Jacobian,
+    right: Tensor,
+    start: Tensor,
+    tol: float,
+    limit: int,
+    memory: int,
+    plain: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    inclusion, resolvent = jacobian.inclusion, Resolvent(jacobian.inclusion)
+    """Krylov steps, preconditioned by the resolvent unless they are `plain`."""
+    inclusion = jacobian.inclusion
+    resolvent = None if plain else Resolvent(inclusion)
 
     def apply(rows: Tensor) -> Tensor:
         return inclusion.flat(jacobian.transposed(inclusion.blocks(rows, right)))
 
     def search(rows: Tensor) -> tuple[Tensor, Tensor]:
+        if resolvent is None:
+            return rows, apply(rows)
         residual = inclusion.blocks(rows, right)
         v = resolvent(residual, True)
         coupled = inclusion.couple(v, True) if resolvent.stiff else residual - v
@@ -130,12 +142,9 @@ def differentiable_at(program: Program, point: Point, tol: float) -> Tensor:
 
 
 def _inclusion_at(program: Program, point: Point) -> Inclusion:
-    """With steps that bring each block of `point` and its subgradient near one size."""
-    inclusion = Inclusion.balanced(program, curvature(program))
-    x = inclusion.scaled(point)
-    ratio = x.norm(dim=2, keepdim=True) / (inclusion.state(point) - x).norm(dim=2, keepdim=True)
-    factor = ratio.where(ratio > 0, 1.0).clamp(1e-4, 1e4).sqrt()
-    return Inclusion(program, inclusion.root * factor)
+    typical = curvature(program, rough=descent_budget(program) > 0)
+    inclusion = Inclusion.balanced(program, typical)
+    return inclusion if descent_budget(program) else inclusion.matched(point)
 
 
 @torch.no_grad()

@@ -3,12 +3,15 @@
 import torch
 from torch import Tensor
 
-from torchgeo_inv.programs import Point, Program
+from torchgeo_inv.norms import Blocks
+from torchgeo_inv.programs import DantzigProgram, PenalizedProgram, Point, Program
 from torchgeo_inv.solvers.base import Solver
+from torchgeo_inv.solvers.descent import descend
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
-from torchgeo_inv.solvers.splitting.resolvent import curvature
+from torchgeo_inv.solvers.splitting.resolvent import curvature, descent_budget
 from torchgeo_inv.solvers.splitting.run import Run
-from torchgeo_inv.solvers.splitting.sensitivity import differentiable
+from torchgeo_inv.solvers.splitting.screening import guess, restricted, screens, wanted
+from torchgeo_inv.solvers.splitting.sensitivity import differentiable, differentiable_at
 from torchgeo_inv.validation import at_least
 
 _CHECK_EVERY = 10
@@ -39,9 +42,54 @@ class Splitting(Solver):
         self.max_iter = at_least(max_iter, 1, "max_iter")
 
     def forward(self, program: Program, tol: float, start: Point | None) -> Point:
+        if not screens(program):
+            return self._solve(program, tol, start, near=False)
+        with torch.no_grad():
+            point = guess(program) if start is None else start
+            chosen = wanted(program, point)
+        spent = torch.zeros_like(program.lam, dtype=torch.long)
+        near = start is None and isinstance(program.norm, Blocks)
+        while len(index := chosen.nonzero()[:, 0]) and (part := restricted(program, index)):
+            begin = Point(point.theta.detach()[:, index], point.dual[:, index], spent)
+            found, zeros = self._solve(part, tol, begin, near), torch.zeros_like(program.b)
+            spent = spent + found.iterations
+            point = Point(
+                zeros.index_copy(1, index, found.theta),
+                zeros.index_copy(1, index, found.dual),
+                spent,
+            )
+            with torch.no_grad():
+                if not isinstance(program, DantzigProgram):
+                    point = point._replace(dual=program.residual(point.theta))
+                met = program.certify(point.theta, point.dual).error <= tol
+                if (met | (found.iterations == self.max_iter)).all():
+                    return point
+                chosen |= wanted(program, point)
+            if chosen.sum() == len(index):
+                break
+        last = self._solve(program, tol, point._replace(theta=point.theta.detach()), near)
+        return last._replace(iterations=spent + last.iterations)
+
+    def _solve(self, program: Program, tol: float, start: Point | None, near: bool) -> Point:
+        """`near` says that `start` is close enough to set the steps by, and for Newton's method."""
+        if budget := descent_budget(program):
+            assert isinstance(program, PenalizedProgram)
+            with torch.no_grad():
+                first = None if start is None else start.theta
+                theta, residual, taken = descend(
+                    program, first, tol / 2, min(budget, self.max_iter)
+                )
+                start = Point(
+                    theta, residual, torch.full_like(program.lam, taken, dtype=torch.long)
+                )
+                met = (program.judge(theta, residual).error <= tol).all()
+            if met and program.tracked:
+                return start._replace(theta=differentiable_at(program, start, tol))
+            if met:
+                return start
         with torch.no_grad():
             live = (program.lam < program.dual_norm(program.b))[:, None]
-            root, z, iterations, valid = self._iterate(program, live, tol, start)
+            root, z, iterations, valid = self._iterate(program, live, tol, start, near)
             inclusion = Inclusion(program, root)
             theta, dual = inclusion.point(inclusion.prox(z) * live)
         if program.tracked:
@@ -49,13 +97,15 @@ class Splitting(Solver):
         return Point(theta, dual, iterations)
 
     def _iterate(
-        self, program: Program, live: Tensor, tol: float, start: Point | None
+        self, program: Program, live: Tensor, tol: float, start: Point | None, near: bool
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Each item's roots of steps, state and iterations, and whether it met `tol`.
 
         Items that are not `live` have λ ≥ λ_max, and so the answer zero.
         """
         inclusion = Inclusion.balanced(program, curvature(program))
+        if start is not None and near:
+            inclusion = inclusion.matched(start)
         run = Run(
             inclusion,
             torch.zeros_like(inclusion.offset) if start is None else inclusion.state(start),
@@ -63,7 +113,7 @@ class Splitting(Solver):
         roots, states = inclusion.root.clone(), run.z.clone()
         items = torch.arange(len(program.b), device=live.device)
         iterations, valid = torch.zeros_like(items), ~live[:, 0]
-        rebalance_at, polish_at = 0.0, _POLISH_FROM
+        rebalance_at, polish_at = 0.0, 0 if near else _POLISH_FROM
         for i in [*range(0, self.max_iter, _CHECK_EVERY), self.max_iter]:
             run.advance(i)
             if start is None and i < min(_POLISH_FROM, self.max_iter) and live.all():
@@ -72,7 +122,7 @@ class Splitting(Solver):
                 continue
             waiting, error = ~valid[items], run.error()
             if i >= polish_at and (waiting & (error > 10 * tol)).any() and run.polish(tol):
-                polish_at, error = 2 * i, run.error()
+                polish_at, error = max(2 * i, _POLISH_FROM), run.error()
             met, which = error <= 0.9 * tol, items[waiting]
             roots[:, which], states[:, which] = run.inclusion.root[:, waiting], run.z[:, waiting]
             iterations[which], valid[which] = i, met[waiting]
