@@ -6,6 +6,7 @@ The floor is one thin SVD of X: what a single least-squares fit costs by a stabl
 import time
 from collections.abc import Callable, Iterator
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from benchmarks.cases import SIGMA, Case, low_rank, orthogonal, sparse
 from benchmarks.measure import duration, header, row, timed
 
 _SEED = 7001
+_SIDES = 6, 20, 64
 
 
 @cache
@@ -83,7 +85,7 @@ def _cell(call: Callable[[], Any], X: Tensor) -> str:
 
 def _conditions(name: str, folder: Path) -> Iterator[tuple[Tensor, Tensor, Any]]:
     """X, y and a factor on the calibrated λ, in the order of `_COLUMNS`."""
-    for side in (6, 20, 64):
+    for side in _SIDES:
         _, truth, n = _families(side)[name]
         yield *_data(truth, n), 1.0
     _, truth, n = _families(20)[name]
@@ -96,13 +98,7 @@ def _conditions(name: str, folder: Path) -> Iterator[tuple[Tensor, Tensor, Any]]
     if folder.is_dir():
         genes = torch.tensor(np.load(folder / "riboflavin.npz")["X"][:, :400])
         genes = ((genes - genes.mean(0)) / genes.std(0)).view(-1, *X.shape[1:])
-        rng = np.random.default_rng(_SEED)
-        yield (
-            genes,
-            genes.flatten(1) @ torch.tensor(truth(rng)).flatten()
-            + SIGMA * torch.tensor(rng.normal(size=71)),
-            1.0,
-        )
+        yield genes, _measure(genes, truth, np.random.default_rng(_SEED)), 1.0
 
 
 _COLUMNS = (
@@ -118,6 +114,90 @@ _COLUMNS = (
 )
 
 
+def _operators(side: int) -> Iterator[tuple[str, gi.Norm, Any, Tensor, Tensor]]:
+    """A name, a norm, an operator with side² columns, y, and a dense matrix of its size."""
+    rng, p = np.random.default_rng(_SEED), side**2
+    for name in ("sparse", "groups", "low rank"):
+        norm, truth, n = _families(side)[name]
+        X, y = _data(truth, n)
+        rows = X.flatten(1)
+        free = gi.LinearMap(
+            lambda theta, rows=rows: theta.flatten(1) @ rows.T,
+            lambda r, X=X: torch.tensordot(r, X, 1),
+            n,
+            X.shape[1:],
+        )
+        yield f"`LinearMap`, {name}", norm, free, y, X
+        density = min(0.5, 40 / n)
+        thin = X * torch.tensor(rng.random(X.shape) < density) / density**0.5
+        yield f"40 entries a column, {name}", norm, thin.to_sparse(), _measure(thin, truth, rng), X
+    norm, truth, _ = _families(side)["low rank"]
+    seen = gi.Entries(*np.divmod(rng.choice(p, p // 2, replace=False), side), (side, side))
+    theta = torch.tensor(truth(rng))
+    yield "`Entries`, low rank", norm, seen, seen(theta) + _noise(rng, p // 2), theta
+    # Four responses, each with a quarter of the columns.
+    X, width = torch.tensor(rng.normal(size=(4, p // 8 + 4, p // 4))), p // 4
+    theta = torch.tensor(sparse(width, 1 + side // 8)(rng))
+    shared, blocks = (torch.stack([own @ theta for own in parts], 1) for parts in (X[[0] * 4], X))
+    shared, blocks = (signal + _noise(rng, signal.shape) for signal in (shared, blocks))
+    for name, norm in [
+        ("sparse", gi.L1(ndim=2)),
+        ("rows", gi.GroupL2(4, ndim=2)),
+        ("low rank", gi.Nuclear()),
+    ]:
+        yield f"`SharedDesign`, {name}", norm, gi.SharedDesign(X[0]), shared, X[0]
+    yield "`BlockDesign`, sparse", gi.L1(), gi.BlockDesign(list(X)), blocks, X.flatten(0, 1)
+
+
+def _noise(rng: np.random.Generator, shape: Any) -> Tensor:
+    return SIGMA * torch.tensor(rng.normal(size=shape))
+
+
+def _measure(X: Tensor, truth: Any, rng: np.random.Generator) -> Tensor:
+    return X.flatten(1) @ torch.tensor(truth(rng)).flatten() + _noise(rng, len(X))
+
+
+def _calibrated(norm: gi.Norm, X: Any, y: Tensor) -> Tensor:
+    return gi.Penalized(norm, gi.Calibrated(SIGMA, draws=16)).solve(X, 0 * y).lam
+
+
+def operator_rows() -> None:
+    """Each operator at three sizes, under both layers."""
+    kinds = gi.Dantzig, gi.Penalized
+    columns = (f"`{kind.__name__}`, {size}" for kind in kinds for size in _COLUMNS[:3])
+    header("Operators, forward + backward", "design and norm", *columns)
+    for sizes in zip(*map(_operators, _SIDES), strict=True):
+        cells = [
+            _cell(partial(_step, kind(norm), X, y, _calibrated(norm, X, y)), like)
+            for kind in kinds
+            for _, norm, X, y, like in sizes
+        ]
+        row(sizes[0][0], *cells)
+
+
+def solver_rows() -> None:
+    """Each solver that is not a default, on each norm that it takes."""
+    solvers = {
+        "`Homotopy`": gi.Homotopy(),
+        "`Splitting`": gi.Splitting(),
+        "`Unrolled(100)`": gi.Unrolled(100),
+        "`Conic`": gi.Conic(),
+    }
+    columns = (f"{name}, {size}" for name in solvers for size in _COLUMNS[:2])
+    header("Solvers of `Penalized`, forward + backward", "norm", *columns)
+    for name in _families(6):
+        cells = []
+        for solver, side in product(solvers.values(), _SIDES[:2]):
+            norm, truth, n = _families(side)[name]
+            X, y = _data(truth, n)
+            call = partial(_step, gi.Penalized(norm, solver=solver), X, y, _calibrated(norm, X, y))
+            takes = not isinstance(solver, gi.Homotopy) or name in ("sparse", "dictionary")
+            if takes:
+                call()  # `Conic` compiles.
+            cells.append(_cell(call, X) if takes else "")
+        row(name, *cells)
+
+
 def rows(folder: Path) -> None:
     """Cells are a time, and its ratio to the floor. From the fourth column on, p = 400."""
     names = list(_families(6))
@@ -127,7 +207,7 @@ def rows(folder: Path) -> None:
             cells = []
             for X, y, factor in _conditions(name, folder):
                 norm = _families(round(X[0].numel() ** 0.5))[name][0]
-                lam = kind(norm, gi.Calibrated(SIGMA, draws=16)).solve(X, 0 * y).lam * factor
+                lam = _calibrated(norm, X, y) * factor
                 cells.append(_cell(partial(_step, kind(norm), X, y, lam), X))
             row(name, *cells)
     doors = {"`gi.fit`": gi.fit, "`gi.infer`": partial(gi.infer, progress=False)}

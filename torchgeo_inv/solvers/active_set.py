@@ -12,7 +12,7 @@ from torchgeo_inv.solvers.splitting import Splitting
 class ActiveSet(Solver):
     """Newton's method on screened columns: the default for `Penalized` with `L1` and `GroupL2`.
 
-    An item whose support has dependent columns is handed to `Homotopy`, or to `Splitting`.
+    An item whose support has dependent columns is handed to `Homotopy`, and then `Splitting`.
 
     Example:
         >>> layer = gi.Penalized(gi.GroupL2(2), 0.25, solver=gi.ActiveSet())
@@ -43,8 +43,11 @@ class ActiveSet(Solver):
         if program.tracked:
             kept = theta if everywhere else theta * solved[:, None]
             point = point._replace(theta=differentiable(program, kept, tol))
-        if everywhere:
-            return point
-        lost, other = (~solved).nonzero()[:, 0], Splitting() if grouped else Homotopy()
-        rough = Point(theta[lost], residual[lost], steps[lost])
-        return point.updated(lost, other(program.select(lost), tol, rough))
+        for other in () if everywhere else (Splitting,) if grouped else (Homotopy, Splitting):
+            lost = (~solved).nonzero()[:, 0]
+            if len(lost):
+                rough = Point(*(field.detach()[lost] for field in point))
+                point = point.updated(lost, other()(program.select(lost), tol, rough))
+                with torch.no_grad():
+                    solved = program.certify(point.theta, point.dual).error <= tol
+        return point
