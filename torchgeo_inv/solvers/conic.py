@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, cast
+from multiprocessing.pool import ThreadPool
+from threading import Lock
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -29,7 +31,8 @@ class Conic(Solver):
 
     It is a cross-check on the native solvers, and far slower. It works on the CPU in float64, and
     returns to the input's device. A shape is compiled once; the eight latest are kept. It refuses
-    designs of more than 2 million entries, and matrix norms with rows + cols above 123.
+    designs of more than 2 million entries, and matrix norms with rows + cols above 123. Ctrl-C
+    returns at once, and the item in progress runs to its end in the background.
 
     The gradient is that of the optimality conditions at its answer. The backward pass of
     cvxpylayers is not used: it is regularised, and silently far off on uncentred columns.
@@ -85,8 +88,9 @@ class Conic(Solver):
         data = [X / size[:, :, None].sqrt(), program.b / reach, lam * weights / reach]
         data += [weights[None] / unit] * paired
         data = [values.cpu() for values in data]
-        with torch.device("cpu"):
-            solved = [layer(*(t[i % len(t)] for t in data)) for i in range(len(program.b))]
+        # Moreau heeds no signal, so it runs in a thread: waiting for one can be interrupted.
+        with ThreadPool(1) as pool:
+            solved = [pool.apply(layer, [t[i % len(t)] for t in data]) for i in range(len(reach))]
         theta, *dual = (torch.stack(field).to(program.b) for field in zip(*solved, strict=True))
         live = (program.lam < lam_max)[:, None]
         theta = theta * live * reach / size
@@ -150,7 +154,7 @@ class _Layout:
 
 # Compiled layers cannot be copied or pickled, and would fill state_dict, so they live here.
 @lru_cache(maxsize=8)
-def _compile(layout: _Layout) -> Any:
+def _compile(layout: _Layout) -> Callable[..., tuple[Tensor, ...]]:
     import cvxpy as cp
     from cvxpylayers.torch import CvxpyLayer
 
@@ -173,4 +177,12 @@ def _compile(layout: _Layout) -> Any:
     accuracy = dict.fromkeys(["tol_gap_abs", "tol_gap_rel", "tol_feas"], layout.accuracy)
     # cvxpylayers reads its options only here, and ignores those given with a call.
     options = {"solver": "ipm", "max_iter": layout.max_iter, "ipm_settings": accuracy}
-    return CvxpyLayer(problem, parameters, outputs, solver="MOREAU", solver_args=options)
+    layer = CvxpyLayer(problem, parameters, outputs, solver="MOREAU", solver_args=options)
+    busy = Lock()
+
+    def run(*data: Tensor) -> tuple[Tensor, ...]:
+        # The layer holds the data, and may still be at work on an item that was interrupted.
+        with busy:
+            return layer(*data)
+
+    return run
