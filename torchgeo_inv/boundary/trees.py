@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from torchgeo_inv.operators import Operator
@@ -16,7 +17,9 @@ def map_tensors(change: Callable[[Tensor], Tensor], tree: T) -> T:
     node: Any = tree
     inner = partial(map_tensors, change)
     if isinstance(node, Tensor):
-        node = change(node)
+        # torch.func cannot take a compressed sparse tensor, but passes one that it never sees.
+        if node.requires_grad or node.layout in (torch.strided, torch.sparse_coo):
+            node = change(node)
     elif type(node) in (tuple, list):
         node = type(node)(map(inner, node))
     elif type(node) is dict:
