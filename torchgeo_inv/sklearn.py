@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torchgeo_inv.calibration import Calibrated
 from torchgeo_inv.front import fit
 from torchgeo_inv.front.folds import Folds
+from torchgeo_inv.front.frames import in_order, read_frame, require_aligned
 from torchgeo_inv.front.noise import NoiseModel
 from torchgeo_inv.norms import Norm
 from torchgeo_inv.solvers import Solver
@@ -57,9 +58,8 @@ class AtomicRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fit to X, `(n, features)`, and y, `(n,)` or `(n, responses)`."""
-        features, target = validate_data(
-            self, X, y, accept_sparse=["csr", "csc", "coo"], multi_output=True, y_numeric=True
-        )
+        require_aligned(X, y=y, sample_weight=sample_weight)
+        features, target = self._checked(X, y=y, multi_output=True, y_numeric=True)
         if self.shape is not None and np.prod(self.shape) != self.n_features_in_:
             raise ValueError(f"shape is {self.shape}, but X has {self.n_features_in_} features")
         options = self.get_params(deep=False)
@@ -67,19 +67,23 @@ class AtomicRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
         design = features if shape is None else features.reshape(-1, *shape)
         result = fit(design, target, intercept=intercept, sample_weight=sample_weight, **options)
         coef = np.asarray(result.coef).reshape(self.n_features_in_, *target.shape[1:])
-        self.result_, self.coef_, self.intercept_, self.lam_ = (
-            result,
-            coef.T,
-            result.intercept,
-            result.lam,
-        )
+        self.result_, self.lam_ = result, result.lam
+        self.coef_, self.intercept_ = coef.T, result.intercept
         return self
 
     def predict(self, X: ArrayLike) -> NDArray[Any]:
-        """X·coef_ᵀ + intercept_."""
+        """X·coef_ᵀ + intercept_. A data frame's columns are matched by name."""
         check_is_fitted(self)
-        features = validate_data(self, X, accept_sparse=["csr", "csc", "coo"], reset=False)
-        return features @ self.coef_.T + self.intercept_
+        if hasattr(self, "feature_names_in_"):
+            X = in_order(X, "X", tuple(self.feature_names_in_))
+        return self._checked(X, reset=False) @ self.coef_.T + self.intercept_
+
+    def _checked(self, X: ArrayLike, **options: Any) -> Any:
+        try:
+            return validate_data(self, X, accept_sparse=["csr", "csc", "coo"], **options)
+        except (TypeError, ValueError):
+            read_frame(X, "X")  # If a column is to blame, this error names it.
+            raise
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

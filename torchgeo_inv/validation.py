@@ -2,10 +2,11 @@
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 Values = Tensor | ArrayLike
@@ -25,6 +26,8 @@ def real_tensor(values: Values, name: str) -> Tensor:
             if values is None:
                 raise ValueError("it is None")
             array = np.asarray(values)
+            if array.dtype.kind not in "biufc" and (labels := column_names(values)):
+                _require_numbers(array, labels)
             if array.dtype.kind not in "biufcO":
                 raise ValueError(f"its dtype is {array.dtype}")
             if array.dtype.char in "Og" or not array.dtype.isnative:
@@ -40,6 +43,24 @@ def real_tensor(values: Values, name: str) -> Tensor:
     if values.is_complex():
         raise TypeError(f"{name} is complex; pass its real and imaginary parts as real data")
     return values
+
+
+def column_names(values: Any) -> tuple[Any, ...] | None:
+    """The names of a data frame's columns, or None for anything else."""
+    columns = getattr(values, "columns", None)
+    return None if columns is None or callable(columns) else tuple(columns)
+
+
+def _require_numbers(table: NDArray[Any], labels: tuple[Any, ...]) -> None:
+    """NumPy would read text such as "02134" as a number, and would not name the column."""
+    for label, column in zip(labels, table.T, strict=True):
+        for kind in dict.fromkeys(map(type, column)):
+            if issubclass(kind, str | np.datetime64) or not hasattr(kind, "__float__"):
+                row = list(map(type, column)).index(kind)
+                raise ValueError(
+                    f"column {label!r} holds {column[row]!r} in row {row}. Encode it as numbers, "
+                    "or drop it"
+                )
 
 
 def require_finite(values: Tensor, name: str) -> None:
@@ -68,6 +89,29 @@ def nonnegative(values: Values, name: str) -> Tensor:
     elif (tensor < 0).any():
         raise ValueError(f"{name} must be at least 0, but holds {tensor.min().item():g}")
     return tensor
+
+
+def covariance_matrix(
+    values: Values, name: str, m: int | None = None, *, singular: bool = False
+) -> Tensor:
+    """A user's Σ, `(*batch, m, m)`, in float64: symmetric, and definite unless `singular`."""
+    matrix = real_tensor(values, name).double()
+    side = m or (matrix.shape[-1] if matrix.ndim else 1) or 1
+    if matrix.shape[-2:] != (side, side):
+        raise ValueError(
+            f"{name} must be an m × m matrix{f' with m = {m}' if m else ''}, "
+            f"but has shape {tuple(matrix.shape)}"
+        )
+    require_finite(matrix, name)
+    scale = matrix.detach().diagonal(dim1=-2, dim2=-1).abs().rsqrt().nan_to_num(posinf=1.0)
+    unit = matrix.detach() * scale[..., :, None] * scale[..., None, :]
+    least, kind = (-1e-6 * side, "semidefinite") if singular else (1e-12, "definite")
+    if not ((unit - unit.mT).abs() < 1e-4).all():
+        raise ValueError(f"{name} must be symmetric and positive {kind}, but is not symmetric")
+    if (torch.linalg.eigvalsh(unit) < least).any():
+        flaw = "a negative" if singular else "a zero or negative"
+        raise ValueError(f"{name} must be positive {kind}, but has {flaw} eigenvalue")
+    return (matrix + matrix.mT) / 2
 
 
 def first_index(mask: Tensor) -> tuple[int, ...]:

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchgeo_inv.alternation import Responses
+from torchgeo_inv.front.frames import read_frame, require_aligned
 from torchgeo_inv.norms import L1, Norm, require_norm
 from torchgeo_inv.operators import BlockDesign, Design, Entries, Operator, Sharded, SharedDesign
 from torchgeo_inv.programs import Problem
-from torchgeo_inv.validation import Values, nonnegative, real_tensor
+from torchgeo_inv.validation import Values, column_names, nonnegative, real_tensor
 
 Array = Tensor | NDArray[Any]
 BlockNames = tuple[tuple[Any, ...] | None, ...]
@@ -73,18 +74,15 @@ class Dataset:
         tensors = isinstance(X, Tensor) or isinstance(y, Tensor)
         if y is None:
             X, y, sample_weight = _observed(X, norm, sample_weight)
-        _require_aligned(X, y=y, sample_weight=sample_weight)
-        names, targets, blocks = (
-            column_names(X.X if isinstance(X, Sharded) else X),
-            column_names(y),
-            None,
-        )
+        require_aligned(X, y=y, sample_weight=sample_weight)
+        names = column_names(X.X if isinstance(X, Sharded) else X)
+        targets, blocks = column_names(y), None
         if isinstance(X, BlockDesign):
             for block in X.given:
-                _require_aligned(block, y=y, sample_weight=sample_weight)
+                require_aligned(block, y=y, sample_weight=sample_weight)
             blocks = tuple(column_names(block) for block in X.given)
             X = read_blocks(X, blocks)
-        response = real_tensor(y, "y") if targets is None else _read_frame(y, targets, targets, "y")
+        response = real_tensor(read_frame(y, "y"), "y")
         if response.ndim not in (1, 2):
             raise ValueError(f"y must have shape (n,) or (n, m), but has {tuple(response.shape)}")
         wide = response.ndim == 2 and response.shape[1] != 1
@@ -112,17 +110,9 @@ class Dataset:
         if isinstance(problem.design, BlockDesign) and blocks is not None and any(blocks):
             each = zip(blocks, problem.design.blocks, targets or range(m), strict=True)
             names = tuple((j, k) for own, block, k in each for j in own or range(block.p))
-        weights = rows = torch.ones_like(problem.y[::m])
-        if sample_weight is not None:
-            weights = nonnegative(_vector(sample_weight, "sample_weight"), "sample_weight")
-            if weights.shape != rows.shape or not weights.any():
-                raise ValueError(
-                    f"sample_weight must hold {len(rows)} values, not all zero, but has "
-                    f"{len(weights)} with sum {weights.sum():g}"
-                )
         return cls(
             problem,
-            weights.to(rows).repeat_interleave(m),
+            _weights(sample_weight, problem.y[::m]).repeat_interleave(m),
             names,
             Output(problem.dtype, not tensors),
             responses if m > 1 else None,
@@ -152,20 +142,11 @@ def _several(X: Any, Y: Tensor, norm: Norm, shared: bool) -> Responses:
     return replace(model, problem=replace(model.problem, design=design))
 
 
-def column_names(X: Any) -> tuple[Any, ...] | None:
-    """The names of a data frame's columns, or None for anything else."""
-    columns = getattr(X, "columns", None)
-    return None if columns is None or callable(columns) else tuple(columns)
-
-
 def read_features(X: Any, ndim: int, names: tuple[Any, ...] | None) -> Design:
     """X as a layer takes it. A data frame's columns are put in the order of `names`."""
-    own = column_names(X)
-    if own is not None:
-        return _read_frame(X, own, own if names is None else names)
     if isinstance(X, Operator) or hasattr(X, "tocoo"):
         return X
-    features = real_tensor(X, "X")
+    features = real_tensor(read_frame(X, "X", names), "X")
     return features[:, None] if features.ndim == ndim == 1 else features
 
 
@@ -189,8 +170,8 @@ def _observed(
         )
     if isinstance(matrix, np.ma.MaskedArray):
         matrix = np.where(np.ma.getmaskarray(matrix), np.nan, matrix.data)
-    elif hasattr(matrix, "isna"):
-        matrix = matrix.mask(matrix.isna(), np.nan).to_numpy(na_value=np.nan)
+    elif hasattr(matrix, "isna") and np.asarray(matrix).dtype == object:
+        matrix = matrix.astype(object).mask(matrix.isna(), np.nan)
     values = real_tensor(matrix, "X")
     if values.ndim != 2 or values.isnan().all() or values.isinf().any():
         raise ValueError(
@@ -205,63 +186,13 @@ def _observed(
     return Entries(rows, cols, values.shape), values[seen], weights
 
 
-def _read_frame(
-    frame: Any, own: tuple[Any, ...], names: tuple[Any, ...], argument: str = "X"
-) -> Tensor:
-    if own != names:
-        present = set(own)
-        missing = [name for name in names if name not in present]
-        if missing:
-            raise ValueError(f"X lacks the columns {missing[:5]}, which the fit was made with")
-        if len(present) < len(own) or len(set(names)) < len(names):
-            raise ValueError(
-                "X has repeated column names, so its columns cannot be matched by name"
-            )
-        frame = frame[list(names)]
-    array = np.asarray(frame)
-    if array.dtype.kind not in "biufc":
-        columns = [
-            _numbers(column, name, argument) for column, name in zip(array.T, names, strict=True)
-        ]
-        array = np.stack(columns, 1)
-    bad = np.argwhere(~np.isfinite(array))
-    if len(bad):
-        row, column = bad[0]
+def _weights(given: Values | None, rows: Tensor) -> Tensor:
+    if given is None:
+        return torch.ones_like(rows)
+    weights = nonnegative(given, "sample_weight")
+    if weights.shape not in (rows.shape, (len(rows), 1)) or not weights.any():
         raise ValueError(
-            f"{argument} must be finite, but column {names[column]!r} holds {array[row, column]} "
-            f"in row {row}"
+            f"sample_weight must hold {len(rows)} values, not all zero, but has shape "
+            f"{tuple(weights.shape)} and sum {weights.sum():g}"
         )
-    return real_tensor(array, argument)
-
-
-def _numbers(column: NDArray[Any], name: Any, argument: str) -> NDArray[np.float64]:
-    for row, value in enumerate(column):
-        if isinstance(value, str) or not hasattr(value, "__float__") or column.dtype.kind in "mM":
-            raise TypeError(
-                f"{argument} must be numeric, but column {name!r} holds {value!r} in row {row}: "
-                "encode it as numbers, or drop it"
-            )
-    return column.astype(np.float64)
-
-
-def _vector(values: Values, name: str) -> Tensor:
-    vector = real_tensor(values, name)
-    if vector.ndim == 2 and vector.shape[1] == 1:
-        vector = vector[:, 0]
-    if vector.ndim != 1:
-        raise ValueError(f"{name} must have shape (n,), but has shape {tuple(vector.shape)}")
-    return vector
-
-
-def _require_aligned(X: Any, **others: Any) -> None:
-    """Rows are matched by position, so the same labels in another order would be a silent slip."""
-    labels = getattr(X, "index", None)
-    for name, other in others.items():
-        theirs = getattr(other, "index", None)
-        if labels is None or theirs is None or callable(labels) or callable(theirs):
-            continue
-        if len(labels) == len(theirs) and not labels.equals(theirs) and set(labels) == set(theirs):
-            raise ValueError(
-                f"X and {name} have the same row labels in different orders. Pass "
-                f"{name}.loc[X.index] to match by label, or {name}.to_numpy() to match by position"
-            )
+    return weights.flatten().to(rows)

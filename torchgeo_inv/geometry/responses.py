@@ -1,10 +1,9 @@
 """What the correlation of the noise is worth, for several responses."""
 
 import torch
-from torch import Tensor
 
 from torchgeo_inv.geometry.quantity import Quantity
-from torchgeo_inv.validation import Values, real_tensor, require_finite
+from torchgeo_inv.validation import Values, covariance_matrix
 
 
 @torch.no_grad()
@@ -25,29 +24,14 @@ def error_factor(working: Values, true: Values) -> Quantity:
         >>> round(float(oracle) / float(plain), 6)
         0.6
     """
-    used, actual = _covariance(working, "working"), _covariance(true, "true")
-    if used.shape != actual.shape:
+    used = covariance_matrix(working, "working")
+    actual = covariance_matrix(true, "true", singular=True)
+    if used.shape != actual.shape or used.ndim > 2:
         raise ValueError(
-            f"working and true must have one shape, but have {tuple(used.shape)} and "
+            f"working and true must be two matrices of one shape, but have {tuple(used.shape)} and "
             f"{tuple(actual.shape)}"
         )
-    factor, failed = torch.linalg.cholesky_ex(used)
-    if failed or (factor.diagonal().square() <= 1e-13 * used.diagonal()).any():
-        raise ValueError("working must be positive definite, but is singular")
-    weights = torch.cholesky_inverse(factor)
+    weights = torch.cholesky_inverse(torch.linalg.cholesky(used))
     weights = weights / weights.trace()
     variance = (weights @ actual.to(used) @ weights).trace()
     return Quantity(float(variance.relu().sqrt()), "exact", "closed form")
-
-
-def _covariance(values: Values, name: str) -> Tensor:
-    matrix = real_tensor(values, name).double()
-    if matrix.ndim != 2 or len(matrix) != matrix.shape[1] or not len(matrix):
-        raise ValueError(f"{name} must be a square matrix, but has shape {tuple(matrix.shape)}")
-    require_finite(matrix, name)
-    slack = 1e-6 * matrix.abs().max()
-    if (matrix - matrix.T).abs().max() > slack:
-        raise ValueError(f"{name} must be a covariance, but is not symmetric")
-    if torch.linalg.eigvalsh(matrix)[0] < -slack:
-        raise ValueError(f"{name} must be a covariance, but has a negative eigenvalue")
-    return matrix

@@ -27,7 +27,8 @@ class Holdout:
     """A validation set for `tune`: the loss is the mean of (y − Xθ̂)² on it.
 
     Args:
-        X: As the layer takes it. Its batch axes broadcast against the training data's.
+        X: As the layer takes it. Its batch axes broadcast against the training data's, and a data
+            frame's columns are matched to theirs by name.
         y: The same.
 
     Example:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.alternation import Responses
+from torchgeo_inv.front.frames import require_aligned
 from torchgeo_inv.layers import AltEst, Dantzig, Debias, Penalized
 from torchgeo_inv.operators import (
     BlockDesign,
@@ -41,6 +42,7 @@ class Tasks:
     @classmethod
     def checked(cls, layer: Layer, X: Design, y: Values) -> Tasks:
         """The arguments as `layer` reads them, or an error that names the bad one."""
+        require_aligned(X, y=y)
         X, y = _plain(X), _plain(y)
         own = torch.Size() if (lam := layer.regularisation.value) is None else lam.shape
         if isinstance(layer, AltEst):

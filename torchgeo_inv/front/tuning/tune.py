@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from torchgeo_inv.front.folds import Folds
+from torchgeo_inv.front.frames import in_order
 from torchgeo_inv.front.tuning.criteria import SURE, Criterion, Holdout
 from torchgeo_inv.front.tuning.descent import Descent
 from torchgeo_inv.front.tuning.result import L, Steps, Tuned
@@ -14,7 +15,7 @@ from torchgeo_inv.front.tuning.scale import Scale
 from torchgeo_inv.front.tuning.tasks import Layer, Tasks
 from torchgeo_inv.inference.progress import DELAY
 from torchgeo_inv.operators import Design
-from torchgeo_inv.validation import Values, at_least
+from torchgeo_inv.validation import Values, at_least, column_names
 
 
 def tune(
@@ -63,6 +64,9 @@ def tune(
     trials, steps = at_least(trials, 1, "trials"), at_least(steps, 0, "steps")
     if not (isinstance(lr, int | float | np.floating) and 0 < lr < math.inf):
         raise ValueError(f"lr must be positive and finite, but is {lr!r}")
+    if isinstance(cv, Holdout):
+        held = in_order(cv.X, "the Holdout's X", column_names(X))
+        cv = Holdout(held, in_order(cv.y, "the Holdout's y", column_names(y)))
     with torch.inference_mode(False), torch.no_grad():
         # A buffer may be another network's output, which deepcopy refuses.
         layer = copy.deepcopy(layer, {id(v): v.detach().clone() for v in layer.buffers()})
