@@ -21,6 +21,9 @@ _ZERO = 1e-9
 _SOLVED_ZERO = 1e-4
 """The same for latent weights, which carry a solver's error and θ's rounding."""
 
+_SMALL, _WORST_CONDITION = 2**15, 100
+"""A dictionary of so few entries, or with AAᵀ so badly conditioned, is quicker solved exactly."""
+
 
 class TangentCone:
     """T = cone{h: R(θ + h) ≤ R(θ)}, closed, on flat vectors. Use it without autograd.
@@ -116,9 +119,18 @@ class TangentCone:
     def depths(self, rays: Tensor) -> Tensor:
         """For each of the unit vectors u, `(b, p)`, the least τ that puts u − τ·anchor in T."""
         height = self.value(self.anchor[None])
-        if isinstance(self._projector, Image):
-            return self._projector.slopes(rays) / height
+        if self._image is not None:
+            return self._image.slopes(rays) / height
         return (self.value(self.anchor + 1e-6 * rays) / height - 1) / 1e-6
+
+    @cached_property
+    def _image(self) -> Image | None:
+        """The first-order method for a lifted norm, unless it is a dictionary that would stall it."""
+        if not self.lifted:
+            return None
+        simple, latent = self.lift.norm, self.require_face().anchor
+        image = Image(Descent(simple, latent), self.combine, self.adjoint, self.center)
+        return None if type(simple) is L1 and image.condition > _WORST_CONDITION else image
 
     @cached_property
     def _projector(self) -> Descent | Image | Generated | Transport:
@@ -127,11 +139,11 @@ class TangentCone:
             return Transport(latent)
         if not self.lifted:
             return Descent(simple, latent)
-        if type(simple) is L1:
-            # Finitely many atoms a generate T as a − θ/R(θ).
-            atoms, point = self.atoms(), self.combine(latent.flatten()) / simple(latent)
-            return Generated(torch.cat([atoms, -atoms]) - point)
-        return Image(Descent(simple, latent), self.combine, self.adjoint, self.center)
+        if self._image is not None and (type(simple) is not L1 or latent.numel() * self.p > _SMALL):
+            return self._image
+        # Finitely many atoms a generate T as a − θ/R(θ).
+        atoms, point = self.atoms(), self.combine(latent.flatten()) / simple(latent)
+        return Generated(torch.cat([atoms, -atoms]) - point)
 
     def project(self, v: Tensor, tol: float = 1e-10, *, follow: bool = False) -> Tensor:
         """The nearest points of T to `(b, p)`, with squared lengths right to about `tol`.

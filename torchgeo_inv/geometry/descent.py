@@ -37,11 +37,11 @@ class Descent:
         """The point of t·∂R nearest to `v` − `far`."""
         return self.norm.project(v.unflatten(-1, self.shape), t).flatten(1)
 
-    def __call__(self, v: Tensor, tol: float, *, follow: bool = False) -> Tensor:
+    def __call__(self, v: Tensor, tol: float, *, follow: Tensor | bool = False) -> Tensor:
         """The projections of `(b, p)`, with squared lengths right to a relative `tol`.
 
         The search starts where the last call ended: for each item if `follow`, which suits an
-        iteration, and otherwise at the median, which suits fresh draws.
+        iteration and may give their positions, and otherwise at the median, for fresh draws.
         """
         size = v.norm(dim=1) / v.shape[1] ** 0.5
         result = v / or_one(size)[:, None]
@@ -51,16 +51,15 @@ class Descent:
             most = v.shape[1] ** 0.5 / self.least
             t = (self.norm.dual(result.unflatten(-1, self.shape)) / 2).minimum(most)
             self.last = torch.stack([t, self.axis.square().sum().expand_as(t)])
-        elif not follow:
+        elif follow is False:
             self.last = self.last.median(1, keepdim=True).values.repeat(1, len(v))
         items = size.nonzero()[:, 0]
-        (t, slope), v = self.last[:, items], result[items]
+        slots = follow if isinstance(follow, Tensor) else torch.arange(len(v), device=v.device)
+        (t, slope), v = self.last[:, slots[items]], result[items]
         t, shifted = t.clamp(floor), v + self.far
         low, high = torch.zeros_like(t), torch.full_like(t, torch.inf)
         before = residual = t
-        for step in range(_MOST_STEPS):
-            if not len(items):
-                break
+        for step in range(_MOST_STEPS if len(items) else 0):
             z = self.nearest(shifted, t)
             h = v - z
             value = (h[:, None] @ z[:, :, None]).flatten() / t
@@ -79,7 +78,9 @@ class Descent:
                 # Large weights can make z long at the least t, and then v is not in the cone.
                 inside &= z.norm(dim=1) <= 10 * _FLOOR * v.shape[1] ** 0.5
                 result[items[done & ~inside]] = h[done & ~inside]
-                self.last[:, items[done]] = torch.stack([before, slope])[:, done]
+                self.last[:, slots[items[done]]] = torch.stack([before, slope])[:, done]
+                if done.all():
+                    break
                 state = items, v, shifted, t, slope, low, high, before, residual
                 items, v, shifted, t, slope, low, high, before, residual = (x[~done] for x in state)
         return result.mul_(size[:, None])

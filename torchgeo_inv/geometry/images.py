@@ -10,9 +10,12 @@ from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.norms.permutations import centred
 from torchgeo_inv.programs import ConvergenceError
 from torchgeo_inv.randomness import gaussian
+from torchgeo_inv.solvers.splitting.anderson import Anderson
 
-_MOST_STEPS = 20_000
+_MOST_STEPS, _SLOPE_STEPS = 20_000, 400
 _RELAXATION = 1.6
+_ENTRIES, _FEW = 2**16, 16
+"""The entries that are accelerated at once, and the items that are too few to thin out."""
 _STEP = 1e-7
 """The squared step at which ADMM stops. Any sooner and it is biased; later digits come slowly."""
 
@@ -21,6 +24,7 @@ class Image:
     """The image under A of a descent cone: least squares for Aw ≈ v with w in that cone, by ADMM.
 
     Attributes:
+        condition: The condition number of AAᵀ on its range.
         last: The state of the iteration for each item of the last call.
     """
 
@@ -36,6 +40,7 @@ class Image:
             self.values, self.basis = torch.linalg.eigh(square)
         spanned = self.values > 1e-12 * self.values.max()
         self.penalty = self.values[spanned].median() / 2
+        self.condition = float(self.values.max() / self.values[spanned].min())
         self.values = self.values.where(spanned, torch.inf)
 
     def _solve(self, residual: Tensor, penalty: Tensor | float) -> Tensor:
@@ -47,14 +52,15 @@ class Image:
     def slopes(self, rays: Tensor) -> Tensor:
         """R's derivative along each unit vector u: the least derivative of S over Aw = u."""
         descent, state = self.descent, self._solve(rays, 0.0)
-        t = (state.norm(dim=1) / descent.axis.norm()).mean() / 4
+        # A long step also suits parts that can nearly cancel, whose best w is far out.
+        t = 2 * (state.norm(dim=1) / descent.axis.norm()).mean()
         result, items = torch.zeros_like(rays[:, 0]), torch.arange(len(rays), device=rays.device)
-        for _ in range(_MOST_STEPS // 10):
+        for _ in range(_SLOPE_STEPS):
             z = descent.nearest(state + descent.far, t.expand(len(items)))
             w = state - 2 * z
             w = w + self._solve(rays[items] - self.combine(w), 0.0)
             result[items], move = torch.linalg.vecdot(z, w) / t, w + z - state
-            moving = move.norm(dim=1) > 1e-3 * t * descent.least
+            moving = move.norm(dim=1) > 3e-4 * t * descent.least
             items, state = items[moving], (state + _RELAXATION * move)[moving]
             if not len(items):
                 break
@@ -63,16 +69,31 @@ class Image:
     def __call__(self, v: Tensor, tol: float, *, follow: bool = False) -> Tensor:
         size = or_one(v.norm(dim=1, keepdim=True))
         v = v / size
-        state = self.last if follow else self._solve(v, self.penalty)
-        for step in range(_MOST_STEPS):
-            w = self.descent(state, _STEP / 1e4, follow=follow or step > 0)
+        if not follow:
+            self.last = self._solve(v, self.penalty)
+            self.descent(self.last, 1.0)  # It leaves each item a start.
+        parts = torch.arange(len(v), device=v.device).split(_ENTRIES // self.last.shape[1] + 1)
+        h = torch.cat([self._settle(v, items) for items in parts])
+        # Any iterate lies in the cone. On its ray, the nearest point errs to second order.
+        return h * size * (h * v).sum(1, True).relu() / or_one(h.square().sum(1, True))
+
+    def _settle(self, v: Tensor, part: Tensor) -> Tensor:
+        """The projections of the items `part` of `v`."""
+        items, state, waiting = part, self.last[part], torch.ones_like(part, dtype=torch.bool)
+        anderson, latent = Anderson(state, 1), torch.empty_like(state)
+        for _ in range(_MOST_STEPS):
+            w = self.descent(state, _STEP / 1e4, follow=items)
             reflected = 2 * w - state
-            move = reflected + self._solve(v - self.combine(reflected), self.penalty) - w
-            self.last = state = state + _RELAXATION * move
-            if (self.penalty * move.square().sum(1) <= _STEP).all():
-                # Any iterate lies in the cone. On its ray, the nearest point errs to second order.
-                h = self.combine(w)
-                return h * size * (h * v).sum(1, True).relu() / or_one(h.square().sum(1, True))
+            move = reflected + self._solve(v[items] - self.combine(reflected), self.penalty) - w
+            self.last[items[waiting]], latent[items[waiting] - part[0]] = state[waiting], w[waiting]
+            waiting &= ~(self.penalty * move.square().sum(1) <= _STEP)
+            if not waiting.any():
+                return self.combine(latent)
+            state = anderson(state, -_RELAXATION * move)
+            # Dropping items costs the acceleration its memory, so it waits for most of them.
+            if len(items) > _FEW and 3 * waiting.sum() <= len(items):
+                items, state, waiting = items[waiting], state[waiting], waiting[waiting]
+                anderson = Anderson(state, 1)
         raise _unsettled()
 
 
