@@ -4,8 +4,6 @@ That is A, with Aₖₗ = tr ∂(Xθ̂)ₗ/∂Yₖ. Bellec and Romon's residuals
 response has r/(1 − df/n).
 """
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -15,10 +13,8 @@ from torchgeo_inv.inference.pilot import Fitter, relaxed_fit, require_room, tune
 from torchgeo_inv.norms import L1
 from torchgeo_inv.operators import Gram, Kronecker, Span, identity, mix_rows
 from torchgeo_inv.programs import PenalizedProgram, Problem
-from torchgeo_inv.randomness import gaussian
 
 _PROBES = 16
-_NUDGE = 0.25
 
 
 def adjusted_pilot(problem: Problem, m: int, procedure: Procedure) -> tuple[Tensor, Tensor, Tensor]:
@@ -86,13 +82,9 @@ def _sparse_fit(problem: Problem, norm: L1, m: int) -> tuple[Tensor, Tensor]:
 
 def _any_fit(problem: Problem, m: int, fitter: Fitter) -> tuple[Tensor, Tensor]:
     """A is taken by differences along fixed probes."""
-    start = tuned_fit(problem)[0]
+    start = tuned_fit(problem)
     solution = fitter(problem, start.lam, start)
-    probes = gaussian((_PROBES, *[1] * start.lam.ndim, problem.design.n), problem.y).sign()
-    moved = replace(problem, y=problem.y + _NUDGE * torch.stack([probes, -probes]))
-    up, down = problem.design(fitter(moved, solution.lam, solution).theta)
-    probes, change = (v.unflatten(-1, (-1, m)) for v in (probes, up - down))
-    freedom = (probes.mT @ change).mean(0) / (2 * _NUDGE)
+    freedom = fitter.differenced(problem, solution, problem.y.new_ones(1), _PROBES, m)
     return solution.theta.flatten(start.lam.ndim), (freedom + freedom.mT) / 2
 
 

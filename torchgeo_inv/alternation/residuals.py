@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.alternation.responses import Responses, Whitened
-from torchgeo_inv.calibration import best_fit, noise_level
+from torchgeo_inv.calibration import FULLEST, best_fit, degrees_of_freedom, noise_level
 from torchgeo_inv.norms import Norm
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.programs import PenalizedProgram, Problem, Solution
@@ -18,7 +18,7 @@ from torchgeo_inv.solvers import refit, solve
 
 _MOST_GROWTH = 3.0
 _PROBES = 16
-_RATIO, _LOWEST, _FULLEST, _GAIN = 0.6, 0.5, 0.8, 0.9999
+_RATIO, _LOWEST, _GAIN = 0.6, 0.5, 0.9999
 _TOL, _EXACT = 1e-4, 1e-3
 
 
@@ -41,7 +41,8 @@ def unshrunken(model: Responses, white: Whitened, solution: Solution) -> tuple[T
 
 def best_predictor(model: Responses, white: Whitened) -> tuple[Tensor, Tensor]:
     """The penalised θ of generalised cross-validation, and each response's degrees of freedom."""
-    fit, df = best_fit(white.problem, rough=True)
+    fit = best_fit(white.problem)
+    df = degrees_of_freedom(PenalizedProgram, white.problem, fit, rough=True).round()
     return white.restore(fit.theta), (df / model.m)[..., None]
 
 
@@ -66,7 +67,7 @@ def pilot_residuals(model: Responses, white: Whitened) -> Tensor:
         residuals = inflated(model.residuals(white.restore(fit.theta)), df)
         with torch.no_grad():
             score = residuals.norm(dim=-2) / (n - df).clamp(min=1).sqrt()
-            roomy = (df <= _FULLEST * n) | least.isinf()
+            roomy = (df <= FULLEST * n) | least.isinf()
             better = searching[..., None] & roomy & (score < _GAIN * least)
             least = score.where(better, least)
         best = residuals.where(better[..., None, :], best)

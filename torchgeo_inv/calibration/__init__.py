@@ -1,8 +1,17 @@
 """λ, the noise level and degrees of freedom."""
 
-from torchgeo_inv.calibration.freedom import degrees_of_freedom
+from torchgeo_inv.calibration.freedom import degrees_of_freedom, differenced_freedom, nudged
 from torchgeo_inv.calibration.noise import noise_level
 from torchgeo_inv.calibration.rule import Calibrated
-from torchgeo_inv.calibration.sigma import best_fit, estimate_sigma
+from torchgeo_inv.calibration.search import FULLEST, best_fit, estimate_sigma
 
-__all__ = ["Calibrated", "best_fit", "degrees_of_freedom", "estimate_sigma", "noise_level"]
+__all__ = [
+    "FULLEST",
+    "Calibrated",
+    "best_fit",
+    "degrees_of_freedom",
+    "differenced_freedom",
+    "estimate_sigma",
+    "noise_level",
+    "nudged",
+]

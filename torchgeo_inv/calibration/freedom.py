@@ -7,24 +7,50 @@ from torchgeo_inv.programs import Point, Problem, Program, Solution
 from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.solvers import response
 
-_PROBED_ROWS = 6000
-_TOL = 3e-3
+_FINE, _ROUGH = (4000, 1e-3), (800, 3e-3)
+"""The rows that all probes together should have, and the tolerance of their solve."""
+_NUDGE = 0.25
 
 
 @torch.no_grad()
-def degrees_of_freedom(kind: type[Program], problem: Problem, solution: Solution) -> Tensor:
+def degrees_of_freedom(
+    kind: type[Program], problem: Problem, solution: Solution, rough: bool = False
+) -> Tensor:
     """tr(∂Xθ̂/∂y), `(*batch,)`, with unpenalised coordinates and `problem.spent`; no gradient.
 
     For a polyhedral norm it is the dimension of θ̂'s face. For others it is Hutchinson's estimate,
-    from the solution's own Jacobian along up to 24 fixed vectors of random signs.
+    from the solution's own Jacobian along up to 24 fixed vectors of random signs. A `rough` one
+    takes fewer, which serves to compare fits, since the same probes err alike for all.
     """
     count = problem.lift.norm.dimension(solution.latent)
     if count is None:
         program, n = problem.program(kind, solution.lam), problem.design.n
         theta, dual = (v.reshape_as(program.b).double() for v in (solution.latent, solution.dual))
-        signs = gaussian((min(24, 1 + _PROBED_ROWS // n), 1, n), theta).sign()
+        rows, tol = _ROUGH if rough else _FINE
+        signs = gaussian((min(24, 1 + rows // n), 1, n), theta).sign()
         probes = program.gram.rmatvec(signs.expand(-1, len(theta), n))
-        moved = response(program, Point(theta, dual, solution.iterations), probes, _TOL)
+        moved = response(program, Point(theta, dual, solution.iterations), probes, tol)
         count = ((probes * moved).sum(-1).mean(0) / n).clamp(min=0).view(solution.lam.shape)
     count = count.to(problem.y.dtype) + problem.spent
     return count if problem.free is None else count + problem.free.span.rank
+
+
+def nudged(y: Tensor, probes: Tensor) -> Tensor:
+    """y moved up along each of the k `probes`, `(k, *batch, n)`, and then down: `(2k, *batch, n)`.
+
+    The probes should be of the noise's size.
+    """
+    return y + _NUDGE * torch.cat([probes, -probes])
+
+
+def differenced_freedom(fitted: Tensor, probes: Tensor, m: int = 1) -> Tensor:
+    """The mean of gᵀ(∂Xθ̂/∂y)g over the `probes` g, from the values `fitted` to `nudged` responses.
+
+    On a polytope the exact df is a step function of λ. Its derivative, zero, would tell a training
+    loop that freedom costs nothing. These differences see the steps, and carry a gradient.
+
+    Returns:
+        `(*batch, m, m)`, by pairs of the m responses whose measurements take turns.
+    """
+    up, down = fitted.unflatten(-1, (-1, m)).chunk(2)
+    return (probes.unflatten(-1, (-1, m)).mT @ (up - down)).mean(0) / (2 * _NUDGE)

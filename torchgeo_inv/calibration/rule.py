@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from torchgeo_inv.calibration.noise import noise_level
-from torchgeo_inv.calibration.sigma import estimate_sigma
+from torchgeo_inv.calibration.search import estimate_sigma
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.validation import at_least
 

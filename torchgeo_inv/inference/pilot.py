@@ -7,21 +7,26 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from torchgeo_inv.calibration import best_fit, degrees_of_freedom
+from torchgeo_inv.calibration import (
+    FULLEST,
+    best_fit,
+    degrees_of_freedom,
+    differenced_freedom,
+    nudged,
+)
 from torchgeo_inv.inference.errors import apply
 from torchgeo_inv.inference.relaxed import RelaxedLasso
 from torchgeo_inv.inference.scores import each_matrix
 from torchgeo_inv.norms import L1
-from torchgeo_inv.programs import Problem, Program, Solution
+from torchgeo_inv.norms.base import or_one
+from torchgeo_inv.programs import PenalizedProgram, Problem, Program, Solution
 from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.solvers import Solver, solve
 from torchgeo_inv.validation import first_index
 
 _CAUTION = 0.5
-_FULLEST = 0.8
 _FEWEST = 6
 _PROBES = 8
-_NUDGE = 0.25
 _ACCURACY = 1e-9
 ROUNDING = 1e-13
 
@@ -128,8 +133,8 @@ def require_room(dof: Tensor, n: int, remedy: str) -> None:
         )
 
 
-def tuned_fit(problem: Problem) -> tuple[Solution, Tensor]:
-    """The penalised fit whose λ suits inference, and its rounded df.
+def tuned_fit(problem: Problem) -> Solution:
+    """The penalised fit whose λ suits inference.
 
     An interval's length is ‖r‖/(n − df). As λ falls, that wanders ever further from the error that
     it stands for, so its minimum is a lucky dip. Freedom must therefore buy a clear gain.
@@ -161,11 +166,13 @@ def _one_design(
     theta, df = (y.new_zeros(len(y), len(columns)), y.new_zeros(len(y))) if few else lasso(y)
     # With very few rows, or a dense θ on columns that are all alike, λ and σ̂ pull each other down
     # to a fit that leaves no residual. A search along the path cannot fall that far.
-    full = ((df > _FULLEST * lasso.rows) | few).nonzero()[:, 0]
+    full = ((df > FULLEST * lasso.rows) | few).nonzero()[:, 0]
     if not len(full):
         return theta, df
     norm = L1(None if weights is None else weights / lasso.length)
-    fit, used = tuned_fit(replace(Problem.checked(norm, lasso.unit.T, y[full]), spent=spent))
+    problem = replace(Problem.checked(norm, lasso.unit.T, y[full]), spent=spent)
+    fit = tuned_fit(problem)
+    used = degrees_of_freedom(PenalizedProgram, problem, fit)
     return theta.index_copy(0, full, fit.theta / lasso.length), df.index_copy(0, full, used - spent)
 
 
@@ -182,18 +189,19 @@ class Fitter:
         return solve(self.kind, problem, lam, solver=self.solver, tol=self.tol, start=start)
 
     def df(self, problem: Problem, solution: Solution, smooth: bool) -> Tensor:
-        """tr(∂Xθ̂/∂y): exact and without gradient, or by finite differences, with one.
-
-        On a polytope the exact value is a step function of λ. Its derivative, zero, would tell a
-        training loop that freedom costs nothing. Differences along fixed probes see the steps.
-        """
+        """tr(∂Xθ̂/∂y): exact and without gradient, or by finite differences, with one."""
         if not smooth:
             return degrees_of_freedom(self.kind, problem, solution)
-        n, lam = problem.design.n, solution.lam
         residual = problem.y - problem.design(solution.theta)
         size = torch.linalg.vector_norm(residual, dim=-1) + 1e-9 * problem.y.norm(dim=-1)
-        nudge = _NUDGE * size.where(size > 0, 1.0) / n**0.5
-        probes = gaussian((_PROBES, *[1] * lam.ndim, n), residual).sign()
-        moved = problem.y + torch.stack([probes, -probes]) * nudge[..., None]
-        up, down = problem.design(self(replace(problem, y=moved), lam, solution).theta)
-        return torch.linalg.vecdot(up - down, probes).mean(0) / (2 * nudge) + problem.spent
+        level = or_one(size)[..., None] / problem.design.n**0.5
+        return self.differenced(problem, solution, level, _PROBES)[..., 0, 0] + problem.spent
+
+    def differenced(
+        self, problem: Problem, solution: Solution, level: Tensor, count: int, m: int = 1
+    ) -> Tensor:
+        """df by pairs of responses, from `count` probes of the noise's `level`, `(*batch, 1)`."""
+        signs = gaussian((count, *[1] * solution.lam.ndim, problem.design.n), level).sign()
+        moved = replace(problem, y=nudged(problem.y, level * signs))
+        fitted = problem.design(self(moved, solution.lam, solution).theta)
+        return differenced_freedom(fitted, signs / level, m)

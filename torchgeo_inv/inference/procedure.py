@@ -216,7 +216,7 @@ class Procedure:
         fitter = self._fitter("penalized")
         start, tuned = None, lam is None
         if lam is None:
-            start = tuned_fit(problem)[0]
+            start = tuned_fit(problem)
             lam = start.lam
         solution = fitter(problem, lam, start if fitter.kind is PenalizedProgram else None)
         smooth = self.smooth
