@@ -23,33 +23,45 @@ class SampleNoise:
         residuals: Their covariance estimates the noise's.
         dof: Each response's residual degrees of freedom, `(*batch, m)`.
         robust: Whether each sample stands for its own covariance.
-        fold: Each sample's fold, `(n,)`, if the folds were whitened by different matrices.
+        folds: The number of interleaved folds that were each whitened by their own matrix.
         mix: Each sample's whitener, `(*batch, n or 1, m, m)`, if the data were whitened.
     """
 
     residuals: Tensor
     dof: Tensor
     robust: bool
-    fold: Tensor | None = None
+    folds: int = 1
     mix: Tensor | None = None
 
+    def by_fold(self, values: Tensor) -> Tensor:
+        """`(..., n, m)` as `(..., folds, size, m)`, padded with zeros."""
+        padded = torch.nn.functional.pad(values, (0, 0, 0, -values.shape[-2] % self.folds))
+        return padded.unflatten(-2, (-1, self.folds)).transpose(-3, -2)
+
+    def fold_dof(self) -> Tensor:
+        """The degrees of freedom of a fold's covariance, `(*batch,)`.
+
+        Chance makes the folds' estimates look more unequal than they are, by about one apiece.
+        """
+        return (self.dof.amin(-1) + self.folds - 1) / self.folds
+
     def pooled(self) -> Tensor:
-        """The root L of one covariance for all samples, `(*batch, m, m)`."""
-        return loose_root(self.residuals.mT @ self.residuals / self.residuals.shape[-2])
+        """The root L of each sample's covariance, that of its fold, `(*batch, n or 1, m, m)`.
+
+        A whitener weighs most where it has understated the noise, which one Σ for all would hide.
+        """
+        parts, n = self.by_fold(self.residuals), self.residuals.shape[-2]
+        sizes = self.by_fold(parts.new_ones(n, 1)).sum(-2, keepdim=True)
+        roots = loose_root(parts.mT @ parts / sizes)
+        fold = torch.arange(n if self.folds > 1 else 1, device=roots.device) % self.folds
+        return roots[..., fold, :, :]
 
     def roots(self) -> Tensor:
         """Sample i's noise is this, `(*batch, n or 1, m, m)`, times standard normal noise."""
         residuals, m = self.residuals, self.residuals.shape[-1]
         if self.robust:
             return residuals[..., None].expand(*residuals.shape, m) / m**0.5
-        if self.fold is None:
-            return self.pooled()[..., None, :, :]
-        # A whitener weighs most where it has understated the noise, which pooling would hide.
-        member = torch.nn.functional.one_hot(self.fold).T.to(residuals)
-        parts = (member / member.sum(1, keepdim=True)).sqrt()[..., None] * residuals[
-            ..., None, :, :
-        ]
-        return loose_root(parts.mT @ parts)[..., self.fold, :, :]
+        return self.pooled()
 
 
 def floored(residuals: Tensor, Y: Tensor, exact: bool) -> Tensor:
@@ -63,8 +75,12 @@ class Joint(Weighted):
 
     def __init__(self, loadings: Tensor, noise: SampleNoise) -> None:
         self.loadings, self.noise = loadings, noise
-        weights = torch.einsum("...kim,...imr->...kir", loadings, noise.roots()).flatten(-2)
+        weights = _times(loadings, noise.roots()).flatten(-2)
         super().__init__(weights, weights.new_ones((*weights.shape[:-2], 1)))
+
+    @property
+    def scores(self) -> Tensor:
+        return self.loadings.flatten(-2)
 
     def combine(self, mix: Tensor) -> Joint:
         return Joint(torch.einsum("qk,...kim->...qim", mix, self.loadings), self.noise)
@@ -81,44 +97,63 @@ class Joint(Weighted):
     @torch.no_grad()
     def dof(self, pooled: Tensor) -> Tensor:
         """Satterthwaite's count: a variance that draws on several responses is known better."""
-        white = self._white()
+        white, noise = self._white(), self.noise
         white = white / or_one(torch.linalg.matrix_norm(white, keepdim=True))
-        shares = white.mT @ white
-        count = self.noise.dof.amin(-1, keepdim=True) / shares.square().sum((-2, -1)).clamp(
-            min=1e-9
-        )
-        if self.noise.robust:
+        parts = noise.by_fold(white)
+        shares = (parts.mT @ parts).square().sum((-3, -2, -1))
+        count = noise.fold_dof()[..., None] / shares.clamp(min=1e-9)
+        if noise.robust:
             count = count.minimum(1 / white.square().sum(-1).square().sum(-1) - 1)
         return count.round().clamp(min=1)
 
     @torch.no_grad()
     def reference(self, pooled: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-        """Kenward and Roger's: exact for one response, and for Hotelling's test across all."""
         white = self._white()
-        basis = torch.linalg.svd(
-            torch.nn.functional.normalize(white.flatten(-2), dim=-1), full_matrices=False
-        ).Vh[..., :rank, :]
-        basis = basis.unflatten(-1, white.shape[-2:])
-        blocks = torch.einsum("...sim,...tir->...stmr", basis, basis)
-        share = 2 / self.noise.dof.amin(-1)
-        if self.noise.robust:
-            share = share.maximum(2 / self.dof(pooled).amin(-1))
-        # The variance of the trace of the covariance's relative error, and its expected square.
-        a1 = share * blocks.diagonal(dim1=-4, dim2=-3).sum(-1).square().sum((-2, -1))
-        a2 = share * ((blocks + blocks.mT) / 2).square().sum((-4, -3, -2, -1))
-        q, b = rank, (a1 + 6 * a2) / (2 * rank)
-        g = ((q + 1) * a1 - (q + 4) * a2) / ((q + 2) * a2)
-        c1, c2, c3 = (b * c / (3 * q + 2 * (1 - g)) for c in (g, q - g, q + 2 - g))
-        shrink = 1 - a2 / q
-        ratio = shrink.square() * (1 + c1) / ((1 - c2).square() * (1 - c3))
-        dof = 4 + (q + 2) / (ratio - 1)
-        scale = dof * shrink / (dof - 2)
+        unit = torch.nn.functional.normalize(white.flatten(-2), dim=-1)
+        basis = torch.linalg.svd(unit, full_matrices=False).Vh[..., :rank, :]
+        basis, noise = basis.unflatten(-1, white.shape[-2:]), self.noise
+        if noise.robust:
+            scale, dof = _hotelling(basis)
+        else:
+            scale, dof = _kenward_roger(noise.by_fold(basis), noise.fold_dof())
         if not ((dof > 0) & (scale > 0)).all():
             raise ValueError(f"too few samples are left to test {rank} constraints at once")
         return scale, dof
 
     def _white(self) -> Tensor:
-        return self.loadings @ self.noise.pooled()[..., None, :, :]
+        if self.noise.robust:
+            return _times(self.loadings, self.noise.pooled())
+        return self.weights.unflatten(-1, self.loadings.shape[-2:])
+
+
+def _kenward_roger(basis: Tensor, dof: Tensor) -> tuple[Tensor, Tensor]:
+    """Their law, which is exact for one response, and for Hotelling's test across all.
+
+    `basis`, `(*batch, q, folds, size, m)`, holds orthonormal loadings on white noise, whose
+    covariance is estimated in each fold with `dof` degrees of freedom.
+    """
+    q, blocks = basis.shape[-4], torch.einsum("...sfim,...tfir->...fmrst", basis, basis)
+    # The variance of the trace of the covariance's relative error, and its expected square.
+    a1 = 2 / dof * blocks.diagonal(dim1=-2, dim2=-1).sum(-1).square().flatten(-3).sum(-1)
+    a2 = 2 / dof * ((blocks + blocks.mT) / 2).square().flatten(-5).sum(-1)
+    b, g = (a1 + 6 * a2) / (2 * q), ((q + 1) * a1 - (q + 4) * a2) / ((q + 2) * a2)
+    c1, c2, c3 = (b * c / (3 * q + 2 * (1 - g)) for c in (g, q - g, q + 2 - g))
+    shrink = 1 - a2 / q
+    ratio = shrink.square() * (1 + c1) / ((1 - c2).square() * (1 - c3))
+    dof = 4 + (q + 2) / (ratio - 1)
+    return dof * shrink / (dof - 2), dof
+
+
+def _hotelling(basis: Tensor) -> tuple[Tensor, Tensor]:
+    """His law, for a Wishart matrix as variable as the sandwich on `basis`, `(*batch, q, n, m)`."""
+    q, grams = basis.shape[-3], torch.einsum("...sim,...tim->...ist", basis, basis)
+    variance = grams.square().sum((-3, -2, -1)) + basis.square().sum((-3, -1)).square().sum(-1)
+    count = q * (q + 1) / variance
+    return 1 - (q - 1) / count, count - q + 1
+
+
+def _times(loadings: Tensor, roots: Tensor) -> Tensor:
+    return torch.einsum("...kim,...imr->...kir", loadings, roots)
 
 
 class Separable(Errors):

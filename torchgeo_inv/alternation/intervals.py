@@ -22,6 +22,7 @@ from torchgeo_inv.alternation.responses import Responses, whitener
 from torchgeo_inv.alternation.rounds import Noise, Round
 from torchgeo_inv.calibration import estimate_sigma
 from torchgeo_inv.inference import Analysis, Coords, Labels, Procedure, Scores, Targets
+from torchgeo_inv.inference.correction import Correction
 from torchgeo_inv.inference.errors import Errors, apply
 from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.identity import Identification
@@ -96,7 +97,16 @@ class Debiasing:
             self.alternate(self.model.samples((fold != k).nonzero()[:, 0])) for k in range(_FOLDS)
         ]
 
-    def _whitened(self, units: Tensor, doubting: bool) -> tuple[Problem, Tensor]:
+    @cached_property
+    def _units(self) -> Tensor:
+        units = self._last.white.units
+        return units.expand(*units.shape[:-1], self.model.problem.design.p)
+
+    @cached_property
+    def _trusted(self) -> tuple[Problem, Tensor]:
+        return self._whitened(doubting=False)
+
+    def _whitened(self, doubting: bool) -> tuple[Problem, Tensor]:
         """The problem, with each sample's whitener, `(*batch, n or 1, m, m)`."""
         model, fold = self.model, self._fold
         each = [
@@ -107,21 +117,21 @@ class Debiasing:
         ]
         mix = whitener(torch.stack(torch.broadcast_tensors(*each), -3))
         mix = mix if fold is None else mix[..., fold, :, :]
-        design = Scaled(Mixed(model.problem.design, mix), mix.new_ones(model.n * model.m), units)
+        ones = mix.new_ones(model.n * model.m)
+        design = Scaled(Mixed(model.problem.design, mix), ones, self._units)
         design.responses = 1 if model.owner is None else model.m
         return replace(model.problem, design=design, y=mix_rows(model.problem.y, mix)), mix
 
     def _stacked(self, coords: Coords) -> Analysis:
         model, procedure = self.model, self.procedure
         n, m, p = model.n, model.m, model.problem.design.p
-        units = self._last.white.units
-        units = units.expand(*units.shape[:-1], p)
-        white, mix = self._whitened(units, doubting=False)
+        units, (white, mix) = self._units, self._trusted
         if procedure.method == "auto" and not is_tall(_effective_rows(white, m), p):
             procedure = replace(procedure, method="adjusted")
-        if procedure.route(white, False) == "adjusted":
+        doubted = any(last.doubt.any() for last in (self._last, *self._held_out))
+        if doubted and procedure.route(white, False) == "adjusted":
             # Where whitening cancels the signal, the pilot misses it and the scores let it through.
-            white, mix = self._whitened(units, doubting=True)
+            white, mix = self._whitened(doubting=True)
         scores = procedure.scores(white, False, coords, self.labels, partial(_kin, model))
         rows, index = scores.rows, scores.targets.index
         assert rows is not None
@@ -135,25 +145,27 @@ class Debiasing:
         residuals = floored(residuals, white.y.unflatten(-1, (n, m)), rows.basis is not None)
         factor = (units * self.scale)[..., index]
         weights = rows.weights * factor[..., None]
-        value = theta[..., index] * factor + apply(weights, left.flatten(-2))
+        start, step = theta[..., index] * factor, apply(weights, left.flatten(-2))
         errors = Joint(
             weights.unflatten(-1, (n, m)),
-            SampleNoise(residuals, dof, procedure.robust, self._fold, mix),
+            SampleNoise(residuals, dof, procedure.robust, len(self._held_out), mix),
         )
         standing = rows.identification.scaled(factor)
-        return self._analysis(scores, theta * units, value, errors, standing, dof)
+        return self._analysis(scores, theta * units, start, step, errors, standing, dof)
 
     def _analysis(
         self,
         scores: Scores,
         theta: Tensor,
-        value: Tensor,
+        start: Tensor,
+        step: Tensor,
         errors: Errors,
         standing: Identification,
         dof: Tensor,
     ) -> Analysis:
-        least = dof.amin(-1).expand(value.shape[:-1])
-        estimates = Estimates(value, errors, standing, least, least)
+        least = dof.amin(-1).expand(step.shape[:-1])
+        correction = Correction.of(step) if scores.method == "adjusted" else None
+        estimates = Estimates(start + step, errors, standing, least, least, correction)
         return Analysis(scores, estimates, self.procedure.robust, None, None, theta=theta)
 
     def _on_one_design(self, design: Kronecker, coords: Coords) -> Analysis:
@@ -188,11 +200,13 @@ class Debiasing:
         residuals = floored(residuals, Y, rows.basis is not None)
         scale = self.scale.view(-1, m)[used, 0]
         weights = rows.weights * scale[:, None]
-        value = (theta[..., used, :] * scale[:, None] + weights @ left)[..., row, response]
+        start, step = (
+            v[..., row, response] for v in (theta[..., used, :] * scale[:, None], weights @ left)
+        )
         errors = Separable(weights, row, response, SampleNoise(residuals, dof, robust))
         standing = _by_entry(rows.identification.scaled(scale), row, response, m)
         scores = replace(scores, targets=targets)
-        return self._analysis(scores, theta.flatten(-2), value, errors, standing, dof)
+        return self._analysis(scores, theta.flatten(-2), start, step, errors, standing, dof)
 
 
 @torch.no_grad()

@@ -52,7 +52,7 @@ def pilot_residuals(model: Responses, white: Whitened) -> Tensor:
     If responses have their own coefficients, each takes the λ of its own generalised
     cross-validation. A score on all rows would let one response's fit use up all of its own.
     """
-    if not can_judge(model):
+    if not _has_face(model.problem.lift.norm):
         theta, df = best_predictor(model, white)
         return inflated(model.residuals(theta), df)
     problem, n = white.problem, model.n

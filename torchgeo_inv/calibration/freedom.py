@@ -24,15 +24,23 @@ def degrees_of_freedom(
     """
     count = problem.lift.norm.dimension(solution.latent)
     if count is None:
-        program, n = problem.program(kind, solution.lam), problem.design.n
-        theta, dual = (v.reshape_as(program.b).double() for v in (solution.latent, solution.dual))
-        rows, tol = _ROUGH if rough else _FINE
-        signs = gaussian((min(24, 1 + rows // n), 1, n), theta).sign()
-        probes = program.gram.rmatvec(signs.expand(-1, len(theta), n))
-        moved = response(program, Point(theta, dual, solution.iterations), probes, tol)
-        count = ((probes * moved).sum(-1).mean(0) / n).clamp(min=0).view(solution.lam.shape)
+        # At λ = λ_max, which is 0 for a constant y, the solution has a kink and no Jacobian.
+        live = solution.lam < problem.lam_max()
+        count = _probed(kind, problem, solution, *(_ROUGH if rough else _FINE)) if live.any() else 0
+        count = (live * count).clamp(0, problem.design.n - problem.spent)
     count = count.to(problem.y.dtype) + problem.spent
     return count if problem.free is None else count + problem.free.span.rank
+
+
+def _probed(
+    kind: type[Program], problem: Problem, solution: Solution, rows: int, tol: float
+) -> Tensor:
+    program, n = problem.program(kind, solution.lam), problem.design.n
+    theta, dual = (v.reshape_as(program.b).double() for v in (solution.latent, solution.dual))
+    signs = gaussian((min(24, 1 + rows // n), 1, n), theta).sign()
+    probes = program.gram.rmatvec(signs.expand(-1, len(theta), n))
+    moved = response(program, Point(theta, dual, solution.iterations), probes, tol)
+    return (probes * moved).sum(-1).mean(0).view(solution.lam.shape) / n
 
 
 def nudged(y: Tensor, probes: Tensor) -> Tensor:

@@ -60,7 +60,8 @@ def best_fit(problem: Problem, caution: float = 0.0) -> Solution:
             slope = ((plain / previous).log() / (stride * math.log(_RATIO))).nan_to_num(0, 0, 0)
             # Near the limit of recovery, the score can rise for a while before it falls.
             hopeful = better | (((depth == _STRIDE) | (slope > _STEEP)) & (caution > 0))
-            searching, previous = allowed & hopeful & (depth < _DEEPEST) & (top > 0), plain
+            searching = allowed & hopeful & (depth < _DEEPEST) & (top > 0) & (df + 1 <= FULLEST * n)
+            previous = plain
             stride = _STRIDE + (_LEAP * slope.clamp(0, 1)).floor()
             depth = (depth + stride).where(searching, chosen)
         chosen = _vertex(torch.stack(trail, -1), chosen)
@@ -77,7 +78,8 @@ def _vertex(trail: Tensor, chosen: Tensor) -> Tensor:
     depth, score = torch.nn.functional.pad(trail, (1, 1), value=torch.nan).gather(-1, around)
     down, up = (score.diff() / depth.diff()).unbind(-1)
     before, after = ((depth[..., 1:] + depth[..., :-1]) / 2).unbind(-1)
-    return before.lerp(after, down / (down - up)).round().where((down < 0) & (up > 0), chosen)
+    vertex = before.lerp(after, down / (down - up.clamp(min=0))).round()
+    return vertex.where(vertex.isfinite(), chosen)
 
 
 def _residual_norm(problem: Problem, fit: Solution) -> Tensor:

@@ -56,6 +56,11 @@ class Weighted(Errors):
     def __post_init__(self) -> None:
         self.n = self.weights.shape[-1]
 
+    @property
+    def scores(self) -> Tensor:
+        """The weights on the data, `(*designs, k, n)`."""
+        return self.weights
+
     def variance(self) -> Tensor:
         if self.spread.shape[-1] == 1:
             return self.weights.square().sum(-1) * self.spread.square()

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from torchgeo_inv.inference.errors import Errors, Weighted, apply
+from torchgeo_inv.inference.correction import Correction
+from torchgeo_inv.inference.errors import Errors
 from torchgeo_inv.inference.identity import Identification
-from torchgeo_inv.inference.pilot import Pilot
-from torchgeo_inv.inference.scores import Rows
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,7 @@ class Estimates:
         identification: Which of them mean nothing.
         sigma: The noise's standard deviation, `(*batch,)`.
         dof: The degrees of freedom of Student's law for them, `(*batch,)`.
+        correction: How they differ from a pilot's, under the adjusted method.
     """
 
     value: Tensor
@@ -29,14 +29,12 @@ class Estimates:
     identification: Identification
     sigma: Tensor
     dof: Tensor
+    correction: Correction | None = None
 
-    @classmethod
-    def debiased(cls, start: Tensor, rows: Rows, pilot: Pilot, scale: Tensor) -> Estimates:
-        """scale·(start + wᵀresidual), where `start`, `(*batch, k)`, is the pilot's own value."""
-        weights = rows.weights * scale[:, None]
-        value = start * scale + apply(weights, pilot.residual)
-        errors = Weighted(weights, pilot.spread)
-        return cls(value, errors, rows.identification.scaled(scale), pilot.sigma, pilot.dof)
+    def variance(self) -> Tensor:
+        """`(*batch, k)`."""
+        own = self.errors.variance()
+        return own if self.correction is None else own + self.correction.shared(own, self.dof)
 
     def combine(self, mix: Tensor) -> Estimates:
         """The estimates of m linear combinations, with weights `(m, k)`."""
@@ -45,4 +43,5 @@ class Estimates:
             value=self.value @ mix.T,
             errors=self.errors.combine(mix),
             identification=self.identification.combine(mix),
+            correction=self.correction and self.correction.combine(mix),
         )

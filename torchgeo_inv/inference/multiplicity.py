@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.inference.errors import Errors
+from torchgeo_inv.norms.base import root
 from torchgeo_inv.operators import WORKSPACE
 from torchgeo_inv.randomness import gaussian
 
@@ -23,11 +24,12 @@ def adjust(pvalues: Tensor, tested: Tensor, method: str) -> Tensor:
 
 
 def bootstrap_critical_value(
-    errors: Errors, stderr: Tensor, dof: Tensor, alpha: float, draws: int
+    errors: Errors, tested: Tensor, dof: Tensor, alpha: float, draws: int
 ) -> Tensor:
     """The 1 − alpha quantile of max |error|/stderr under Gaussian multipliers, `(*batch,)`."""
-    unit = stderr.where(stderr > 0, torch.inf)
-    width = max(errors.n, stderr.shape[-1]) * stderr.shape[:-1].numel()
+    stderr = root(errors.variance())
+    unit = stderr.where(tested & (stderr > 0), torch.inf)
+    width = max(errors.n, unit.shape[-1]) * unit.shape[:-1].numel()
     # Blocks of a fixed size give an item the same multipliers in any batch.
     block, each = 100, max(1, WORKSPACE // 4 // width)
     maxima = []

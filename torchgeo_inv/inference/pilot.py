@@ -204,4 +204,6 @@ class Fitter:
         signs = gaussian((count, *[1] * solution.lam.ndim, problem.design.n), level).sign()
         moved = replace(problem, y=nudged(problem.y, level * signs))
         fitted = problem.design(self(moved, solution.lam, solution).theta)
-        return differenced_freedom(fitted, signs / level, m)
+        # A constant y tunes λ to zero, at which the probes would be interpolated.
+        varies = (problem.lam_max() > 0)[..., None, None]
+        return differenced_freedom(fitted, signs / level, m) * varies

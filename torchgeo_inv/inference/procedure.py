@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.inference.completion import complete
+from torchgeo_inv.inference.correction import Correction
 from torchgeo_inv.inference.either import either
+from torchgeo_inv.inference.errors import Weighted, apply
 from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.geometric import Geometric
 from torchgeo_inv.inference.pilot import Fitter, Pilot, relaxed_fit, tuned_fit
@@ -177,7 +179,16 @@ class Procedure:
         else:
             pilot = self._adjusted(problem, lam, trained)
         factor = torch.ones_like(index) if scale is None else scale[index]
-        estimates = Estimates.debiased(pilot.theta[..., index], rows, pilot, factor)
+        weights = rows.weights * factor[:, None]
+        step = apply(weights, pilot.residual)
+        estimates = Estimates(
+            pilot.theta[..., index] * factor + step,
+            Weighted(weights, pilot.spread),
+            rows.identification.scaled(factor),
+            pilot.sigma,
+            pilot.dof,
+            Correction.of(step) if scores.method == "adjusted" else None,
+        )
         return Analysis(scores, estimates, self.robust, pilot, pilot.lam)
 
     def conclude(

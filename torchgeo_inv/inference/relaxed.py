@@ -34,6 +34,7 @@ _SPARE = 10
 _PASSES = 4
 _CASCADE = 1.4
 """Freeing one column can tip others over the threshold, which adds to its jump. By simulation."""
+_STUCK, _BOLD, _CLEAR = 0.025, 0.7, 0.25
 _NEGLIGIBLE = 0.02
 _CLOSE = 0.2
 _RIVAL = 0.4
@@ -47,12 +48,26 @@ class _State(NamedTuple):
         dual: The scaled dual iterate, `(b, p)`. The Douglas–Rachford variable is their sum.
         sigma: The noise level that sets λ, `(b, 1)`.
         residual: What the fit leaves of y, `(b, n)`.
+        free: The columns that carry no penalty, `(b, p)`.
+        search: The degrees of freedom that their choice has taken, `(b,)`.
     """
 
     theta: Tensor
     dual: Tensor
     sigma: Tensor
     residual: Tensor
+    free: Tensor
+    search: Tensor
+
+    def take(self, items: Tensor) -> _State:
+        return _State(*(field[items] for field in self))
+
+    def put(self, items: Tensor, new: _State) -> _State:
+        return _State(*(old.index_copy(0, items, v) for old, v in zip(self, new, strict=True)))
+
+    def shrunken(self) -> Tensor:
+        """Whether large coefficients are still penalised: only they stand to gain from freedom."""
+        return ((self.theta.abs() > _HOPEFUL * self.sigma) & ~self.free).any(1)
 
 
 class RelaxedLasso:
@@ -88,32 +103,39 @@ class RelaxedLasso:
         # Starting from too small a λ avoids the fixed point at which all signal counts as noise.
         sigma = 0.3 * torch.linalg.vector_norm(y, dim=1, keepdim=True) / y.shape[1] ** 0.5
         start = y @ self.ridge
-        penalty, search = self.penalty.expand_as(start), y.new_zeros(len(y))
-        state = _State(start, torch.zeros_like(start), sigma, torch.zeros_like(y))
-        # Freeing some columns sharpens the fit, which can make further ones decisive.
-        items = torch.arange(len(y), device=y.device)
-        for _ in range(_PASSES):
-            part = self._settle(
-                y[items], _State(*(v[items] for v in state)), penalty[items], _ROUGH
-            )
-            freed, search[items] = self._decisive(y[items], part, penalty[items] == 0)
-            part = part._replace(theta=part.theta + part.dual * freed, dual=part.dual * ~freed)
-            state = _State(
-                *(v.index_copy(0, items, new) for v, new in zip(state, part, strict=True))
-            )
-            penalty = penalty.index_copy(0, items, penalty[items] * ~freed)
-            items = items[freed.any(1) & (_shrunken(part, penalty[items] == 0).any(1))]
-            if not len(items):
-                break
-        state = self._settle(y, state, penalty, _TOL)
-        df = (self._df(state.theta) + search).round()
+        free, search = (self.penalty == 0).expand_as(start), y.new_zeros(len(y))
+        state = _State(start, torch.zeros_like(start), sigma, torch.zeros_like(y), free, search)
+        state = self._release(y, state, 1.0)
+        # Near the limit of recovery, shrinkage swells σ̂ and leaves many columns on the threshold,
+        # where the fit is erratic. A lower λ may get all of them clear of it, and counts only then.
+        stuck = (state.search > _STUCK * self.rows).nonzero()[:, 0]
+        if len(stuck):
+            bold = self._release(y[stuck], state.take(stuck), _BOLD)
+            clear = bold.search < _CLEAR * state.search[stuck]
+            state = state.put(stuck[clear], bold.take(clear))
+        state = self._settle(y, state, 1.0, _TOL)
+        df = (self._df(state.theta) + state.search).round()
         return self._fit(y, state.theta - state.dual) / self.length, df
 
+    def _release(self, y: Tensor, state: _State, share: float) -> _State:
+        """Free the decisive columns, at `share` of λ. That sharpens the fit, and can make more."""
+        items = torch.arange(len(y), device=y.device)
+        for _ in range(_PASSES):
+            part = self._settle(y[items], state.take(items), share, _ROUGH)
+            freed, search = self._decisive(y[items], part)
+            theta, dual = part.theta + part.dual * freed, part.dual * ~freed
+            part = part._replace(theta=theta, dual=dual, free=part.free | freed, search=search)
+            state, items = state.put(items, part), items[freed.any(1) & part.shrunken()]
+            if not len(items):
+                break
+        return state
+
     @torch.no_grad()
-    def _decisive(self, y: Tensor, state: _State, free: Tensor) -> tuple[Tensor, Tensor]:
+    def _decisive(self, y: Tensor, state: _State) -> tuple[Tensor, Tensor]:
         """The columns to free, and the degrees of freedom that the choice takes, `(b,)`."""
+        free = state.free
         candidates = (state.theta.abs() > _CANDIDATE * state.sigma) | free
-        hopeful = _shrunken(state, free).any(1) & (candidates.sum(1) < self.rows)
+        hopeful = state.shrunken() & (candidates.sum(1) < self.rows)
         chosen, cost = decisive(self.unit, y, candidates & hopeful[:, None])
         chosen, cost = chosen & ~free, _CASCADE * cost * self.penalty * (self.step * state.sigma)
         alone = ~self._crowded(state.theta, chosen | (cost > _NEGLIGIBLE))
@@ -149,8 +171,9 @@ class RelaxedLasso:
         residual = y - y @ self.span.basis.T @ self.span.basis
         return torch.linalg.vector_norm(residual, dim=1) / (self.rows - self.span.rank).to(y).sqrt()
 
-    def _settle(self, y: Tensor, state: _State, penalty: Tensor, tol: float) -> _State:
-        """Iterate each item until its fit and its λ = penalty·σ̂ are both at rest."""
+    def _settle(self, y: Tensor, state: _State, share: float, tol: float) -> _State:
+        """Iterate each item until its fit and its λ = share·penalty·σ̂ are both at rest."""
+        penalty = share * self.penalty * ~state.free
         items, done = torch.arange(len(y), device=y.device), []
         point, sigma, previous = state.theta + state.dual, state.sigma, state.residual
         gain, trend = torch.ones_like(sigma), torch.zeros_like(sigma)
@@ -181,35 +204,19 @@ class RelaxedLasso:
                 done.append([v.index_select(0, rest) for v in fields])
             if not moving.any():
                 order, *joined = (torch.cat(field) for field in zip(*done, strict=True))
-                return _State(*(field[order.argsort()] for field in joined))
+                theta, dual, sigma, residual = (field[order.argsort()] for field in joined)
+                return state._replace(theta=theta, dual=dual, sigma=sigma, residual=residual)
             step = gain * change / sigma.where(sigma > 0, 1.0)
             dual = point.clamp(low, high)
             point, sigma, previous = point.addcmul(step, dual), sigma * (1 + step), residual
             if not moving.all():
-                items, y, point, sigma, previous, gain, trend, floor, ceiling, penalty = (
-                    v[moving]
-                    for v in (
-                        items,
-                        y,
-                        point,
-                        sigma,
-                        previous,
-                        gain,
-                        trend,
-                        floor,
-                        ceiling,
-                        penalty,
-                    )
-                )
+                items, y, floor, ceiling = (v[moving] for v in (items, y, floor, ceiling))
+                point, sigma, previous = (v[moving] for v in (point, sigma, previous))
+                gain, trend, penalty = (v[moving] for v in (gain, trend, penalty))
         raise ConvergenceError(
             f"the pilot fit of response {int(items[0])} did not settle. Give lam, for instance "
             "gi.Calibrated(), to take the exact Lasso as the pilot"
         )
-
-
-def _shrunken(state: _State, free: Tensor) -> Tensor:
-    """The large coefficients that are still penalised: only they stand to gain from freedom."""
-    return (state.theta.abs() > _HOPEFUL * state.sigma) & ~free
 
 
 @torch.no_grad()

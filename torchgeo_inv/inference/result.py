@@ -15,8 +15,9 @@ from torchgeo_inv.inference import summary
 from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.identity import reason
 from torchgeo_inv.inference.multiplicity import adjust, bootstrap_critical_value
-from torchgeo_inv.inference.student import critical_value, matched, on_host, two_sided
+from torchgeo_inv.inference.student import critical_value, matched, two_sided
 from torchgeo_inv.inference.targets import Contrasts, Coords, Labels, Targets
+from torchgeo_inv.inference.wald import wald_test
 from torchgeo_inv.norms.base import root
 from torchgeo_inv.plots import forest
 from torchgeo_inv.validation import Values, real_tensor, require_finite, require_item
@@ -213,8 +214,6 @@ class Inference:
             coords: Positions, names, a mask or contrasts, as for `Debias`. By default all.
             null: One value, or one for each quantity. By default that of `statistic`.
         """
-        from scipy.special import fdtrc
-
         like, n = self._estimates.value, self._provenance.n
         targets = Targets.read(coords, self._labels, like)
         if targets.labels.shape.numel() > n:
@@ -225,19 +224,8 @@ class Inference:
         joint = self._derive(targets, null)
         if not joint._identified().all():
             raise ValueError("coords holds a quantity that is not identified: see reasons()")
-        unit = joint._stderr().clamp(min=1e-150)
-        correlation = self._estimates.errors.combine(mix).covariance()
-        correlation = correlation / unit[..., None] / unit[..., None, :]
-        inverse = torch.linalg.pinv(correlation, rtol=1e-12, hermitian=True)
         rank = int(torch.linalg.matrix_rank(torch.nn.functional.normalize(mix[:, mix.any(0)])))
-        z = joint._statistic()[..., None]
-        if ((correlation * inverse).sum((-2, -1)) < rank - 0.5).any():
-            raise ValueError(f"the data do not determine these {rank} quantities jointly")
-        if ((correlation @ inverse @ z - z).norm(dim=-2) > 1e-4 * z.norm(dim=-2)).any():
-            raise ValueError("null contradicts itself: it breaks a relation among the contrasts")
-        statistic = (z.mT @ inverse @ z)[..., 0, 0]
-        scale, dof = joint._estimates.errors.reference(joint._estimates.dof, rank)
-        pvalue = on_host(fdtrc, like.new_tensor(rank), dof, scale * statistic / rank)
+        statistic, pvalue = wald_test(joint._estimates, joint._null, rank)
         return WaldTest(self._output(statistic), rank, self._output(pvalue))
 
     def reasons(self, item: Item = ()) -> dict[Any, str]:
@@ -325,7 +313,7 @@ class Inference:
         return (self._estimates.identification.flaw == 0).expand_as(self._estimates.value)
 
     def _stderr(self) -> Tensor:
-        return root(self._estimates.errors.variance()).where(self._identified(), torch.inf)
+        return root(self._estimates.variance()).where(self._identified(), torch.inf)
 
     def _statistic(self) -> Tensor:
         return (self._estimates.value - self._null) / self._stderr().clamp(min=1e-150)
@@ -347,7 +335,7 @@ class Inference:
                 raise ValueError(
                     f"draws must be at least 5/alpha = {5 / alpha:.0f}, but is {draws}"
                 )
-            joint = bootstrap_critical_value(estimates.errors, stderr, estimates.dof, alpha, draws)
+            joint = bootstrap_critical_value(estimates.errors, known, estimates.dof, alpha, draws)
             critical = critical.maximum(matched(joint[..., None], estimates.dof[..., None], dof))
         half = (critical * stderr.where(known, 0.0)).where(known, torch.inf)
         return estimates.value - half, estimates.value + half
