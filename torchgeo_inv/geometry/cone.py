@@ -125,7 +125,7 @@ class TangentCone:
 
     @cached_property
     def _image(self) -> Image | None:
-        """The first-order method for a lifted norm, unless it is a dictionary that would stall it."""
+        """The first-order method for a lifted norm, unless a dictionary would stall it."""
         if not self.lifted:
             return None
         simple, latent = self.lift.norm, self.require_face().anchor

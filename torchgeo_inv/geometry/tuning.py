@@ -53,11 +53,15 @@ class WidthRule(Calibrated):
         super().__post_init__()
 
     def level(self, problem: Problem) -> Tensor:
+        return self._level(problem, _known_longest_image(problem))
+
+    def _level(self, problem: Problem, known: Tensor | None) -> Tensor:
         # The mean of the draws is as concentrated as the noise, over √draws: δ covers both errors.
         delta = deviation(self.quantile) * math.sqrt(1 + 1 / self.draws)
         loudest = 1.0 if problem.colour is None else torch.linalg.svdvals(problem.colour)[..., 0]
         width = noise_level(problem, None, self.draws, self.seed, problem.colour)
-        return width + delta * loudest * _longest_image(problem) / problem.design.n
+        longest = _search(problem) if known is None else known
+        return width + delta * loudest * longest / problem.design.n
 
 
 @torch.no_grad()
@@ -93,15 +97,11 @@ def tuning_rule(
         # Xᵀε is ‖ε‖ times a standard normal vector. Each of the two takes half of the risk.
         chance = (1 + chance) / 2
         scale *= (mean_length(rows_left(problem, X)) + deviation(chance)) * problem.design.n / X.n
-    value = scale * float(WidthRule(quantile=chance, seed=seed).level(problem))
-    if _known_longest_image(problem) is None:
+    known = _known_longest_image(problem)
+    value = scale * float(WidthRule(quantile=chance, seed=seed)._level(problem, known))
+    if known is None:
         return Quantity(value, "estimate", "rule (20), with a search for the longest atom")
     return Quantity(value, "upper bound", "rule (20)", probability=probability)
-
-
-def _longest_image(problem: Problem) -> Tensor:
-    known = _known_longest_image(problem)
-    return _search(problem) if known is None else known
 
 
 def _known_longest_image(problem: Problem) -> Tensor | None:

@@ -8,7 +8,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from torchgeo_inv.calibration import Calibrated, degrees_of_freedom, estimate_sigma
+from torchgeo_inv.calibration import (
+    Calibrated,
+    degrees_of_freedom,
+    differenced_freedom,
+    estimate_sigma,
+    nudged,
+)
 from torchgeo_inv.front.folds import Folds, fold_weights
 from torchgeo_inv.front.tuning.tasks import Fits, Layer, Tasks
 from torchgeo_inv.inference import Inference
@@ -18,7 +24,6 @@ from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.validation import Values, at_least
 
 _FOLDS = 5
-_NUDGE = 0.25
 _LEAST_ROOM = 0.4
 
 
@@ -143,13 +148,13 @@ def _stein(layer: Dantzig | Penalized | AltEst, tasks: Tasks, rule: SURE) -> Cri
     colour = _noise_root(layer, tasks, rule.sigma)
     signs = tasks.leading(gaussian((rule.probes, n), problem.y).sign())
     probes = mix_rows(signs.expand(-1, *problem.y.shape), colour[..., None, :, :])
-    moves = _NUDGE * torch.cat([torch.zeros_like(probes[:1]), probes, -probes])
-    fits = Fits(layer, replace(tasks, problem=replace(problem, y=problem.y + moves)))
+    responses = torch.cat([problem.y[None], nudged(problem.y, probes)])
+    fits = Fits(layer, replace(tasks, problem=replace(problem, y=responses)))
 
     def loss() -> Tensor:
-        fitted, up, down = problem.design(fits()).split([1, rule.probes, rule.probes])
+        fitted = problem.design(fits())
         # tr(Σ ∂Xθ̂/∂y), which is σ²·df for white noise.
-        optimism = torch.linalg.vecdot(up - down, probes).mean(0) / (2 * _NUDGE)
+        optimism = differenced_freedom(fitted[1:], probes)[..., 0, 0]
         last = fits.last
         if last is not None and problem.lift.norm.dimension(last.latent) is not None:
             assert not isinstance(layer, AltEst)

@@ -21,6 +21,7 @@ from torchgeo_inv.operators import (
     broadcast,
 )
 from torchgeo_inv.programs import Problem, Solution
+from torchgeo_inv.solvers import solve
 from torchgeo_inv.validation import Values
 
 Layer = Dantzig | Penalized | AltEst | Debias
@@ -101,19 +102,31 @@ class Fits:
     """Repeated solves of a layer on the same tasks, each from the last where that is the same."""
 
     def __init__(self, layer: Dantzig | Penalized | AltEst, tasks: Tasks) -> None:
-        self.layer, self.arguments = layer, tasks.arguments(layer)
+        self.layer, self.tasks = layer, tasks
         self.last: Solution | None = None
 
     def __call__(self) -> Tensor:
         """θ at the layer's present parameters, in float64."""
-        layer = self.layer
+        layer, problem = self.layer, self.tasks.problem
         if isinstance(layer, AltEst):
-            return layer(*self.arguments).double()
-        solution = layer.solve(*self.arguments, start=self.last)
+            return layer(*self.tasks.arguments(layer)).double()
+        # A problem keeps its factorisations from step to step, but also its view of the norm.
+        if any(value.requires_grad for value in layer.norm.parameters()):
+            layer.norm.check(problem.design.shape)
+            problem = replace(problem)
+        solution = solve(
+            layer.program,
+            problem,
+            layer.regularisation(problem),
+            solver=layer.solver,
+            tol=layer.tol,
+            strict=layer.strict,
+            start=self.last,
+        )
         # The answer of an unrolled solver depends on its start.
         if layer.solver is None or layer.solver.exact:
             self.last = solution
-        return solution.theta.double()
+        return solution.theta
 
 
 def _plain(values: T) -> T | Tensor:

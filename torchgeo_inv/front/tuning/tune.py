@@ -15,6 +15,7 @@ from torchgeo_inv.front.tuning.scale import Scale
 from torchgeo_inv.front.tuning.tasks import Layer, Tasks
 from torchgeo_inv.inference.progress import DELAY
 from torchgeo_inv.operators import Design
+from torchgeo_inv.precision import full_precision
 from torchgeo_inv.validation import Values, at_least, column_names
 
 
@@ -67,7 +68,7 @@ def tune(
     if isinstance(cv, Holdout):
         held = in_order(cv.X, "the Holdout's X", column_names(X))
         cv = Holdout(held, in_order(cv.y, "the Holdout's y", column_names(y)))
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), full_precision():
         # A buffer may be another network's output, which deepcopy refuses.
         layer = copy.deepcopy(layer, {id(v): v.detach().clone() for v in layer.buffers()})
         tasks = Tasks.checked(layer, X, y)
