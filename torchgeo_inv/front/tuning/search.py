@@ -21,6 +21,8 @@ _LEAST_TRUST = 0.2
 _OPTIMISM = 5.0
 _STEEPEST = 2.0
 _GAIN = 1e-4
+_DEEP = 0.5
+"""A gap is halved if the tangent at the best trial falls by this much across it."""
 _SHARES = np.linspace(0, 1, 41)[1:-1, None]
 
 
@@ -63,6 +65,11 @@ class Search:
                 return float(beyond[end])
         if len(place) == 1:
             return None
+        # In a deep valley the logarithm is far from any cubic, and steps by one would only creep.
+        best = int(value.argmin())
+        ahead = place[np.clip(best + (1 if slope[best] < 0 else -1), 0, len(place) - 1)]
+        if slope[best] * (place[best] - ahead) > _DEEP:
+            return float(place[best] + ahead) / 2
         bounds, spread = _lower_bounds(place, value, slope)
         share, gap = np.unravel_index(bounds.argmin(), bounds.shape)
         options = [(bounds.min(), place[gap] + _SHARES[share, 0] * (place[gap + 1] - place[gap]))]
