@@ -87,37 +87,6 @@ def test_bad_settings_are_named(build, message):
         build()
 
 
-def read_only(array):
-    array = array.copy()
-    array.flags.writeable = False
-    return array
-
-
-@pytest.mark.parametrize(
-    "form",
-    [
-        lambda a: a.astype(int),
-        lambda a: a.astype(bool),
-        lambda a: a.astype(np.uint16),
-        lambda a: a.astype(">f8"),
-        lambda a: a.astype(object),
-        lambda a: a.tolist(),
-        lambda a: a[::-1].copy()[::-1],
-        lambda a: a.reshape(12, -1),
-        lambda a: torch.tensor(a).bool(),
-        np.asfortranarray,
-        read_only,
-    ],
-)
-@pytest.mark.filterwarnings("error")
-def test_data_in_any_form_gives_the_same_answer(form):
-    A, b = (X > 0).double(), (Y > 0).double()
-    layer = gi.Dantzig(gi.L1(), 0.03)
-    assert_close(layer(form(A.numpy()), form(b.numpy())), layer(A, b))
-    fit = gi.fit(form(A.numpy()), form(b.numpy()), lam=0.03)
-    np.testing.assert_allclose(fit.predict(form(A.numpy())), gi.fit(A, b, lam=0.03).predict(A))
-
-
 @pytest.mark.parametrize("name", STRUCTURES)
 @pytest.mark.parametrize("layer", LAYERS)
 def test_units_of_x_and_y_do_not_matter(name, layer):

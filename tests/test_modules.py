@@ -9,7 +9,7 @@ import sys
 
 import pytest
 import torch
-from problems import sparse_problem
+from problems import pooled_problem, sparse_problem
 from structures import STRUCTURES
 from torch.testing import assert_close
 
@@ -17,6 +17,7 @@ import torchgeo_inv as gi
 from torchgeo_inv.solvers import conic
 
 X, Y, _ = sparse_problem(15, 24)
+POOLED = pooled_problem(8, 2, 6)[:2]
 SOLVERS = [None, gi.Conic(), gi.Splitting(), gi.Unrolled(5, learn_steps=True)]
 
 
@@ -86,17 +87,56 @@ def test_the_stored_format():
     assert list(gi.SparsePlusLowRank(1.0).state_dict()) == ["gamma"]
 
 
+def debias(solver=None):
+    layer = gi.Debias(gi.L1(), 0.2, learn_lam=True, solver=solver)
+    return layer, lambda layer: layer(X, Y, coords=[0]).stderr
+
+
+def altest(solver=None):
+    layer = gi.AltEst(gi.L1(), learn_gamma=True, rounds=2, solver=solver)
+    return layer, lambda layer: layer(*POOLED)
+
+
+def penalized(solver=None):
+    return gi.Penalized(gi.L1(), 0.2, learn_lam=True, solver=solver), lambda layer: layer(X, Y)
+
+
+@pytest.mark.parametrize("solver", SOLVERS[1:], ids=repr)
+@pytest.mark.parametrize("build", [debias, altest])
+def test_the_other_layers_are_copied_on_every_back_end(solver, build):
+    (layer, call), (loaded, _) = build(copy.deepcopy(solver)), build(copy.deepcopy(solver))
+    layer.regularisation.log_factor.data += 0.1
+    expected = call(layer)
+    expected.sum().backward()
+    loaded.load_state_dict(layer.state_dict(), strict=True)
+    for other in (loaded, copy.deepcopy(layer), saved_and_loaded(layer)):
+        assert torch.equal(call(other), expected)
+
+
 @pytest.mark.parametrize(
-    ("solver", "steps"), [(None, 200), (gi.Conic(), 40), (gi.Splitting(), 20)], ids=repr
+    ("build", "solver", "steps"),
+    [
+        (penalized, None, 200),
+        (penalized, gi.Conic(), 40),
+        (penalized, gi.Splitting(), 20),
+        (debias, None, 10),
+        (altest, None, 10),
+    ],
 )
-def test_training_leaves_no_tensors_behind(solver, steps):
+def test_training_leaves_no_tensors_behind(build, solver, steps):
     def live_after(steps):
         for _ in range(steps):
-            gi.Penalized(gi.L1(), 0.2, learn_lam=True, solver=solver)(X, Y).sum().backward()
+            layer, call = build(solver)
+            call(layer).sum().backward()
         gc.collect()
         return sum(type(thing) is torch.Tensor for thing in gc.get_objects())
 
-    assert live_after(3) >= live_after(steps)
+    # The collector then passes over all that earlier tests have left.
+    gc.freeze()
+    try:
+        assert live_after(3) >= live_after(steps)
+    finally:
+        gc.unfreeze()
 
 
 @pytest.mark.parametrize("solver", SOLVERS, ids=repr)
@@ -125,18 +165,9 @@ def test_conic_refuses_what_is_too_large(norm, design):
         gi.Dantzig(norm, 0.1, solver=gi.Conic())(design, torch.ones(2))
 
 
-def test_cvxpy_loads_only_for_the_conic_back_end():
-    program = (
-        "import sys, torch, torchgeo_inv as gi; gi.fit(torch.eye(9), torch.arange(9.0));"
-        "print('cvxpy' in sys.modules)"
-    )
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert result.stdout.strip() == "False", result.stderr
-
-
-def test_large_batched_factorisations_survive_set_num_threads():
+def test_a_fresh_process_survives_set_num_threads_and_loads_no_cvxpy():
     program = """
-import torch, torchgeo_inv as gi
+import sys, torch, torchgeo_inv as gi
 torch.set_num_threads(2)
 y = torch.randn(2, 200, generator=torch.Generator().manual_seed(0)).double()
 X = torch.eye(200).double().expand(2, -1, -1) * 200**0.5
@@ -144,8 +175,10 @@ for solver in (None, gi.Unrolled(100), gi.Splitting()):
     theta = gi.Penalized(gi.L1(), 0.01, solver=solver)(X, y.requires_grad_())
     theta.sum().backward()
     print(torch.allclose(theta, torch.nn.functional.softshrink(y / 200**0.5, 0.01), atol=1e-6))
+gi.fit(torch.eye(9), torch.arange(9.0))
+print("cvxpy" not in sys.modules)
 """
     result = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, timeout=120
     )
-    assert result.stdout.split() == ["True"] * 3, result.stderr
+    assert result.stdout.split() == ["True"] * 4, result.stderr

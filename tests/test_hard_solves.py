@@ -1,0 +1,121 @@
+"""Hard problems, put to every norm and back end."""
+
+import signal
+import time
+
+import numpy as np
+import pytest
+import torch
+from problems import lam_max, pooled_problem, sparse_problem
+from structures import LAYERS, STRUCTURES, relative_error, slopes
+from torch.testing import assert_close
+
+import torchgeo_inv as gi
+
+X, Y, _ = sparse_problem(15, 24)
+
+
+def degenerate(name, case):
+    """X, y and λ."""
+    kind = {"ties": "signs", "correlated": "ar"}.get(case, "gaussian")
+    A, b, _ = STRUCTURES[name].problem(kind, n=1 if case == "one row" else 12)
+    if case == "ties":
+        # Tied correlations, among duplicate, zero and constant columns.
+        flat, b = A.view(12, -1), b.sign()
+        flat[:, 1], flat[:, 2:5], flat[:, 5:7] = flat[:, 0], 0, 1
+    top = gi.Dantzig(STRUCTURES[name].make()).lam_max(A, b).detach()
+    return A, b, top * (0.01 if case == "correlated" else 0.5)
+
+
+@pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
+@pytest.mark.parametrize("name", STRUCTURES)
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("case", ["ties", "one row", "correlated"])
+@torch.no_grad()
+def test_degenerate_designs_reach_the_optimal_value(name, layer, case):
+    A, b, lam = degenerate(name, case)
+    model = layer(STRUCTURES[name].make())
+
+    def value(theta):
+        loss = (b - A.flatten(1) @ theta.flatten()).square().mean() / 2
+        return float(lam * model.norm(theta) + loss * (layer is gi.Penalized))
+
+    best = value(STRUCTURES[name].oracle(layer, A, b, lam))
+    assert value(model(A, b, lam)) == pytest.approx(best, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", STRUCTURES)
+def test_an_orthogonal_design_gives_the_prox_and_its_slope(name):
+    structure = STRUCTURES[name]
+    p, layer = int(np.prod(structure.shape)), gi.Penalized(structure.make(), tol=1e-8)
+    A = p**0.5 * torch.eye(p, dtype=torch.float64).view(p, *structure.shape)
+    b = torch.tensor(np.random.default_rng(0).standard_normal(p)) * p**0.5
+    lam = 0.4 * layer.lam_max(A, b).detach()
+    assert relative_error(layer(A, b, lam), structure.oracle(gi.Penalized, A, b, lam)) < 1e-3
+    ours, differences = slopes(layer, A, b, lam, 1e-3)
+    assert ours == pytest.approx(differences, rel=1e-2)
+
+
+@pytest.mark.parametrize("layer", [gi.Dantzig, gi.Penalized, gi.Debias])
+@pytest.mark.parametrize("norm", [gi.L1(), gi.GroupL2(2)], ids=repr)
+def test_tuning_recovers_from_a_bad_start_on_twins(layer, norm):
+    A, b, _ = sparse_problem(30, 24, 2, "twins")
+    cv = None if layer is gi.Debias else gi.Holdout(A[20:], b[20:])
+    A, b = A[:20], b[:20]
+    usual, *others = (
+        gi.tune(layer(norm, lam), A, b, cv)
+        for lam in (None, 3 * lam_max(A, b), 1e-3 * lam_max(A, b))
+    )
+    assert all(0 < other.lam < np.inf and other.loss < 1.05 * usual.loss for other in others)
+
+
+def test_the_layers_above_the_solvers_name_the_item_that_failed():
+    A, B, _, _ = pooled_problem(10, 3, 12)
+    lam, stunted = torch.tensor([1e3, 1e-3, 1e3]), gi.Splitting(3)
+    with pytest.raises(gi.ConvergenceError, match=r"item \(1,\)"):
+        gi.Debias(gi.L1(), lam, solver=stunted)(X, Y.expand(3, -1))
+    with pytest.raises(ValueError, match=r"item \(1,\).*as large as n"):
+        gi.Debias(gi.L1(), lam * (lam > 1))(X, Y.expand(3, -1))
+    with pytest.raises(gi.ConvergenceError, match=r"item \(1,\)"):
+        gi.AltEst(gi.L1(), lam, solver=stunted)(A, B)
+    solution = gi.AltEst(gi.L1(), lam, solver=stunted, strict=False).solve(A, B)
+    assert solution.converged.tolist() == [True, False, True] and not solution.theta[::2].any()
+
+
+@pytest.mark.parametrize("layer", [gi.Dantzig, gi.Penalized, gi.Debias, gi.AltEst])
+def test_an_unreachable_tolerance_is_refused(layer):
+    A, b = (v.float() for v in (pooled_problem()[:2] if layer is gi.AltEst else (X, Y)))
+    for call in (lambda model: model(A, b), lambda model: gi.tune(model, A, b)):
+        with pytest.raises(ValueError, match=r"tol=1e-12 is finer than torch.float32"):
+            call(layer(gi.L1(), 0.2, tol=1e-12))
+
+
+def test_a_signal_ends_a_conic_solve_and_leaves_it_usable():
+    A, b, _ = sparse_problem(100, 300)
+    layer = gi.Dantzig(gi.L1(), 0.1, solver=gi.Conic())
+    layer(A, b)
+    began = time.perf_counter()
+    expected, whole = layer(A, b), time.perf_counter() - began
+
+    def interrupt(*_):
+        raise InterruptedError
+
+    previous, began = signal.signal(signal.SIGALRM, interrupt), time.perf_counter()
+    try:
+        with pytest.raises(InterruptedError):
+            signal.setitimer(signal.ITIMER_REAL, whole / 10)
+            layer(A, -b)
+        assert time.perf_counter() - began < whole / 2
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+    assert_close(layer(A, b), expected)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_csc])
+def test_a_compressed_design_under_torch_func(layout):
+    layer, sparse = gi.Dantzig(gi.L1(), 0.1), X.to_sparse(layout=layout)
+    expected = torch.autograd.functional.jacobian(lambda y: layer(X, y), Y)
+    assert_close(torch.func.jacrev(lambda y: layer(sparse, y))(Y), expected)
+    assert_close(torch.func.grad(lambda y: layer(sparse, y).sum())(Y), expected.sum(0))
