@@ -52,7 +52,8 @@ def _wrap(
     def eager(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.autograd.forward_ad._current_level >= 0:
             raise NotImplementedError("forward-mode derivatives are not offered: use reverse mode")
-        if not transforming() or _hides_gradients(args, kwargs):
+        y = args[1] if len(args) > 1 else kwargs.get("y", kwargs.get("Y", 0.0))
+        if not transforming() or _hides_gradients(_design(args, kwargs), y):
             return run((layer, args, kwargs))
         listed = [] if batchable is None else batchable(layer, *args, **kwargs)
         events = {id(value): axes for value, axes in listed}
@@ -80,18 +81,13 @@ def _widen(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
-def _hides_gradients(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _hides_gradients(X: Any, y: Any) -> bool:
     """Whether X is given by functions that close over tensors being differentiated."""
-    X = _design(args, kwargs)
     if isinstance(X, SharedDesign | BlockDesign):
         parts = [X.X] if isinstance(X, SharedDesign) else X.given
-        return any(_hides_gradients((part, *args[1:]), kwargs | {"X": part}) for part in parts)
+        return any(_hides_gradients(part, y) for part in parts)
     if not isinstance(X, Operator) or isinstance(X, Sharded):
         return False
-    y = real_tensor(args[1] if len(args) > 1 else kwargs.get("y", kwargs.get("Y", 0.0)), "y")
-    dtype = y.dtype if y.is_floating_point() else torch.float64
-    return (
-        map_tensors(Tensor.detach, X)
-        .matvec(torch.zeros(X.p, dtype=dtype, device=y.device))
-        .requires_grad
-    )
+    y = real_tensor(y, "y")
+    zero = y.new_zeros(X.p, dtype=y.dtype if y.is_floating_point() else torch.float64)
+    return map_tensors(Tensor.detach, X).matvec(zero).requires_grad

@@ -3,7 +3,7 @@
 from torchgeo_inv.geometry.bounds import ErrorBounds, error_bounds, validity
 from torchgeo_inv.geometry.designs import GaussianDesign
 from torchgeo_inv.geometry.dimension import cone_width, statistical_dimension
-from torchgeo_inv.geometry.entropy import minimax_rate, sudakov, volume_ratio
+from torchgeo_inv.geometry.entropy import minimax_rate, sudakov
 from torchgeo_inv.geometry.gamma import asphericity
 from torchgeo_inv.geometry.isometry import lower_isometry, upper_isometry
 from torchgeo_inv.geometry.planner import plan_error, plan_recovery
@@ -11,6 +11,7 @@ from torchgeo_inv.geometry.quantity import Quantity
 from torchgeo_inv.geometry.responses import error_factor
 from torchgeo_inv.geometry.structures import LowRank, Sparse
 from torchgeo_inv.geometry.tuning import WidthRule, tuning_rule
+from torchgeo_inv.geometry.volume import volume_ratio
 from torchgeo_inv.geometry.widths import atom_width, design_width
 
 __all__ = [

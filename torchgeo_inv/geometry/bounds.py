@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import torch
 
 from torchgeo_inv.geometry.cone import TangentCone
-from torchgeo_inv.geometry.designs import GaussianDesign, column_lengths, read_design
+from torchgeo_inv.geometry.designs import GaussianDesign, read_design
 from torchgeo_inv.geometry.gamma import asphericity_of
 from torchgeo_inv.geometry.isometry import gordon_margin, isometry_of
 from torchgeo_inv.geometry.quantity import Kind, Quantity, deviation, number, product
 from torchgeo_inv.geometry.sampling import RTOL
+from torchgeo_inv.geometry.spectrum import column_lengths
 from torchgeo_inv.geometry.structures import Structure
 from torchgeo_inv.geometry.widths import width_of
 from torchgeo_inv.norms import Norm

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.geometry.descent import Descent
-from torchgeo_inv.geometry.faces import Face, face_of, lifts, penalised
+from torchgeo_inv.geometry.faces import Face, face_of
+from torchgeo_inv.geometry.forms import lifts, penalised
 from torchgeo_inv.geometry.images import Generated, Image, Transport
 from torchgeo_inv.geometry.structures import Structure, read_theta
 from torchgeo_inv.norms import L1, Norm

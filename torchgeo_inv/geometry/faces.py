@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from torchgeo_inv.geometry.forms import as_blocks, tally
 from torchgeo_inv.geometry.quantity import Quantity
-from torchgeo_inv.norms import L1, Blocks, KSupport, Lift, LInf, Norm, Nuclear, Parts, Spectral
-from torchgeo_inv.randomness import gaussian
+from torchgeo_inv.norms import L1, Blocks, KSupport, LInf, Norm, Nuclear, Parts, Spectral
 
 _TIE = 1e-5
 """Singular values and ties are read to this share of the largest, past float32's rounding."""
@@ -38,26 +37,6 @@ class Face:
     log_share: float | None = None
 
 
-def penalised(lift: Lift, like: Tensor) -> Tensor:
-    """A mask of the coordinates that carry a penalty, shaped like the flat vector `like`."""
-    kept = torch.ones_like(like, dtype=torch.bool)
-    return kept if lift.free is None else kept.index_fill(0, lift.free.to(like.device), False)
-
-
-def lifts(lift: Lift, like: Tensor) -> bool:
-    """Whether the latent variable is anything but θ flattened, as the vector `like` is."""
-    if lift.atoms is None or lift.atoms.shape.numel() != len(like):
-        return lift.atoms is not None
-    probe = gaussian(like.shape, like)
-    return not torch.equal(lift.atoms.combine(probe), probe)
-
-
-def tally(weights: Tensor, counts: Tensor) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-    """The distinct pairs of a group's weight and size, and how often each occurs."""
-    pairs, times = np.unique((weights + 1j * counts).cpu().numpy(), return_counts=True)
-    return pairs.real, pairs.imag, times
-
-
 def face_of(norm: Norm, theta: Tensor, kept: Tensor, zero: float) -> Face:
     """The face of `theta`, which is not zero, among the penalised coordinates `kept`.
 
@@ -67,26 +46,13 @@ def face_of(norm: Norm, theta: Tensor, kept: Tensor, zero: float) -> Face:
     return Face(theta) if known is None else known(norm, theta, kept, zero)
 
 
-def _entries(norm: L1, theta: Tensor, kept: Tensor, zero: float) -> Face:
-    weights = norm.weights_like(theta).expand_as(theta)
-    active = theta.abs() > zero * theta.abs().max()
-    anchor = theta.sign() * active
-    return _separable(anchor, weights[kept], kept[kept].long(), active[kept])
-
-
-def _blocks(norm: Blocks, theta: Tensor, kept: Tensor, zero: float) -> Face:
-    lengths, labels = norm.lengths(theta), norm.labels.to(theta.device)
+def _separable(norm: L1 | Blocks, theta: Tensor, kept: Tensor, zero: float) -> Face:
+    flat, counts = as_blocks(norm, kept.flatten())
+    lengths = flat.lengths(theta.flatten())
     active = lengths > zero * lengths.max()
-    labels = labels.view_as(theta)
-    anchor = (theta / lengths[labels]).where(active[labels], 0.0)
-    counts = labels[kept].bincount(minlength=len(lengths))
-    used = counts > 0
-    return _separable(anchor, norm.weights.to(theta)[used], counts[used], active[used])
-
-
-def _separable(anchor: Tensor, weights: Tensor, counts: Tensor, active: Tensor) -> Face:
-    """A weighted sum of ℓ2 norms over disjoint groups of `counts` entries."""
-    inside, outside = (float(weights[part].square().sum()) for part in (active, ~active))
+    anchor = theta / lengths.where(active, torch.inf)[flat.labels].view_as(theta)
+    rest = ~active & (counts > 0)
+    inside, outside = (float(flat.weights[part].square().sum()) for part in (active, rest))
     p, gamma = int(counts.sum()), _asphericity(inside, outside)
     if not outside:
         return _half_space(anchor, p, gamma)
@@ -94,7 +60,7 @@ def _separable(anchor: Tensor, weights: Tensor, counts: Tensor, active: Tensor) 
     def dimension() -> Quantity:
         from scipy.special import gammaincc, poch
 
-        w, k, times = tally(weights[~active], counts[~active])
+        w, k, times = tally(flat.weights[rest], counts[rest])
 
         def distance(t: float) -> float:
             # E(χ − a)₊² from the upper partial moments of the χ distribution.
@@ -202,8 +168,8 @@ def _minimum(convex: Callable[[float], float], end: float) -> float:
 
 
 _KNOWN: dict[type[Norm], Callable[[Any, Tensor, Tensor, float], Face]] = {
-    L1: _entries,
-    Blocks: _blocks,
+    L1: _separable,
+    Blocks: _separable,
     Nuclear: _nuclear,
     LInf: _signs,
     Spectral: _orthogonal,

@@ -6,16 +6,12 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.geometry.cone import TangentCone
-from torchgeo_inv.geometry.designs import (
-    GaussianDesign,
-    largest_singular_value,
-    least_singular_value,
-    read_design,
-)
+from torchgeo_inv.geometry.designs import GaussianDesign, read_design
 from torchgeo_inv.geometry.dimension import closed_dimension, projected_lengths
-from torchgeo_inv.geometry.quantity import Quantity, Side, bound, deviation, require_choice
+from torchgeo_inv.geometry.quantity import Kind, Quantity, Side, deviation, require_choice
 from torchgeo_inv.geometry.sampling import mean_length
 from torchgeo_inv.geometry.search import climb
+from torchgeo_inv.geometry.spectrum import largest_singular_value, least_singular_value
 from torchgeo_inv.geometry.structures import Structure
 from torchgeo_inv.norms import Norm
 from torchgeo_inv.operators import Design
@@ -87,25 +83,27 @@ def isometry_of(
     require_choice(side, "side", "lower", "upper")
     delta, problem = deviation(probability), read_design(cone.norm, X, cone.theta)
     design, like, scale = problem.design, problem.y, problem.design.n**-0.5
+    kind: Kind = "upper bound" if side == "upper" else "lower bound"
     proven = (side == "upper") == (sign > 0)
     if isinstance(X, GaussianDesign):
         if not proven:
             raise ValueError(f"side={side!r} searches a given X, and X is a GaussianDesign")
         value = max(0.0, mean_length(X.n) + sign * gordon_margin(cone, delta, seed))
-        return Quantity(value / math.sqrt(X.n), bound(side), "Lemma 4", probability=probability)
+        return Quantity(value / math.sqrt(X.n), kind, "Lemma 4", probability=probability)
     if proven and sign < 0:
-        least = scale * float(least_singular_value(design, like))
-        return Quantity(least, "lower bound", "least singular value")
+        return Quantity(
+            scale * float(least_singular_value(design, like)), kind, "least singular value"
+        )
     top = float(largest_singular_value(design, like))
     if proven:
-        return Quantity(scale * top, "upper bound", "largest singular value")
+        return Quantity(scale * top, kind, "largest singular value")
 
     def move(h: Tensor) -> Tensor:
         pull = design.rmatvec(design.matvec(h.to(like))).to(h) / (top**2 or 1.0)
         return pull if sign > 0 else h - 0.99 * pull
 
     best = climb(cone, move, lambda h: sign * design.matvec(h.to(like)).norm(dim=1).to(h), seed)
-    return Quantity(scale * abs(best), bound(side), "local search")
+    return Quantity(scale * abs(best), kind, "local search")
 
 
 def gordon_margin(cone: TangentCone, delta: float, seed: int) -> float:

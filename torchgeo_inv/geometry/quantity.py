@@ -83,8 +83,3 @@ def require_choice(value: str, name: str, *choices: str) -> None:
     """Raise unless `value` is one of `choices`."""
     if value not in choices:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, but is {value!r}")
-
-
-def bound(side: Side) -> Kind:
-    """The kind of a bound from `side`."""
-    return "upper bound" if side == "upper" else "lower bound"

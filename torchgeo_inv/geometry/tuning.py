@@ -7,14 +7,10 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.calibration import Calibrated, noise_level
-from torchgeo_inv.geometry.designs import (
-    GaussianDesign,
-    column_lengths,
-    largest_singular_value,
-    read_design,
-)
+from torchgeo_inv.geometry.designs import GaussianDesign, read_design
 from torchgeo_inv.geometry.quantity import Quantity, deviation, number, share
 from torchgeo_inv.geometry.sampling import mean_length
+from torchgeo_inv.geometry.spectrum import column_lengths, largest_singular_value
 from torchgeo_inv.geometry.widths import rows_left
 from torchgeo_inv.norms import L1, Blocks, KSupport, LInf, Norm, Nuclear, Parts, Spectral
 from torchgeo_inv.norms.base import or_one

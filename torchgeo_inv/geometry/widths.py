@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchgeo_inv.geometry.designs import GaussianDesign, read_design
-from torchgeo_inv.geometry.faces import lifts, penalised, tally
+from torchgeo_inv.geometry.forms import as_blocks, lifts, penalised, tally
 from torchgeo_inv.geometry.quantity import Quantity, product, share
 from torchgeo_inv.geometry.sampling import RTOL, mean, mean_length
 from torchgeo_inv.norms import L1, Blocks, LInf, Norm
@@ -97,20 +98,13 @@ def _closed_form(problem: Problem) -> Quantity | None:
     from scipy.integrate import quad
     from scipy.special import gammainc
 
-    simple, p = problem.lift.norm, problem.design.p
-    if lifts(problem.lift, problem.y):
+    simple: Any = problem.lift.norm
+    if type(simple) not in (L1, Blocks, LInf) or lifts(problem.lift, problem.y):
         return None
-    kept = penalised(problem.lift, problem.y)
     if type(simple) is LInf:
-        return Quantity(p * math.sqrt(2 / math.pi), "exact", "closed form")
-    if type(simple) is L1:
-        weights, counts = simple.weights_like(problem.y).flatten().expand(p), kept.long()
-    elif type(simple) is Blocks:
-        weights = simple.weights.to(problem.y)
-        counts = simple.labels.to(kept.device)[kept].bincount(minlength=len(weights))
-    else:
-        return None
-    w, k, times = tally(weights[counts > 0], counts[counts > 0])
+        return Quantity(problem.design.p * math.sqrt(2 / math.pi), "exact", "closed form")
+    flat, counts = as_blocks(simple, penalised(problem.lift, problem.y))
+    w, k, times = tally(flat.weights[counts > 0], counts[counts > 0])
     if not len(w):
         return Quantity(0.0, "exact", "nothing is penalised")
     # The largest of the independent χ_k/w is positive, so its mean is the area under its tail.
