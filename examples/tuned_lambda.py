@@ -24,6 +24,8 @@ for size in (12, 100):
     print(f"grid,     {size:3} solves: λ = {grid[errors.argmin()]:.4f}, error {errors.min():.4f}")
 
 figure = tuned.history.plot()
-figure.axes[0].plot(grid, errors, "0.7", zorder=0, label="100-point grid")
-figure.axes[0].legend()
+axes = figure.axes[0]
+axes.set_xlim(axes.get_xlim())
+axes.plot(grid, errors, "0.7", zorder=0, label="100-point grid")
+axes.legend()
 save(__file__, figure)
