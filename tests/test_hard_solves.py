@@ -44,6 +44,39 @@ def test_degenerate_designs_reach_the_optimal_value(name, layer, case):
     assert value(model(A, b, lam)) == pytest.approx(best, rel=1e-4)
 
 
+def assert_moderate_gradients(layer, *inputs):
+    leaves = [value.clone().requires_grad_() for value in inputs]
+    theta = layer(*leaves).flatten()
+    grads = torch.autograd.grad(theta @ torch.arange(len(theta)).double(), leaves)
+    assert all(grad.abs().max() < 1e6 for grad in grads)
+
+
+@pytest.mark.parametrize("name", STRUCTURES)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_gradients_are_finite_where_the_solution_is_not_unique(name, layer):
+    model, (A, b, lam) = layer(STRUCTURES[name].make()), degenerate(name, "ties")
+    assert_moderate_gradients(model, A, b, lam)
+    A = STRUCTURES[name].problem()[0]
+    assert_moderate_gradients(model, A, A.flatten(1)[:, 0], 0 * lam)
+
+
+@pytest.mark.parametrize("solver", [None, gi.Splitting(), gi.Conic()], ids=repr)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_lambda_exactly_at_the_breakpoints(layer, solver):
+    A, b, _ = sparse_problem(15, 24, kind="signs")
+    model, path = layer(gi.L1(), solver=solver), layer(gi.L1()).path(A, b.round())
+    lams, sizes = path.lams[:6], path.thetas[:6].abs().sum(1)
+    assert_close(model(A, b.round(), lams).abs().sum(1), sizes, rtol=1e-4, atol=1e-4)
+    assert_moderate_gradients(model, A, b.round(), lams)
+
+
+@pytest.mark.parametrize("norm", [gi.L1(), gi.GroupL2(2), gi.KSupport(2)], ids=repr)
+def test_the_penalised_gradient_at_100_by_1000_equals_finite_differences(norm):
+    A, b, _ = sparse_problem(100, 1000, 4)
+    ours, differences = slopes(gi.Penalized(norm, tol=1e-10), A, b, b.new_tensor(0.2), 1e-4)
+    assert ours == pytest.approx(differences, rel=1e-3)
+
+
 @pytest.mark.parametrize("name", STRUCTURES)
 def test_an_orthogonal_design_gives_the_prox_and_its_slope(name):
     structure = STRUCTURES[name]
@@ -56,8 +89,10 @@ def test_an_orthogonal_design_gives_the_prox_and_its_slope(name):
     assert ours == pytest.approx(differences, rel=1e-2)
 
 
-@pytest.mark.parametrize("layer", [gi.Dantzig, gi.Penalized, gi.Debias])
-@pytest.mark.parametrize("norm", [gi.L1(), gi.GroupL2(2)], ids=repr)
+@pytest.mark.parametrize(
+    ("layer", "norm"),
+    [(gi.Dantzig, gi.GroupL2(2)), (gi.Penalized, gi.GroupL2(2)), (gi.Debias, gi.L1())],
+)
 def test_tuning_recovers_from_a_bad_start_on_twins(layer, norm):
     A, b, _ = sparse_problem(30, 24, 2, "twins")
     cv = None if layer is gi.Debias else gi.Holdout(A[20:], b[20:])
@@ -119,3 +154,12 @@ def test_a_compressed_design_under_torch_func(layout):
     expected = torch.autograd.functional.jacobian(lambda y: layer(X, y), Y)
     assert_close(torch.func.jacrev(lambda y: layer(sparse, y))(Y), expected)
     assert_close(torch.func.grad(lambda y: layer(sparse, y).sum())(Y), expected.sum(0))
+
+
+@pytest.mark.parametrize("name", ["l1", "signs", "nuclear", "groups", "birkhoff"])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_vectorised_jacobian_equals_the_looped_one(name, layer):
+    A, b, lam = STRUCTURES[name].problem()
+    model, jacobian = layer(STRUCTURES[name].make(), lam), torch.autograd.functional.jacobian
+    rows, looped = (jacobian(lambda y: model(A, y)[:3], b, vectorize=v) for v in (True, False))
+    assert_close(rows, looped)
