@@ -95,14 +95,19 @@ def test_tiny_pvalues_do_not_round_to_zero():
 @pytest.mark.parametrize(
     ("program", "estimator"), [("penalized", gi.Penalized), ("dantzig", gi.Dantzig)]
 )
-def test_adjusted_formula(program, estimator):
-    X, y, _ = sparse_problem(60, 90, kind="ar")
+@pytest.mark.parametrize("kind", ["gaussian", "ar"])
+def test_adjusted_formula(program, estimator, kind):
+    X, y, _ = sparse_problem(60, 90, kind=kind)
     layer = gi.Debias(gi.L1(), 0.1, program=program)
     pilot, w = estimator(gi.L1(), 0.1)(X, y), layer.scores(X).rows.weights
     r, room, inf = y - X @ pilot, 1 - (pilot != 0).double().mean() * 90 / 60, layer(X, y)
     assert_allclose((w * X.T).sum(1), 1)
     assert_allclose(inf.estimate, pilot + w @ r / room)
-    assert_allclose(inf.stderr, w.norm(dim=1) * r.norm() / (60**0.5 * room))
+    # The noise is measured off the factors that the scores avoid, which independent columns lack.
+    muted = layer.scores(X).rows.muted
+    assert bool(muted.any()) == (kind == "ar")
+    level = (r @ r - (muted @ r).square().sum()) / (60 - muted.square().sum())
+    assert_allclose(inf.stderr, w.norm(dim=1) * level.sqrt() / room)
 
 
 def test_smoothed_degrees_of_freedom_are_near_the_support_size():

@@ -106,3 +106,11 @@ def test_gradient_of_a_thin_completion_with_weak_factors():
     y = (X(torch.tensor(truth)) + 0.2 * torch.tensor(rng.standard_normal(X.n))).requires_grad_()
     layer = gi.Debias(gi.Nuclear())
     assert gradcheck(lambda y: layer(X, y).stderr, y, rtol=0.01, fast_mode=True)
+
+
+def test_the_solvers_steps_are_parameters_of_the_layer():
+    X, y, _ = sparse_problem(30, 40)
+    layer = gi.Debias(gi.L1(), 0.2, solver=gi.Unrolled(5, learn_steps=True))
+    layer(X, y).stderr.sum().backward()
+    assert [bool(v.grad.any()) for v in layer.parameters()] == [True, True]
+    layer.load_state_dict(gi.Debias(gi.L1(), 0.2).state_dict())

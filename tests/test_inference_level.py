@@ -107,6 +107,33 @@ def test_the_support_is_covered_near_the_limit_of_recovery():
     assert covered(gi.Debias(gi.L1())(X, y, coords=range(40)), 1).mean() > 0.92
 
 
+@pytest.mark.parametrize("size", [0.4, 1.0])
+def test_joint_procedures_hold_near_the_limit_of_recovery(size):
+    # Long runs give 0.96, 0.98 and 0.94. With the scores' covariance alone: 0.91, 0.75 and 0.90.
+    rng, theta = np.random.default_rng(0), torch.tensor((np.arange(100) < 12) * size)
+    X = torch.tensor(rng.standard_normal((60, 1, 70, 100)))
+    y = X @ theta + torch.tensor(rng.standard_normal((60, 10, 70)))
+    inf = gi.Debias(gi.L1())(X, y, coords=range(12))
+    assert 0.925 < (inf.wald(range(5), size).pvalue > 0.05).double().mean() < 0.995
+    assert (inf.wald(null=size).pvalue > 0.05).double().mean() > 0.93
+    assert covered(inf.contrast(np.ones(12)), 12 * size).mean() > 0.89
+    assert (inf.wald(range(5)).pvalue < 0.05).double().mean() > 0.7
+
+
+def test_twins_are_significant_together_though_neither_is_alone():
+    X = sparse_problem(120, 200)[0]
+    X[:, :2] = 0.999**0.5 * X[:, -1:].roll(1, 0) + 0.001**0.5 * X[:, :2]
+    inf = gi.Debias(gi.L1())(X, responses(X, torch.eye(200).double()[0], 20))
+    assert inf.wald([0, 1, 7]).pvalue.amax() < 1e-4 and inf.pvalues[:, 0].median() > 0.1
+
+
+def test_forty_clear_signals_are_all_found():
+    # A pilot that stays shrunken here makes the intervals three times as long.
+    X, _, theta = sparse_problem(200, 500, s=40)
+    stderr = gi.Debias(gi.L1())(X, responses(X, theta.sign(), 10)).stderr
+    assert stderr.median() < 1.3 / np.sqrt(200 - 40)
+
+
 @pytest.mark.parametrize("n", [3, 4, 5])
 def test_a_handful_of_rows_gives_wide_intervals(n):
     rng, theta = np.random.default_rng(n), 3 * np.eye(30)[0]
@@ -131,6 +158,17 @@ def test_completion_allows_for_factors_too_weak_to_find():
         inf = gi.infer(torch.tensor(Y), norm=gi.Nuclear())
         shares.append(covered(inf, torch.tensor(truth)).mean())
     assert 0.88 < np.mean(shares) < 0.98
+
+
+def test_a_thin_completion_covers_the_entries_of_least_leverage():
+    # Long runs give 0.95, and 0.90 if the factors not found only scale the errors.
+    rng, shares = np.random.default_rng(0), []
+    for _ in range(16):
+        truth = rng.standard_normal((100, 3)) @ rng.standard_normal((3, 100)) / 3**0.5
+        Y = np.where(rng.random((100, 100)) < 0.085, rng.normal(truth, 0.5), np.nan)
+        inf = gi.infer(torch.tensor(Y), norm=gi.Nuclear())
+        shares.append(covered(inf, torch.tensor(truth))[inf.identified].mean())
+    assert np.mean(shares) > 0.915
 
 
 def test_noisy_rows_do_not_raise_a_robust_completions_rank():

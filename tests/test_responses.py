@@ -72,6 +72,15 @@ def test_pooled_intervals_cover_and_are_shorter():
     assert np.mean(ratios) < 0.7
 
 
+def test_few_samples_of_many_responses_get_few_degrees_of_freedom():
+    # Each fold of 4 samples has its own whitener. In long runs the standard errors vary as under
+    # 25 degrees of freedom, where one covariance for all samples would claim 70.
+    inference = gi.infer(*pooled_problem(20, 10, 20)[:2])
+    low, high = inference.conf_int()
+    critical = float(((high - low) / (2 * inference.stderr)).median())
+    assert stats.t.ppf(0.975, 40) < critical < stats.t.ppf(0.975, 12)
+
+
 @pytest.mark.parametrize("norm", [gi.GroupL2(3, ndim=2), gi.Nuclear()], ids=repr)
 def test_joint_structures_cover(norm):
     A = shared_problem(40, 3, 50)[0]

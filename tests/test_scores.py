@@ -5,6 +5,7 @@ three of those below its long-run value, for a false alarm about once in 500.
 """
 
 import numpy as np
+import pytest
 import torch
 from problems import design
 
@@ -17,8 +18,8 @@ def coverage_and_length(X, theta, draws, rng):
     return float(((low <= truth) & (truth <= high))[:, theta != 0].double().mean()), high - low
 
 
-def one_hot(rng, factors):
-    return np.eye(10)[rng.permuted(np.tile(np.arange(150) % 10, (factors, 1)), axis=1)]
+def one_hot(rng, factors, levels=10):
+    return np.eye(levels)[rng.permuted(np.tile(np.arange(150) % levels, (factors, 1)), axis=1)]
 
 
 def test_a_factor_whose_reference_level_differs_from_the_rest():
@@ -48,10 +49,21 @@ def test_repeating_the_rows_shortens_the_intervals():
     assert share > 0.88 and often.median() < 0.7 * once.median()
 
 
-def test_the_order_of_dummy_columns_does_not_matter():
+@pytest.mark.parametrize(("factors", "levels"), [(6, 10), (15, 15)])
+def test_the_order_of_dummy_columns_does_not_matter(factors, levels):
     rng = np.random.default_rng(0)
-    X = np.c_[np.hstack(one_hot(rng, 6)[..., 1:]), rng.standard_normal((150, 120))]
-    y, order = X[:, :9].sum(1) + rng.standard_normal(150), rng.permutation(174)
+    X = np.c_[np.hstack(one_hot(rng, factors, levels)[..., 1:]), rng.standard_normal((150, 120))]
+    y, order = X[:, :9].sum(1) + rng.standard_normal(150), rng.permutation(X.shape[1])
     inf, shuffled = gi.infer(X, y), gi.infer(X[:, order], y)
     assert np.allclose(shuffled.stderr, inf.stderr[order])
     assert np.allclose(shuffled.estimate, inf.estimate[order])
+
+
+def test_dozens_of_common_factors():
+    # Long runs give 0.95, and 0.92 if the factors are not damped. Here the error is about 0.005.
+    rng, shares = np.random.default_rng(0), []
+    for _ in range(10):
+        X = rng.standard_normal((200, 40)) @ rng.standard_normal((40, 160)) / 40**0.5
+        X += 0.3 * rng.standard_normal(X.shape)
+        shares.append(coverage_and_length(X, 0.2 * rng.standard_normal(160), 4, rng)[0])
+    assert np.mean(shares) > 0.933

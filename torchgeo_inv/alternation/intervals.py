@@ -141,7 +141,8 @@ class Debiasing:
             residuals, dof = least_squares_residuals(white, m, rows.basis, apart)
         else:
             theta, left, dof = adjusted_pilot(white, m, procedure)
-            residuals = left * (n * m / (n * m - white.spent)) ** 0.5
+            loudness = rows.loudness(left.flatten(-2), white.spent)[..., None]
+            residuals = left * loudness * (n * m / (n * m - white.spent)) ** 0.5
         residuals = floored(residuals, white.y.unflatten(-1, (n, m)), rows.basis is not None)
         factor = (units * self.scale)[..., index]
         weights = rows.weights * factor[..., None]
@@ -196,7 +197,8 @@ class Debiasing:
                 theta, left, dof = adjusted_pilot(white.problem, m, procedure)
                 theta = (theta * white.units).unflatten(-1, design.shape)
                 left = left * variances.sqrt()[..., None, :]
-            residuals = left * (n / (n - apart.spent)) ** 0.5
+            loudness = rows.loudness(left.movedim(-1, 0), apart.spent).movedim(0, -1)
+            residuals = left * loudness * (n / (n - apart.spent)) ** 0.5
         residuals = floored(residuals, Y, rows.basis is not None)
         scale = self.scale.view(-1, m)[used, 0]
         weights = rows.weights * scale[:, None]

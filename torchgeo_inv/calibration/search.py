@@ -36,50 +36,59 @@ def estimate_sigma(problem: Problem, best: Solution | None = None) -> Tensor:
 def best_fit(problem: Problem, caution: float = 0.0) -> Solution:
     """The penalised fit with the least score ‖r‖/(n − df)^(1 + caution), among λ = λ_max·0.8ᵏ.
 
-    The search takes rough fits in strides until the score rises, and then interpolates. Its k
-    is locally constant in the data, so the fit's gradient is that of the whole procedure.
+    The search takes rough fits in strides until the score rises, and then one where a parabola
+    points. Its k is locally constant in the data, so the gradient is that of the whole procedure.
     """
     n, top = problem.design.n, problem.lam_max()
+
+    def judge(depth: Tensor, start: Solution | None) -> tuple[Solution, Tensor, Tensor]:
+        """The fit, its df, and its score, which is NaN if it is not to be believed."""
+        lam = top * _RATIO**depth
+        fit = solve(PenalizedProgram, problem, lam, tol=_TOL, strict=False, start=start)
+        df = degrees_of_freedom(PenalizedProgram, problem, fit, rough=True)
+        score = _residual_norm(problem, fit) / (n - df).clamp(min=1) ** (1 + caution)
+        return fit, df, score.where((depth == 0) | ((df <= FULLEST * n) & fit.converged), torch.nan)
+
     with torch.no_grad():
         depth = chosen = torch.zeros_like(top)
         least = previous = torch.full_like(top, torch.inf)
         stride, searching = torch.full_like(top, _STRIDE), torch.ones_like(top, dtype=torch.bool)
         fit, trail = None, []
         while searching.any():
-            lam = top * _RATIO**depth
-            fit = solve(PenalizedProgram, problem, lam, tol=_TOL, strict=False, start=fit)
-            df = degrees_of_freedom(PenalizedProgram, problem, fit, rough=True)
-            room = (n - df).clamp(min=1)
-            plain = _residual_norm(problem, fit) / room
-            score = plain / room**caution
-            allowed = searching & ((depth == 0) | ((df <= FULLEST * n) & fit.converged))
-            better = allowed & (score < _GAIN * least)
+            fit, df, score = judge(depth, fit)
+            better = searching & (score < _GAIN * least)
             least, chosen = score.where(better, least), depth.where(better, chosen)
             trail.append(torch.stack([depth, score.log()]).where(searching, torch.nan))
             # This is near 1 while the residual is all shrinkage, and falls to 0 at the noise.
+            plain = score * (n - df) ** caution
             slope = ((plain / previous).log() / (stride * math.log(_RATIO))).nan_to_num(0, 0, 0)
-            # Near the limit of recovery, the score can rise for a while before it falls.
+            # Near the limit of recovery, a cautious score can rise for a while before it falls.
             hopeful = better | (((depth == _STRIDE) | (slope > _STEEP)) & (caution > 0))
-            searching = allowed & hopeful & (depth < _DEEPEST) & (top > 0) & (df + 1 <= FULLEST * n)
-            previous = plain
-            stride = _STRIDE + (_LEAP * slope.clamp(0, 1)).floor()
+            searching = searching & hopeful & (score > 0) & (df + 1 <= FULLEST * n)
+            searching = searching & (depth < _DEEPEST) & (top > 0)
+            stride, previous = _STRIDE + (_LEAP * slope.clamp(0, 1)).floor(), plain
             depth = (depth + stride).where(searching, chosen)
-        chosen = _vertex(torch.stack(trail, -1), chosen)
+        depth = chosen + _step(torch.stack(trail, -1), chosen)
+        if (depth != chosen).any():
+            fit, _, score = judge(depth, fit)
+            chosen = depth.where(score < least, chosen)
     return solve(PenalizedProgram, problem, top * _RATIO**chosen, start=fit)
 
 
-def _vertex(trail: Tensor, chosen: Tensor) -> Tensor:
-    """The k nearest to the lowest point of the parabola through `chosen` and its two neighbours.
+def _step(trail: Tensor, chosen: Tensor) -> Tensor:
+    """The whole step from `chosen` to the low point of the parabola through it and its neighbours.
 
-    `trail`, `(2, *batch, steps)`, holds each k and its score, or NaN.
+    `trail`, `(2, *batch, steps)`, holds each k and its score, or NaN. A stride that has overshot
+    to a fit with no score is halved.
     """
     place = (trail[0] == chosen[..., None]).byte().argmax(-1, keepdim=True)
     around = (place + torch.arange(3, device=place.device)).expand(2, *chosen.shape, 3)
     depth, score = torch.nn.functional.pad(trail, (1, 1), value=torch.nan).gather(-1, around)
     down, up = (score.diff() / depth.diff()).unbind(-1)
-    before, after = ((depth[..., 1:] + depth[..., :-1]) / 2).unbind(-1)
-    vertex = before.lerp(after, down / (down - up.clamp(min=0))).round()
-    return vertex.where(vertex.isfinite(), chosen)
+    before, after = (depth.diff() / 2).unbind(-1)
+    step = (-before).lerp(after, down / (down - up.clamp(min=0)))
+    step = step.where(up.isfinite(), after).nan_to_num(0, 0, 0)
+    return step.sign() * step.abs().round().clamp(min=1)
 
 
 def _residual_norm(problem: Problem, fit: Solution) -> Tensor:

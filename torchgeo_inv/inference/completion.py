@@ -18,7 +18,8 @@ from torchgeo_inv.inference.linkage import exact_leverage
 from torchgeo_inv.inference.lowrank import Factors, Sample, fit_rank, outer, row_solver
 from torchgeo_inv.inference.pilot import noise_floor
 from torchgeo_inv.inference.progress import tracked
-from torchgeo_inv.inference.remainder import remainder_factor
+from torchgeo_inv.inference.remainder import remainder_share, spread_over
+from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.operators import Entries
 from torchgeo_inv.randomness import gaussian
 
@@ -45,6 +46,7 @@ class Tangent(Errors):
         index: Flat positions, `(k,)`.
         linkage: The factor on each entry's variance for errors that reach it from beyond its own
             row and column, `(*batch, rows·cols)`.
+        widening: The factor on each entry's error for the factors left out, likewise.
     """
 
     design: Entries
@@ -55,6 +57,7 @@ class Tangent(Errors):
     spread: Tensor
     index: Tensor
     linkage: Tensor | float = 1.0
+    widening: Tensor | float = 1.0
 
     def __post_init__(self) -> None:
         self.n = self.design.n
@@ -76,7 +79,7 @@ class Tangent(Errors):
         rows = half(counts * for_rows, power * for_rows, self.right)
         cols = half((counts * for_cols).mT, (power * for_cols).mT, self.left).mT
         total = rows * for_rows + cols * for_cols
-        return (total.flatten(-2) * self.linkage)[..., self.index]
+        return (total.flatten(-2) * self.linkage * self.widening**2)[..., self.index]
 
     def simulate(self, noise: Tensor) -> Tensor:
         noise = noise.view(len(noise), *[1] * (self.used.ndim - 1), self.n)
@@ -94,14 +97,13 @@ class Tangent(Errors):
 
         moved = leverage(self.left + _ALLOWANCE * shifts[0], self.right + _ALLOWANCE * shifts[1])
         errors = _product(a, self.right + shifts[1], self.left, b)
-        return (errors * (leverage(self.left, self.right) / moved).sqrt()).flatten(-2)[
-            ..., self.index
-        ]
+        errors = errors * (leverage(self.left, self.right) / moved).sqrt()
+        return (errors.flatten(-2) * self.widening)[..., self.index]
 
     def combine(self, mix: Tensor) -> Weighted:
         dense = mix.new_zeros(len(mix), self.design.p).index_add(1, self.index, mix)
-        dense = dense.view(len(mix), *[1] * (self.used.ndim - 1), *self.design.shape)
-        a, b = self._regress(dense)
+        dense = dense.view(len(mix), *[1] * (self.used.ndim - 1), -1) * self.widening
+        a, b = self._regress(dense.unflatten(-1, self.design.shape))
         weights = self.design(_product(a, self.right, self.left, b)) * self.used
         return Weighted(weights.movedim(0, -2), self.spread)
 
@@ -200,9 +202,9 @@ def complete(
         spread = spread.maximum(floor[..., None])
     flaw = stack([_flaws(fit) for fit in fits]).flatten(-2)[..., index]
     items = zip(designs, fits, residual.view(-1, design.n), sigma.flatten(), strict=True)
-    widening = stack([remainder_factor(*item) for item in items])
-    linkage = leverage / local.where(local > 0, 1.0)
-    errors = replace(unit, spread=spread * widening[..., None], index=index, linkage=linkage)
+    widening = spread_over(stack([remainder_share(*item) for item in items]), leverage)
+    linkage = leverage / or_one(local)
+    errors = replace(unit, spread=spread, index=index, linkage=linkage, widening=widening)
     if slow.any():
         flaw = flaw.where(flaw > 0, errors.loose() * Flaw.LOOSE)
     identification = Identification(flaw, torch.zeros_like(flaw))

@@ -1,12 +1,18 @@
 """Dummy-coded factors: columns that explain one another only all together."""
 
+import math
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-_MOST_CANDIDATES = 256
+Marks = NDArray[np.float32]
+Index = NDArray[np.intp]
+
+_MOST_CANDIDATES, _MOST_SEARCHES = 512, 1024
+_STEPS, _OVERSHOOT, _WHOLENESS = 100, 1.8, 0.3
 _CHANCE = 0.01
 
 
@@ -29,19 +35,14 @@ def other_levels(codes: Tensor, targets: Tensor) -> Tensor:
         return targets.new_zeros(len(targets), 0)
     # The searches take a few small steps for each column, which the host does best.
     places, rows = binary.nonzero()[:, 0].cpu().numpy(), on[binary].cpu().numpy()
-    starts, marks = _runs(rows, places), rows.astype(np.float32)
-
-    def others(target: int) -> Tensor:
-        j = int(np.searchsorted(places, target))
-        if j == len(places) or places[j] != target:
-            return targets[:0]
-        members = max(np.flatnonzero(starts == starts[j]), _scattered(marks, j), key=len)
-        return targets.new_tensor(places[members[members != j]])
-
-    return pad_sequence([others(target) for target in targets.tolist()], True, -1)
+    wanted, starts = np.isin(places, targets.cpu().numpy()), _runs(rows, places)
+    factors = [np.flatnonzero(starts == start) for start in starts]
+    _gather(rows.astype(np.float32), factors, wanted | (len(places) <= _MOST_SEARCHES))
+    others = {places[j]: places[factors[j][factors[j] != j]] for j in np.flatnonzero(wanted)}
+    return pad_sequence([targets.new_tensor(others.get(j, [])) for j in targets.tolist()], True, -1)
 
 
-def _runs(rows: NDArray[np.bool_], places: NDArray[np.intp]) -> NDArray[np.intp]:
+def _runs(rows: NDArray[np.bool_], places: Index) -> Index:
     """For each column, the first of its run of neighbours that are never high together."""
     starts, taken = np.arange(len(rows)), rows[0]
     for j in range(1, len(rows)):
@@ -52,19 +53,57 @@ def _runs(rows: NDArray[np.bool_], places: NDArray[np.intp]) -> NDArray[np.intp]
     return starts
 
 
-def _scattered(marks: NDArray[np.float32], j: int) -> NDArray[np.intp]:
-    """Column j, with a set of others that are never high together, if chance cannot explain it."""
-    from scipy.stats import hypergeom
+def _gather(marks: Marks, factors: list[Index], seeds: NDArray[np.bool_]) -> None:
+    """Enlarge each column's entry in `factors` by the sets that searches from the `seeds` find.
 
-    candidates, members = np.flatnonzero(marks @ marks[j] == 0), [j]
-    if not 0 < len(candidates) <= _MOST_CANDIDATES:
-        return np.array(members)
-    apart = marks[candidates] @ marks[candidates].T == 0
-    while len(candidates):
-        # A true level avoids all the other levels, and a chance one only a few.
-        best = apart.sum(1).argmax()
-        members.append(candidates[best])
-        candidates, apart = candidates[apart[best]], apart[np.ix_(apart[best], apart[best])]
-    sizes = marks[members].sum(1)
-    avoids = hypergeom.logpmf(0, marks.shape[1], sizes.cumsum()[:-1], sizes[1:])
-    return np.array(members if (avoids + np.log(len(marks))).sum() < np.log(_CHANCE) else [j])
+    A search can miss, but one hit serves all levels, and takes them out of the others' way.
+    """
+    sizes = marks.sum(1)
+
+    def whole(members: Index) -> bool:
+        left = marks.shape[1] - sizes[members].sum()
+        return bool(left <= 1.5 * sizes[members].max()) and _beyond_chance(marks, members)
+
+    unsettled = np.ones(len(marks), dtype=bool)
+    for run in {members[0]: members for members in factors if len(members) > 1}.values():
+        unsettled[run] = not whole(run)
+    for j in np.flatnonzero(seeds):
+        candidates = np.flatnonzero(unsettled & (marks @ marks[j] == 0)) if unsettled[j] else ()
+        if not 0 < len(candidates) <= _MOST_CANDIDATES:
+            continue
+        members = np.r_[j, np.take(candidates, _packing(marks[candidates]))]
+        if _beyond_chance(marks, members):
+            unsettled[members] = not whole(members)
+            for k in members:
+                factors[k] = max(factors[k], members, key=len)
+
+
+def _packing(marks: Marks) -> list[int]:
+    """Columns that are never high together, and between them cover many rows.
+
+    Multiplicative steps weigh the columns so that their sum is 1 in every row. Counting only part
+    of a column's overlap with itself makes whole columns win over mixtures.
+    """
+    overlap = marks @ marks.T
+    sizes, weights = overlap.diagonal(), np.ones_like(overlap[0])
+    crowding = (overlap - np.diag(_WHOLENESS * sizes)) / sizes[:, None]
+    weights /= (crowding @ weights).mean()
+    for _ in range(_STEPS):
+        weights = (weights * (crowding @ weights) ** -_OVERSHOOT).clip(1e-9, 3)
+    members = []
+    while weights.any():
+        members.append(int(weights.argmax()))
+        weights = weights * (overlap[members[-1]] == 0)
+    return members
+
+
+def _beyond_chance(marks: Marks, members: Index) -> bool:
+    """Whether independent columns would hardly hold any such set that is never high together."""
+    sizes, (p, n) = marks[members].sum(1).astype(int), marks.shape
+    before = sizes.cumsum() - sizes
+    avoids = sum(_log_comb(n - b, k) - _log_comb(n, k) for b, k in zip(before, sizes, strict=True))
+    return avoids + _log_comb(p, len(members) - 1) < math.log(_CHANCE)
+
+
+def _log_comb(n: int, k: int) -> float:
+    return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)

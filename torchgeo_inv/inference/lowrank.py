@@ -93,7 +93,7 @@ def fit_rank(design: Entries, y: Tensor, limit: int | None, robust: bool) -> Fac
     height, width = design.shape
     fit = Factors(y.new_zeros(height, 0), y.new_zeros(width, 0), Sample.of(design, 0, y))
     with torch.no_grad():
-        edge = _noise_edge(design, fit.sample)
+        edge, found = _noise_edge(design, fit.sample), []
         while fit.rank != limit:
             residual = fit.residual(design, y)
             if residual.norm() <= _EXACT * y.norm():
@@ -116,13 +116,18 @@ def fit_rank(design: Entries, y: Tensor, limit: int | None, robust: bool) -> Fac
                     f"above {fit.rank}, and a fit of rank {fit.rank + 1} leaves no residual"
                 )
             fit = wider
-        if not fit.rank:
+            found.append(fit)
+        if not found:
             return fit
-        fit, settled = _alternate(design, y, fit, fit.residual(design, y), _FINE)
+        # A factor that the data let drift for ever is as good as not found.
+        for rough in reversed(found):
+            fit, settled = _alternate(design, y, rough, rough.residual(design, y), _FINE)
+            if settled:
+                break
     if not settled:
         raise ConvergenceError(
-            f"the fit of rank {fit.rank} did not settle: the {design.n} observed entries barely "
-            "determine it. Observe more entries, or limit the rank with a large lam"
+            f"not even a fit of rank 1 settles: the {design.n} observed entries barely determine "
+            "it. Observe more entries"
         )
     if y.requires_grad:
         # Sweeps from the fixed point leave its value alone, and build up its derivative.

@@ -183,7 +183,7 @@ class Procedure:
         step = apply(weights, pilot.residual)
         estimates = Estimates(
             pilot.theta[..., index] * factor + step,
-            Weighted(weights, pilot.spread),
+            Weighted(weights, pilot.spread * rows.loudness(pilot.residual, problem.spent)),
             rows.identification.scaled(factor),
             pilot.sigma,
             pilot.dof,

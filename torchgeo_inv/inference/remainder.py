@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.inference.lowrank import Factors, balanced, row_solver
+from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.operators import Entries
 from torchgeo_inv.randomness import gaussian
 
@@ -21,15 +22,15 @@ _DRAWS = 16
 _SWEEPS = 8
 
 
-def remainder_factor(design: Entries, fit: Factors, residual: Tensor, sigma: Tensor) -> Tensor:
-    """The factor on the standard errors that adds the energy of the factors left out.
+def remainder_share(design: Entries, fit: Factors, residual: Tensor, sigma: Tensor) -> Tensor:
+    """The energy of the factors left out, as a share of that of the fit's error from noise.
 
     The fit's singular values are continued as a power law. If the next one would have been found,
-    the spectrum ends in a gap, and the factor is exactly 1.
+    the spectrum ends in a gap, and the share is exactly 0.
     """
     rank, counts, dof = fit.rank, fit.sample.counts, fit.sample.dof
     if not rank or not sigma > 0:
-        return torch.ones_like(sigma)
+        return torch.zeros_like(sigma)
     height, width = (int(counts.any(axis).sum()) for axis in (1, 0))
     n = counts.sum()
     # In these units, noise gives the fit an error of energy 1 for each of its parameters.
@@ -41,13 +42,23 @@ def remainder_factor(design: Entries, fit: Factors, residual: Tensor, sigma: Ten
     following = values[-1] * (rank / (rank + 1)) ** decay
     belief = ((_CLEAR - following / limit) / (_CLEAR - _NEAR)).clamp(0, 1)
     if not belief > 0:
-        return torch.ones_like(sigma)
+        return torch.zeros_like(sigma)
     places = torch.arange(rank + 1, min(height, width) + 1, device=counts.device).to(values)
     # A slower decay would put so many factors near the limit that some would have been found.
     hidden = following.minimum(limit) * ((rank + 1) / places) ** decay.clamp(min=1)
     # Each factor at the limit raises the trace by about one standard deviation.
     most = (1 + _trace(design, fit, residual)).clamp(min=0) * limit.square()
-    return (1 + belief * hidden.square().sum().minimum(most).minimum(n) / (n - dof)).sqrt()
+    return belief * hidden.square().sum().minimum(most).minimum(n) / (n - dof)
+
+
+def spread_over(share: Tensor, leverage: Tensor) -> Tensor:
+    """The factors on the errors of entries with this `leverage`, `(*batch, k)`, that add `share`.
+
+    A missing factor disturbs the fit as noise does, and is itself an error in every entry, however
+    small its leverage. Each way gets half of the energy.
+    """
+    typical = leverage.median(-1, keepdim=True).values
+    return (1 + share[..., None] * (1 + typical / or_one(leverage)) / 2).sqrt()
 
 
 @torch.no_grad()

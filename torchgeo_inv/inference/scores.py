@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from torchgeo_inv.inference.errors import apply
 from torchgeo_inv.inference.factors import coded, other_levels
 from torchgeo_inv.inference.identity import Flaw, Identification
 from torchgeo_inv.inference.progress import tracked
@@ -25,6 +27,7 @@ LARGEST = 2**28
 
 _BLOCK = 2**20
 _WIDE = 2.0
+_MARGIN, _THIN = 3.0, 0.08
 _DAMPING = 3.0
 _LEAK = 0.12
 _TWIN = 0.2
@@ -39,12 +42,26 @@ class Rows:
         identification: Which coordinates have none that is of use.
         eta: R°(Gω − eⱼ), `(*designs, k)`, for the paper's method.
         basis: An orthonormal basis of the columns, `(*designs, r, n)`, for least squares.
+        muted: What the filter on factors takes from a vector of rows, `(*designs, r, n)`.
     """
 
     weights: Tensor
     identification: Identification
     eta: Tensor | None = None
     basis: Tensor | None = None
+    muted: Tensor | None = None
+
+    def loudness(self, residual: Tensor, spent: int) -> Tensor:
+        """The size of `residual`, `(*batch, n)`, where the scores lie, over its size everywhere.
+
+        The scores avoid the factors that many columns share. So does the residual of a pilot that
+        has fitted them, which is then denser in the other directions.
+        """
+        if self.muted is None:
+            return torch.ones_like(residual[..., :1])
+        lost = apply(self.muted, normalize(residual, dim=-1, eps=1e-300)).square().sum(-1, True)
+        room = self.muted.square().sum((-2, -1))[..., None] / (residual.shape[-1] - spent)
+        return ((1 - lost) / (1 - room)).sqrt()
 
 
 @dataclass(frozen=True)
@@ -108,8 +125,8 @@ def for_each_design(design: Operator, like: Tensor, scores: Callable[[Tensor], R
         stack(lambda part: part.identification.partner),
         optional(lambda part: part.identification.drift),
     )
-    eta, basis = optional(lambda part: part.eta), optional(lambda part: part.basis)
-    return Rows(stack(lambda part: part.weights), identification, eta, basis)
+    extras = (optional(attrgetter(name)) for name in ("eta", "basis", "muted"))
+    return Rows(stack(lambda part: part.weights), identification, *extras)
 
 
 def unit_columns(columns: Tensor) -> tuple[Tensor, Tensor]:
@@ -163,8 +180,9 @@ def projected_scores(
     # A column that belongs to one of several responses has only that one's share of the rows.
     share = max(1, n // responses)
     rows = selected_scores(inner[index], filtered, damping, share, index, levels, progress)
-    weights = rows.weights if frame is None else rows.weights @ frame
-    return Rows(weights / length[index, None], rows.identification)
+    if frame is not None and rows.muted is not None:
+        rows = replace(rows, weights=rows.weights @ frame, muted=rows.muted @ frame)
+    return replace(rows, weights=rows.weights / length[index, None])
 
 
 def damping_of(gram: Tensor, n: int, p: int) -> tuple[Tensor, int]:
@@ -173,7 +191,9 @@ def damping_of(gram: Tensor, n: int, p: int) -> tuple[Tensor, int]:
     spectrum = torch.linalg.eigvalsh(gram)
     rank = max(1, int((spectrum > 1e-11 * spectrum[-1]).sum()))
     n = rank if rank < min(n, p) - 1 else n
-    excess = shrink(gram / _factor_edge(spectrum, p / n), lambda values: values.new_ones(()))
+    excess = shrink(
+        gram / _factor_edge(spectrum[-rank:], p / n), lambda values: values.new_ones(())
+    )
     return torch.linalg.inv(identity(len(gram), gram) + _DAMPING * excess), n
 
 
@@ -220,7 +240,8 @@ def selected_scores(
         weights = normalised(residual * known, columns).lerp(marginal, leak) * known
         parts.append((weights, ~known[:, 0], partner))
     weights, collinear, partner = (torch.cat(field) for field in zip(*parts, strict=True))
-    return Rows(weights, _identification(own, collinear, partner))
+    muted = identity(len(damping), damping) - damping
+    return Rows(weights, _identification(own, collinear, partner), muted=muted)
 
 
 def _factor_edge(spectrum: Tensor, aspect: float) -> Tensor:
@@ -228,11 +249,14 @@ def _factor_edge(spectrum: Tensor, aspect: float) -> Tensor:
 
     Where factors hold 60% of the variance or more, it is the Marchenko–Pastur edge of the rest.
     At 40% or less it is twice that: neighbours only widen the bulk, and damping its top would turn
-    the scores towards the directions in which the pilot's residual is largest.
+    the scores towards the directions in which the pilot's residual is largest. Dozens of factors
+    can hold the variance without any one passing that edge, and show in a low median eigenvalue.
     """
     edge = (1 + math.sqrt(aspect)) ** 2
     share = or_one(spectrum.clamp(max=_WIDE * edge).sum()) / or_one(spectrum.sum())
-    return edge * share * (5 * share - 1).clamp(1, _WIDE)
+    bulk = or_one(spectrum.median()) / max(1, aspect)
+    by_median = _MARGIN * bulk * (bulk / _THIN).clamp(min=1)
+    return edge * by_median.minimum(share * (5 * share - 1).clamp(1, _WIDE))
 
 
 def _identification(

@@ -5,6 +5,7 @@ for least squares and n otherwise, and n numbers for each coordinate asked for.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -59,7 +60,7 @@ def streamed_scores(problem: Problem, index: Tensor, route: str, progress: bool)
     if (coded(own) != 1).all(1).any():
         levels = other_levels(_codes(unit, like), index)
     rows = selected_scores(own, filtered, damping, n, index, levels, progress)
-    return Rows(rows.weights / length[index, None], rows.identification)
+    return replace(rows, weights=rows.weights / length[index, None])
 
 
 def streamed_least_squares(problem: Problem, robust: bool) -> Pilot:

@@ -68,6 +68,9 @@ class Debias(Layer):
     ) -> None:
         super().__init__(norm, lam, learn_lam)
         self.procedure = Procedure(method, robust, program, smooth, solver, tol, progress)
+        # As a child, a solver's parameters are trained and moved with the layer's.
+        self.solver = solver
+        self.register_load_state_dict_pre_hook(_keep_solver)
 
     @property
     def lam(self) -> Tensor | None:
@@ -129,3 +132,10 @@ class Debias(Layer):
     def extra_repr(self) -> str:
         default = vars(Procedure())
         return ", ".join(f"{k}={v!r}" for k, v in vars(self.procedure).items() if v != default[k])
+
+
+def _keep_solver(layer: Debias, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """A state that holds none of the solver's parameters leaves them as they are."""
+    own = {} if layer.solver is None else layer.solver.state_dict(prefix=f"{prefix}solver.")
+    if not own.keys() & state.keys():
+        state.update(own)
