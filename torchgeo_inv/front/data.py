@@ -91,15 +91,13 @@ class Dataset:
             response = response.to(X.device)
         elif not isinstance(X, Tensor) and isinstance(features, Tensor):
             features = features.to(response.device)
-        responses = None
-        pooled = (
-            response.ndim == 2 and getattr(features, "shape", ())[: -norm.ndim] == response.shape
-        )
+        leading = getattr(features, "shape", ())[: -norm.ndim]
+        pooled = response.ndim == 2 and leading == response.shape
         if wide or shared or pooled or isinstance(X, BlockDesign):
             responses = _several(features, response.reshape(len(response), -1), norm, shared)
-        problem = (
-            responses.problem if responses else Problem.checked(norm, features, response.flatten())
-        )
+            problem = responses.problem
+        else:
+            responses, problem = None, Problem.checked(norm, features, response.flatten())
         if problem.batch_shape:
             raise ValueError(
                 f"X must have shape (n, *shape) with {norm.ndim} axes in shape, but has the "

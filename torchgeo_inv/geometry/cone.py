@@ -45,16 +45,14 @@ class TangentCone:
         self.norm, self.theta = norm, read_theta(norm, theta)
         self.shape, self.p = self.theta.shape, self.theta.numel()
         self.lift = lift = norm.lift(self.shape)
-        self.kept = penalised(lift, self.theta.flatten())
+        flat = self.theta.flatten()
+        self.kept, self.lifted = penalised(lift, flat), lifts(lift, flat)
         self.free = int((~self.kept).sum())
-        self.lifted = lifts(lift, self.theta.flatten())
         self.permutations = isinstance(lift.norm, CentredPermutations)
         if lift.norm.conic_only and not self.permutations:
             raise TypeError(f"a tangent cone needs {type(norm).__name__}.project, which it lacks")
-        self.center = (
-            0 * self.theta.flatten() if lift.center is None else lift.center.to(self.theta)
-        )
-        offset = (self.theta.flatten() - self.center) * self.kept
+        self.center = 0 * flat if lift.center is None else lift.center.to(flat)
+        offset = (flat - self.center) * self.kept
         self.face: Face | None = None
         if offset.abs().max() > 1e-6 * self.center.abs().max():
             self.face = self._face(offset / offset.abs().max())

@@ -91,9 +91,8 @@ def isometry_of(
         value = max(0.0, mean_length(X.n) + sign * gordon_margin(cone, delta, seed))
         return Quantity(value / math.sqrt(X.n), kind, "Lemma 4", probability=probability)
     if proven and sign < 0:
-        return Quantity(
-            scale * float(least_singular_value(design, like)), kind, "least singular value"
-        )
+        least = float(least_singular_value(design, like))
+        return Quantity(scale * least, kind, "least singular value")
     top = float(largest_singular_value(design, like))
     if proven:
         return Quantity(scale * top, kind, "largest singular value")

@@ -103,16 +103,14 @@ def tuning_rule(
 def _known_longest_image(problem: Problem) -> Tensor | None:
     """sup‖Xa‖ for each design, or where that is intractable, ‖X‖ times the atoms' length."""
     simple, design, like = problem.lift.norm, problem.reduced, problem.y
-    if type(simple) is L1:
-        return simple.dual(column_lengths(design, like).unflatten(-1, design.shape))
+    if type(simple) in (L1, KSupport):
+        bound = simple.dual(column_lengths(design, like).unflatten(-1, design.shape))
+        return bound if type(simple) is L1 else bound.minimum(largest_singular_value(design, like))
     if type(simple) is Blocks:
         return _longest_block(problem, simple)
     if type(simple) is Parts:
         sparse = column_lengths(problem.design, like).amax(-1) / simple.gamma.to(like)
         return sparse.maximum(largest_singular_value(problem.design, like))
-    if type(simple) is KSupport:
-        frobenius = simple.dual(column_lengths(design, like).unflatten(-1, design.shape))
-        return frobenius.minimum(largest_singular_value(design, like))
     squares = {
         Nuclear: 1,
         LInf: design.p,

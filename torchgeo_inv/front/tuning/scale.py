@@ -56,11 +56,7 @@ class Scale:
         if self.calibrated:
             reach = self.base / _USUAL
         else:
-            top = (
-                _gamma_max(layer, tasks)
-                if isinstance(layer, AltEst)
-                else training.problem.lam_max()
-            )
+            top = _top(layer, tasks, training)
             reach = top / self.base.to(top)
         reach = reach[reach > 0] if reach.any() else or_one(reach)
         # Σ moves with γ, so AltEst's limit is known only roughly.
@@ -79,8 +75,10 @@ class Scale:
         self.layer.regularisation = Regularisation(value, given.log_factor is not None, given.name)
 
 
-def _gamma_max(layer: AltEst, tasks: Tasks) -> Tensor:
-    """The least γ with θ = 0, under the Σ that a calibrated γ finds."""
+def _top(layer: Layer, tasks: Tasks, training: Tasks) -> Tensor:
+    """The least λ with θ = 0; for `AltEst` the least γ, under the Σ that a calibrated γ finds."""
+    if not isinstance(layer, AltEst):
+        return training.problem.lam_max()
     arguments = tasks.arguments(layer)
     covariance = layer.solve(*arguments, Calibrated()).covariance.double()
     white = Responses.checked(layer.norm, *arguments).whitened(covariance, bool(layer.rescale))

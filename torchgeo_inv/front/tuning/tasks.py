@@ -75,9 +75,8 @@ class Tasks:
         scales = scale.repeat_interleave(self.m, 1)
 
         def taken(X: Operator, rows: Tensor, scales: Tensor) -> Operator:
-            return Scaled(
-                Selected(X, self.leading(rows)), self.leading(scales), scales.new_ones(X.p)
-            )
+            chosen = Selected(X, self.leading(rows))
+            return Scaled(chosen, self.leading(scales), scales.new_ones(X.p))
 
         design = self.problem.design
         # AltEst and the solvers read these two structures from the operator's class.
