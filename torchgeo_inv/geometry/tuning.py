@@ -7,14 +7,10 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.calibration import Calibrated, noise_level
-from torchgeo_inv.geometry.designs import (
-    GaussianDesign,
-    column_lengths,
-    largest_singular_value,
-    read_design,
-)
+from torchgeo_inv.geometry.designs import GaussianDesign, read_design
 from torchgeo_inv.geometry.quantity import Quantity, deviation, number, share
 from torchgeo_inv.geometry.sampling import mean_length
+from torchgeo_inv.geometry.spectrum import column_lengths, largest_singular_value
 from torchgeo_inv.geometry.widths import rows_left
 from torchgeo_inv.norms import L1, Blocks, KSupport, LInf, Norm, Nuclear, Parts, Spectral
 from torchgeo_inv.norms.base import or_one
@@ -53,11 +49,15 @@ class WidthRule(Calibrated):
         super().__post_init__()
 
     def level(self, problem: Problem) -> Tensor:
+        return self._level(problem, _known_longest_image(problem))
+
+    def _level(self, problem: Problem, known: Tensor | None) -> Tensor:
         # The mean of the draws is as concentrated as the noise, over √draws: δ covers both errors.
         delta = deviation(self.quantile) * math.sqrt(1 + 1 / self.draws)
         loudest = 1.0 if problem.colour is None else torch.linalg.svdvals(problem.colour)[..., 0]
         width = noise_level(problem, None, self.draws, self.seed, problem.colour)
-        return width + delta * loudest * _longest_image(problem) / problem.design.n
+        longest = _search(problem) if known is None else known
+        return width + delta * loudest * longest / problem.design.n
 
 
 @torch.no_grad()
@@ -93,30 +93,24 @@ def tuning_rule(
         # Xᵀε is ‖ε‖ times a standard normal vector. Each of the two takes half of the risk.
         chance = (1 + chance) / 2
         scale *= (mean_length(rows_left(problem, X)) + deviation(chance)) * problem.design.n / X.n
-    value = scale * float(WidthRule(quantile=chance, seed=seed).level(problem))
-    if _known_longest_image(problem) is None:
+    known = _known_longest_image(problem)
+    value = scale * float(WidthRule(quantile=chance, seed=seed)._level(problem, known))
+    if known is None:
         return Quantity(value, "estimate", "rule (20), with a search for the longest atom")
     return Quantity(value, "upper bound", "rule (20)", probability=probability)
-
-
-def _longest_image(problem: Problem) -> Tensor:
-    known = _known_longest_image(problem)
-    return _search(problem) if known is None else known
 
 
 def _known_longest_image(problem: Problem) -> Tensor | None:
     """sup‖Xa‖ for each design, or where that is intractable, ‖X‖ times the atoms' length."""
     simple, design, like = problem.lift.norm, problem.reduced, problem.y
-    if type(simple) is L1:
-        return simple.dual(column_lengths(design, like).unflatten(-1, design.shape))
+    if type(simple) in (L1, KSupport):
+        bound = simple.dual(column_lengths(design, like).unflatten(-1, design.shape))
+        return bound if type(simple) is L1 else bound.minimum(largest_singular_value(design, like))
     if type(simple) is Blocks:
         return _longest_block(problem, simple)
     if type(simple) is Parts:
         sparse = column_lengths(problem.design, like).amax(-1) / simple.gamma.to(like)
         return sparse.maximum(largest_singular_value(problem.design, like))
-    if type(simple) is KSupport:
-        frobenius = simple.dual(column_lengths(design, like).unflatten(-1, design.shape))
-        return frobenius.minimum(largest_singular_value(design, like))
     squares = {
         Nuclear: 1,
         LInf: design.p,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.alternation import Responses
+from torchgeo_inv.front.frames import require_aligned
 from torchgeo_inv.layers import AltEst, Dantzig, Debias, Penalized
 from torchgeo_inv.operators import (
     BlockDesign,
@@ -20,6 +21,7 @@ from torchgeo_inv.operators import (
     broadcast,
 )
 from torchgeo_inv.programs import Problem, Solution
+from torchgeo_inv.solvers import solve
 from torchgeo_inv.validation import Values
 
 Layer = Dantzig | Penalized | AltEst | Debias
@@ -41,6 +43,7 @@ class Tasks:
     @classmethod
     def checked(cls, layer: Layer, X: Design, y: Values) -> Tasks:
         """The arguments as `layer` reads them, or an error that names the bad one."""
+        require_aligned(X, y=y)
         X, y = _plain(X), _plain(y)
         own = torch.Size() if (lam := layer.regularisation.value) is None else lam.shape
         if isinstance(layer, AltEst):
@@ -72,9 +75,8 @@ class Tasks:
         scales = scale.repeat_interleave(self.m, 1)
 
         def taken(X: Operator, rows: Tensor, scales: Tensor) -> Operator:
-            return Scaled(
-                Selected(X, self.leading(rows)), self.leading(scales), scales.new_ones(X.p)
-            )
+            chosen = Selected(X, self.leading(rows))
+            return Scaled(chosen, self.leading(scales), scales.new_ones(X.p))
 
         design = self.problem.design
         # AltEst and the solvers read these two structures from the operator's class.
@@ -99,19 +101,31 @@ class Fits:
     """Repeated solves of a layer on the same tasks, each from the last where that is the same."""
 
     def __init__(self, layer: Dantzig | Penalized | AltEst, tasks: Tasks) -> None:
-        self.layer, self.arguments = layer, tasks.arguments(layer)
+        self.layer, self.tasks = layer, tasks
         self.last: Solution | None = None
 
     def __call__(self) -> Tensor:
         """θ at the layer's present parameters, in float64."""
-        layer = self.layer
+        layer, problem = self.layer, self.tasks.problem
         if isinstance(layer, AltEst):
-            return layer(*self.arguments).double()
-        solution = layer.solve(*self.arguments, start=self.last)
+            return layer(*self.tasks.arguments(layer)).double()
+        # A problem keeps its factorisations from step to step, but also its view of the norm.
+        if any(value.requires_grad for value in layer.norm.parameters()):
+            layer.norm.check(problem.design.shape)
+            problem = replace(problem)
+        solution = solve(
+            layer.program,
+            problem,
+            layer.regularisation(problem),
+            solver=layer.solver,
+            tol=layer.tol,
+            strict=layer.strict,
+            start=self.last,
+        )
         # The answer of an unrolled solver depends on its start.
         if layer.solver is None or layer.solver.exact:
             self.last = solution
-        return solution.theta.double()
+        return solution.theta
 
 
 def _plain(values: T) -> T | Tensor:
