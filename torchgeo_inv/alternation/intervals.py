@@ -186,8 +186,7 @@ class Debiasing:
             residuals, dof = residuals[..., 0].movedim(0, -1), dof.expand(*Y.shape[:-2], m)
         else:
             if isinstance(norm, L1) and norm.weights is None:
-                pilot = procedure.analyse(apart, scores, None, False).pilot
-                assert pilot is not None
+                pilot = procedure.pilot(apart, scores)
                 theta, left, dof = (
                     v.movedim(0, -1) for v in (pilot.theta, pilot.residual, pilot.dof)
                 )

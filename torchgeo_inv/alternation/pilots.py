@@ -9,10 +9,11 @@ from torch import Tensor
 
 from torchgeo_inv.inference import Procedure
 from torchgeo_inv.inference.errors import apply
-from torchgeo_inv.inference.pilot import Fitter, relaxed_fit, require_room, tuned_fit
+from torchgeo_inv.inference.fits import Fitter, relaxed_fit
+from torchgeo_inv.inference.pilot import require_room
 from torchgeo_inv.norms import L1
 from torchgeo_inv.operators import Gram, Kronecker, Span, identity, mix_rows
-from torchgeo_inv.programs import PenalizedProgram, Problem
+from torchgeo_inv.programs import Problem
 
 _PROBES = 16
 
@@ -25,9 +26,10 @@ def adjusted_pilot(problem: Problem, m: int, procedure: Procedure) -> tuple[Tens
     if isinstance(problem.norm, L1) and not isinstance(problem.design, Kronecker):
         theta, freedom = _sparse_fit(problem, problem.norm, m)
     else:
-        theta, freedom = _any_fit(
-            problem, m, Fitter(PenalizedProgram, procedure.solver, procedure.tol)
-        )
+        fitter = Fitter(solver=procedure.solver, tol=procedure.tol)
+        fit = fitter.tuned(problem)
+        freedom = fitter.differenced(problem, fit, problem.y.new_ones(1), _PROBES, m)
+        theta, freedom = fit.theta.flatten(fit.lam.ndim), (freedom + freedom.mT) / 2
     room = _room(problem, freedom)
     residuals = (problem.y - problem.design.matvec(theta)).unflatten(-1, (-1, m))
     rows = (problem.design.n - problem.spent) / m
@@ -78,14 +80,6 @@ def _sparse_fit(problem: Problem, norm: L1, m: int) -> tuple[Tensor, Tensor]:
     parts = span.basis.unflatten(-1, (-1, m)).flatten(1, 2)
     freedom = parts.mT @ parts * (count / span.rank.clamp(min=1))[:, None, None]
     return theta, freedom.view(*batch, m, m)
-
-
-def _any_fit(problem: Problem, m: int, fitter: Fitter) -> tuple[Tensor, Tensor]:
-    """A is taken by differences along fixed probes."""
-    start = tuned_fit(problem)
-    solution = fitter(problem, start.lam, start)
-    freedom = fitter.differenced(problem, solution, problem.y.new_ones(1), _PROBES, m)
-    return solution.theta.flatten(start.lam.ndim), (freedom + freedom.mT) / 2
 
 
 def _room(problem: Problem, freedom: Tensor) -> Tensor:

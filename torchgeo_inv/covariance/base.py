@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from torchgeo_inv.norms.base import or_one, root
-from torchgeo_inv.operators import identity
 from torchgeo_inv.validation import Values, real_tensor, require_finite
 
 
@@ -41,8 +40,3 @@ class Covariance(nn.Module, ABC):
         sample = (unit.mT @ unit / n).masked_fill(own, 1.0)
         spread = spread if least is None else spread.maximum(least)
         return spread[..., :, None] * self.correlation(sample, n) * spread[..., None, :]
-
-
-def identity_like(matrix: Tensor) -> Tensor:
-    """The identity with the side, dtype and device of `matrix`."""
-    return identity(matrix.shape[-1], matrix)

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from torchgeo_inv.covariance.base import Covariance, identity_like
+from torchgeo_inv.covariance.base import Covariance
 from torchgeo_inv.norms import L1
-from torchgeo_inv.operators import Dense
+from torchgeo_inv.operators import Dense, identity
 from torchgeo_inv.programs import DantzigProgram, Problem
 from torchgeo_inv.solvers import solve
 
@@ -48,13 +48,14 @@ class CLIME(Covariance):
 
     def precision(self, sample: Tensor, n: int) -> Tensor:
         """The sparse, positive definite inverse of the correlation `sample` of n samples."""
-        identity, m = identity_like(sample), sample.shape[-1]
+        m = sample.shape[-1]
+        eye = identity(m, sample)
         usual = min(1, math.sqrt(math.log(max(m, 2)) / n)) / 2
-        ridged = sample + (self.ridge or usual * min(1, m / n)) * identity
+        ridged = sample + (self.ridge or usual * min(1, m / n)) * eye
         # With C + δI = LLᵀ, the design √m·Lᵀ and the response √m·L⁻¹eⱼ give G = C + δI and b = eⱼ.
         factor = torch.linalg.cholesky(ridged)
         design = Dense(m**0.5 * factor.mT[..., None, :, :], 1)
-        y = m**0.5 * torch.linalg.solve_triangular(factor, identity, upper=False).mT
+        y = m**0.5 * torch.linalg.solve_triangular(factor, eye, upper=False).mT
         lam = sample.new_tensor(usual if self.lam is None else self.lam)
         rows = solve(DantzigProgram, Problem(L1(), design, y), lam).theta
         smaller = rows.where(rows.abs() <= rows.mT.abs(), rows.mT)
@@ -62,7 +63,7 @@ class CLIME(Covariance):
         symmetric = (smaller + smaller.mT) / 2
         least = _LEAST_EIGENVALUE * (1 - lam) / torch.linalg.eigvalsh(ridged)[..., -1]
         shortfall = (least - torch.linalg.eigvalsh(symmetric)[..., 0]).relu()
-        return symmetric + shortfall[..., None, None] * identity
+        return symmetric + shortfall[..., None, None] * eye
 
     def extra_repr(self) -> str:
         given = {"lam": self.lam, "ridge": self.ridge}

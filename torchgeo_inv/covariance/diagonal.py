@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from torchgeo_inv.covariance.base import Covariance, identity_like
+from torchgeo_inv.covariance.base import Covariance
+from torchgeo_inv.operators import identity
 
 
 class Diagonal(Covariance):
@@ -15,4 +16,4 @@ class Diagonal(Covariance):
     """
 
     def correlation(self, sample: Tensor, n: int) -> Tensor:
-        return identity_like(sample).expand_as(sample)
+        return identity(sample.shape[-1], sample).expand_as(sample)

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from torchgeo_inv.covariance.base import Covariance, identity_like
+from torchgeo_inv.covariance.base import Covariance
+from torchgeo_inv.operators import identity
 
 
 class Shrinkage(Covariance):
@@ -27,12 +28,13 @@ class Shrinkage(Covariance):
         self.intensity = intensity
 
     def correlation(self, sample: Tensor, n: int) -> Tensor:
-        identity, m = identity_like(sample), sample.shape[-1]
+        m = sample.shape[-1]
+        eye = identity(m, sample)
         if self.intensity is not None:
-            return sample.lerp(identity, self.intensity)
+            return sample.lerp(eye, self.intensity)
         chance = max(1, m * (m - 1)) / n
-        seen = (sample - identity).square().sum((-2, -1), keepdim=True)
-        return sample.lerp(identity, chance / seen.clamp(min=chance))
+        seen = (sample - eye).square().sum((-2, -1), keepdim=True)
+        return sample.lerp(eye, chance / seen.clamp(min=chance))
 
     def extra_repr(self) -> str:
         return "" if self.intensity is None else f"intensity={self.intensity:g}"

@@ -25,7 +25,8 @@ from torchgeo_inv.inference import (
     Procedure,
 )
 from torchgeo_inv.inference.errors import Weighted
-from torchgeo_inv.inference.scores import each_matrix, least_squares_scores
+from torchgeo_inv.inference.rows import each_matrix
+from torchgeo_inv.inference.scores import least_squares_scores
 from torchgeo_inv.norms import L1, Norm
 from torchgeo_inv.operators import Design, Kronecker, identity
 from torchgeo_inv.precision import full_precision

@@ -3,7 +3,7 @@
 from torchgeo_inv.inference.geometric import Geometric
 from torchgeo_inv.inference.procedure import Analysis, Method, Procedure
 from torchgeo_inv.inference.result import Inference, Intercept, WaldTest
-from torchgeo_inv.inference.scores import Scores
+from torchgeo_inv.inference.rows import Scores
 from torchgeo_inv.inference.targets import Coords, Labels, Targets
 
 __all__ = [

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.calibration import estimate_sigma, noise_level
+from torchgeo_inv.inference.fits import Fitter
 from torchgeo_inv.inference.identity import Identification
-from torchgeo_inv.inference.pilot import NORMAL, Fitter, Pilot
+from torchgeo_inv.inference.pilot import NORMAL, Pilot
 from torchgeo_inv.inference.progress import tracked
-from torchgeo_inv.inference.scores import Rows, least_squares_scores, projected_scores
+from torchgeo_inv.inference.rows import Rows
+from torchgeo_inv.inference.scores import least_squares_scores, projected_scores
 from torchgeo_inv.inference.targets import Labels
 from torchgeo_inv.norms import Norm
 from torchgeo_inv.operators import WORKSPACE, Dense

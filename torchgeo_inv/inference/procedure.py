@@ -14,22 +14,17 @@ from torchgeo_inv.inference.correction import Correction
 from torchgeo_inv.inference.either import either
 from torchgeo_inv.inference.errors import Weighted, apply
 from torchgeo_inv.inference.estimates import Estimates
+from torchgeo_inv.inference.fits import Fitter, relaxed_fit
 from torchgeo_inv.inference.geometric import Geometric
-from torchgeo_inv.inference.pilot import Fitter, Pilot, relaxed_fit, tuned_fit
+from torchgeo_inv.inference.pilot import Pilot
 from torchgeo_inv.inference.result import Inference, Intercept, Provenance
-from torchgeo_inv.inference.scores import (
-    Rows,
-    Scores,
-    fingerprint,
-    for_each_design,
-    least_squares_scores,
-    projected_scores,
-)
+from torchgeo_inv.inference.rows import Rows, Scores, fingerprint, for_each_design
+from torchgeo_inv.inference.scores import least_squares_scores, projected_scores
 from torchgeo_inv.inference.streamed import streamed_least_squares, streamed_scores
 from torchgeo_inv.inference.targets import Coords, Labels, Targets
 from torchgeo_inv.norms import L1, Nuclear
 from torchgeo_inv.operators import Entries
-from torchgeo_inv.programs import PenalizedProgram, Problem, program_named
+from torchgeo_inv.programs import Problem, program_named
 from torchgeo_inv.solvers import Solver, require_options
 
 Method = Literal["auto", "adjusted", "least_squares", "geometric"] | Geometric
@@ -155,7 +150,7 @@ class Procedure:
 
         return None if route == "completion" else for_each_design(design, problem.y, rows)
 
-    def analyse(
+    def conclude(
         self,
         problem: Problem,
         scores: Scores,
@@ -165,19 +160,32 @@ class Procedure:
     ) -> Analysis:
         """The estimates of the targets of `scores`, for θ times `scale`, `(p,)`.
 
-        `trained` says that `lam` is being learned.
+        `trained` says that `lam` is being learned. "auto" turns to least squares where the ℓ1 pilot
+        finds θ dense, since a dense pilot's error gets past the scores of correlated columns.
         """
-        rows, index = scores.rows, scores.targets.index
-        if rows is None:
+        if scores.rows is None:
             return self._completion(problem, scores, lam)
-        if rows.basis is not None:
-            pilot = Pilot.least_squares(problem, rows.basis, self.robust)
-        elif scores.method == "least_squares":
-            pilot = streamed_least_squares(problem, self.robust)
-        elif scores.method == "geometric":
-            pilot = self._paper.fit(problem, self._fitter("dantzig"), lam, self.robust)
-        else:
-            pilot = self._adjusted(problem, lam, trained)
+        analysis = self._debiased(problem, scores, self.pilot(problem, scores, lam, trained), scale)
+        design, rows = problem.design, problem.design.n - problem.spent
+        unsteered = self.method == "auto" and lam is None and not self.names_program
+        possible = scores.method == "adjusted" and rows - design.p >= _FEWEST_RESIDUALS
+        if not (unsteered and possible and isinstance(problem.norm, L1)):
+            return analysis
+        dense = rows - analysis.estimates.dof > _DENSE * design.p
+        if not dense.any():
+            return analysis
+        found = self._rows(problem, "least_squares", scores.targets.index, Labels(design.shape))
+        scores = replace(scores, rows=found, method="least_squares")
+        exact = self._debiased(problem, scores, self.pilot(problem, scores), scale)
+        if dense.all():
+            return exact
+        return replace(analysis, estimates=either(dense, exact.estimates, analysis.estimates))
+
+    def _debiased(
+        self, problem: Problem, scores: Scores, pilot: Pilot, scale: Tensor | None
+    ) -> Analysis:
+        rows, index = scores.rows, scores.targets.index
+        assert rows is not None
         factor = torch.ones_like(index) if scale is None else scale[index]
         weights = rows.weights * factor[:, None]
         step = apply(weights, pilot.residual)
@@ -191,52 +199,28 @@ class Procedure:
         )
         return Analysis(scores, estimates, self.robust, pilot, pilot.lam)
 
-    def conclude(
-        self,
-        problem: Problem,
-        scores: Scores,
-        lam: Tensor | None,
-        trained: bool,
-        scale: Tensor | None = None,
-    ) -> Analysis:
-        """As `analyse`, but "auto" turns to least squares where the ℓ1 pilot finds θ dense.
-
-        A dense pilot's error gets past the scores of correlated columns. Least squares is exact,
-        and by then about as short.
-        """
-        analysis = self.analyse(problem, scores, lam, trained, scale)
-        design, rows = problem.design, problem.design.n - problem.spent
-        unsteered = self.method == "auto" and lam is None and not self.names_program
-        possible = scores.method == "adjusted" and rows - design.p >= _FEWEST_RESIDUALS
-        if not (unsteered and possible and isinstance(problem.norm, L1)):
-            return analysis
-        dense = rows - analysis.estimates.dof > _DENSE * design.p
-        if not dense.any():
-            return analysis
-        found = self._rows(problem, "least_squares", scores.targets.index, Labels(design.shape))
-        scores = replace(scores, rows=found, method="least_squares")
-        exact = self.analyse(problem, scores, None, False, scale)
-        if dense.all():
-            return exact
-        return replace(analysis, estimates=either(dense, exact.estimates, analysis.estimates))
-
-    def _adjusted(self, problem: Problem, lam: Tensor | None, trained: bool) -> Pilot:
+    def pilot(
+        self, problem: Problem, scores: Scores, lam: Tensor | None = None, trained: bool = False
+    ) -> Pilot:
+        """The first fit of the method that `scores` serve."""
+        if scores.rows is not None and scores.rows.basis is not None:
+            return Pilot.least_squares(problem, scores.rows.basis, self.robust)
+        if scores.method == "least_squares":
+            return streamed_least_squares(problem, self.robust)
+        if scores.method == "geometric":
+            return self._paper.fit(problem, self._fitter("dantzig"), lam, self.robust)
         usual = lam is None and not self.names_program and not problem.design.sharded
         if usual and isinstance(problem.norm, L1):
             return Pilot.adjusted(problem, *relaxed_fit(problem, problem.norm), self.robust)
         fitter = self._fitter("penalized")
-        start, tuned = None, lam is None
-        if lam is None:
-            start = tuned_fit(problem)
-            lam = start.lam
-        solution = fitter(problem, lam, start if fitter.kind is PenalizedProgram else None)
+        solution = fitter.tuned(problem) if lam is None else fitter(problem, lam)
         smooth = self.smooth
         if smooth is None:
             # On a curved ball df moves with the data, and a gradient without it would be wrong.
             curved = problem.lift.norm.dimension(solution.latent) is None
             smooth = trained or (curved and solution.theta.requires_grad)
         theta, df = solution.theta.flatten(solution.lam.ndim), fitter.df(problem, solution, smooth)
-        return Pilot.adjusted(problem, theta, df, self.robust, solution.lam, tuned)
+        return Pilot.adjusted(problem, theta, df, self.robust, solution.lam, lam is None)
 
     def _completion(self, problem: Problem, scores: Scores, lam: Tensor | None) -> Analysis:
         design, ranks = problem.design, None

@@ -210,6 +210,9 @@ class Inference:
     def wald(self, coords: Coords = None, null: Values | None = None) -> WaldTest:
         """The joint test that several quantities equal `null`.
 
+        Under the adjusted method, `null` tells the pilot's error in each of them, and what that
+        leaks into the others is taken out.
+
         Args:
             coords: Positions, names, a mask or contrasts, as for `Debias`. By default all.
             null: One value, or one for each quantity. By default that of `statistic`.
@@ -260,7 +263,7 @@ class Inference:
             note = "of the pilot fit" if stderr is None else f"stderr {summary.numbers(stderr)}"
             lines.append(f"Intercept: {summary.numbers(self._intercept.value)} ({note}).")
         named = [(self._labels[j], text) for j, text in reasons.items()]
-        return "\n".join(lines + summary.unidentified(named, len(named)))
+        return "\n".join(lines + summary.unidentified(named))
 
     def to_frame(self, alpha: float = 0.05, item: Item = ()) -> DataFrame:
         """A pandas data frame with a row for each quantity. It needs pandas."""

@@ -3,27 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from operator import attrgetter
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from torchgeo_inv.inference.errors import apply
 from torchgeo_inv.inference.factors import coded, other_levels
 from torchgeo_inv.inference.identity import Flaw, Identification
 from torchgeo_inv.inference.progress import tracked
-from torchgeo_inv.inference.targets import Targets
+from torchgeo_inv.inference.rows import Rows
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.norms.singular import shrink
 from torchgeo_inv.operators import Dense, Operator, Span, identity
-from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.solvers.greedy import DEPENDENT, forward_residuals
-
-LARGEST = 2**28
-"""The most entries of a design whose columns are read into memory."""
 
 _BLOCK = 2**20
 _WIDE = 2.0
@@ -31,102 +24,6 @@ _MARGIN, _THIN = 3.0, 0.08
 _DAMPING = 3.0
 _LEAK = 0.12
 _TWIN = 0.2
-
-
-@dataclass(frozen=True)
-class Rows:
-    """The scores of one design, or of a batch of them.
-
-    Attributes:
-        weights: wⱼ = zⱼ/zⱼᵀxⱼ, `(*designs, k, n)`.
-        identification: Which coordinates have none that is of use.
-        eta: R°(Gω − eⱼ), `(*designs, k)`, for the paper's method.
-        basis: An orthonormal basis of the columns, `(*designs, r, n)`, for least squares.
-        muted: What the filter on factors takes from a vector of rows, `(*designs, r, n)`.
-    """
-
-    weights: Tensor
-    identification: Identification
-    eta: Tensor | None = None
-    basis: Tensor | None = None
-    muted: Tensor | None = None
-
-    def loudness(self, residual: Tensor, spent: int) -> Tensor:
-        """The size of `residual`, `(*batch, n)`, where the scores lie, over its size everywhere.
-
-        The scores avoid the factors that many columns share. So does the residual of a pilot that
-        has fitted them, which is then denser in the other directions.
-        """
-        if self.muted is None:
-            return torch.ones_like(residual[..., :1])
-        lost = apply(self.muted, normalize(residual, dim=-1, eps=1e-300)).square().sum(-1, True)
-        room = self.muted.square().sum((-2, -1))[..., None] / (residual.shape[-1] - spent)
-        return ((1 - lost) / (1 - room)).sqrt()
-
-
-@dataclass(frozen=True)
-class Scores:
-    """All that inference takes from the design alone. `Debias.scores` makes it, for reuse.
-
-    Attributes:
-        rows: The scores; `rows.weights` holds one for each coordinate in `targets.index`.
-            None for a completion, which has no scores.
-        targets: The quantities that they serve.
-        method: The method that they serve.
-        fingerprint: A product with the design, by which another design is refused.
-    """
-
-    rows: Rows | None
-    targets: Targets
-    method: str
-    fingerprint: Tensor
-
-    def require_fit(self, design: Operator, method: str) -> None:
-        """Raise unless these are the scores of `design` under `method`."""
-        own = self.fingerprint
-        other = fingerprint(design, own)
-        if own.shape != other.shape or (own - other).norm() > 1e-6 * own.norm():
-            raise ValueError("scores were computed from another X")
-        if method != self.method:
-            raise ValueError(f"scores serve the method {self.method!r}, but this is {method!r}")
-
-
-@torch.no_grad()
-def fingerprint(design: Operator, like: Tensor) -> Tensor:
-    """X times a fixed random vector."""
-    return design.matvec(gaussian((design.p,), like))
-
-
-def each_matrix(design: Operator, like: Tensor) -> Iterator[Tensor]:
-    """The columns of each design of the batch in turn, `(p, n)`."""
-    if design.n * design.p > LARGEST:
-        raise ValueError(
-            f"X has {design.n:,} × {design.p:,} entries, but inference reads its columns into "
-            f"memory and takes at most {LARGEST:,}"
-        )
-    for matrix in design.dense(like).reshape(-1, design.n, design.p):
-        yield matrix.T
-
-
-def for_each_design(design: Operator, like: Tensor, scores: Callable[[Tensor], Rows]) -> Rows:
-    """`scores` of the columns of each design, with the design's batch axes in front."""
-    parts = [scores(columns) for columns in each_matrix(design, like)]
-
-    def stack(field: Callable[[Rows], Tensor]) -> Tensor:
-        if not design.batch_shape:
-            return field(parts[0])
-        return torch.stack([field(part) for part in parts]).unflatten(0, design.batch_shape)
-
-    def optional(field: Callable[[Rows], Tensor | None]) -> Tensor | None:
-        return None if field(parts[0]) is None else stack(field)  # type: ignore[arg-type]
-
-    identification = Identification(
-        stack(lambda part: part.identification.flaw),
-        stack(lambda part: part.identification.partner),
-        optional(lambda part: part.identification.drift),
-    )
-    extras = (optional(attrgetter(name)) for name in ("eta", "basis", "muted"))
-    return Rows(stack(lambda part: part.weights), identification, *extras)
 
 
 def unit_columns(columns: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,13 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from torchgeo_inv.inference.factors import coded, other_levels
 from torchgeo_inv.inference.pilot import Pilot
-from torchgeo_inv.inference.scores import (
-    LARGEST,
-    Rows,
-    damping_of,
-    identified_by_least_squares,
-    selected_scores,
-)
+from torchgeo_inv.inference.rows import LARGEST, Rows
+from torchgeo_inv.inference.scores import damping_of, identified_by_least_squares, selected_scores
 from torchgeo_inv.norms.base import or_one, root
 from torchgeo_inv.operators import WORKSPACE, Mixed, Operator, Scaled, identity
 from torchgeo_inv.programs import Problem

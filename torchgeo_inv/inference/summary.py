@@ -29,12 +29,12 @@ def numbers(values: Any) -> str:
     )
 
 
-def unidentified(reasons: Sequence[tuple[Any, str]], count: int) -> list[str]:
-    """Lines that say why `count` quantities have no interval, from (name, reason) pairs."""
+def unidentified(reasons: Sequence[tuple[Any, str]]) -> list[str]:
+    """Lines that say why quantities have no interval, from (name, reason) pairs."""
     groups: dict[str, list[str]] = {}
     for name, reason in reasons:
         groups.setdefault(reason, []).append(str(name))
-    lines = [f"Not identified, so without a finite interval ({count}):"] if count else []
+    lines = [f"Not identified, so without a finite interval ({len(reasons)}):"] if reasons else []
     for reason, names in list(groups.items())[: 2 * _LISTED]:
         more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
         lines.append(f"  {', '.join(names[:_LISTED])}{more}: {reason}")

@@ -24,6 +24,7 @@ class Debias(Layer):
 
         θ̃ⱼ = θ̂ⱼ + zⱼᵀr / (zⱼᵀxⱼ(1 − df/n)),    seⱼ = ‖zⱼ‖‖r‖ / (√n zⱼᵀxⱼ(1 − df/n)).
 
+    ‖r‖/√n is taken off the factors that many columns share, as the scores are.
     There is no intercept. Results carry gradients in X, y, λ and the norm's parameters.
 
     Args:
@@ -100,12 +101,10 @@ class Debias(Layer):
         if scores is not None and coords is not None:
             raise ValueError("scores fix the coordinates: pass coords to scores(), not here too")
         problem = Problem.checked(self.norm, X, y)
-        trained = any(
-            isinstance(source, Tensor) and source.requires_grad
-            for source in ((lam,) if lam is not None else self._lam_sources())
-        )
-        given = self.regularisation(problem, lam) if self._sets_lam or lam is not None else None
-        labels = Labels(problem.design.shape)
+        own, labels = self.regularisation, Labels(problem.design.shape)
+        sources = (own.base, own.log_factor) if lam is None else (lam,)
+        trained = any(isinstance(source, Tensor) and source.requires_grad for source in sources)
+        given = own(problem, lam) if own.is_set or lam is not None else None
         if scores is None:
             scores = self.procedure.scores(problem, given is not None, coords, labels)
         else:
@@ -120,14 +119,9 @@ class Debias(Layer):
         design = as_operator(X, self.norm.ndim, like)
         silence = torch.zeros(design.n, dtype=torch.float64, device=design.device or like.device)
         problem = Problem.checked(self.norm, design, silence)
-        return self.procedure.scores(problem, self._sets_lam, coords, Labels(design.shape))
-
-    @property
-    def _sets_lam(self) -> bool:
-        return self.regularisation.is_set
-
-    def _lam_sources(self) -> tuple[Tensor | None, ...]:
-        return self.regularisation.base, self.regularisation.log_factor
+        return self.procedure.scores(
+            problem, self.regularisation.is_set, coords, Labels(design.shape)
+        )
 
     def extra_repr(self) -> str:
         default = vars(Procedure())

@@ -1,0 +1,105 @@
+"""The first fit, which de-biasing corrects, with its degrees of freedom."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.calibration import (
+    FULLEST,
+    best_fit,
+    degrees_of_freedom,
+    differenced_freedom,
+    nudged,
+)
+from torchgeo_inv.inference.relaxed import RelaxedLasso
+from torchgeo_inv.inference.rows import each_matrix
+from torchgeo_inv.norms import L1
+from torchgeo_inv.norms.base import or_one
+from torchgeo_inv.programs import PenalizedProgram, Problem, Program, Solution
+from torchgeo_inv.randomness import gaussian
+from torchgeo_inv.solvers import Solver, solve
+
+_CAUTION = 0.5
+_FEWEST = 6
+_PROBES = 8
+
+
+def relaxed_fit(problem: Problem, norm: L1) -> tuple[Tensor, Tensor]:
+    """θ̂, `(*batch, p)`, and df of the default ℓ1 pilot. Each design serves all its responses."""
+    design, batch = problem.design, problem.batch_shape
+    y = problem.y.expand(*batch, -1).reshape(-1, design.n)
+    weights = None if norm.weights is None else norm.weights.to(y).flatten()
+    owner = torch.arange(design.batch_shape.numel(), device=y.device).view(design.batch_shape)
+    order = owner.expand(batch).flatten().argsort(stable=True)
+    groups = y[order].unflatten(0, (owner.numel(), -1))
+    fits = [
+        _one_design(columns, responses, weights, problem.spent)
+        for columns, responses in zip(each_matrix(design, y), groups, strict=True)
+    ]
+    theta, df = (torch.cat(field)[order.argsort()] for field in zip(*fits, strict=True))
+    return theta.view(*batch, design.p), df.view(batch) + problem.spent
+
+
+def _one_design(
+    columns: Tensor, y: Tensor, weights: Tensor | None, spent: int
+) -> tuple[Tensor, Tensor]:
+    lasso = RelaxedLasso(columns, weights, spent)
+    few = lasso.rows < _FEWEST
+    theta, df = (y.new_zeros(len(y), len(columns)), y.new_zeros(len(y))) if few else lasso(y)
+    # With very few rows, or a dense θ on columns that are all alike, λ and σ̂ pull each other down
+    # to a fit that leaves no residual. A search along the path cannot fall that far.
+    full = ((df > FULLEST * lasso.rows) | few).nonzero()[:, 0]
+    if not len(full):
+        return theta, df
+    norm = L1(None if weights is None else weights / lasso.length)
+    problem = replace(Problem.checked(norm, lasso.unit.T, y[full]), spent=spent)
+    fit = Fitter().tuned(problem)
+    used = degrees_of_freedom(PenalizedProgram, problem, fit)
+    return theta.index_copy(0, full, fit.theta / lasso.length), df.index_copy(0, full, used - spent)
+
+
+@dataclass(frozen=True)
+class Fitter:
+    """A program with its solver's options."""
+
+    kind: type[Program] = PenalizedProgram
+    solver: Solver | None = None
+    tol: float | None = None
+
+    def __call__(self, problem: Problem, lam: Tensor, start: Solution | None = None) -> Solution:
+        """The certified solution at `lam`."""
+        return solve(self.kind, problem, lam, solver=self.solver, tol=self.tol, start=start)
+
+    def tuned(self, problem: Problem) -> Solution:
+        """The solution at the λ whose penalised fit suits inference.
+
+        An interval's length is ‖r‖/(n − df). As λ falls, that wanders ever further from the error
+        that it stands for, so its minimum is a lucky dip. Freedom must therefore buy a clear gain.
+        """
+        fit = best_fit(problem, _CAUTION)
+        if self == Fitter():
+            return fit
+        return self(problem, fit.lam, fit if self.kind is PenalizedProgram else None)
+
+    def df(self, problem: Problem, solution: Solution, smooth: bool) -> Tensor:
+        """tr(∂Xθ̂/∂y): exact and without gradient, or by finite differences, with one."""
+        if not smooth:
+            return degrees_of_freedom(self.kind, problem, solution)
+        residual = problem.y - problem.design(solution.theta)
+        size = torch.linalg.vector_norm(residual, dim=-1) + 1e-9 * problem.y.norm(dim=-1)
+        level = or_one(size)[..., None] / problem.design.n**0.5
+        return self.differenced(problem, solution, level, _PROBES)[..., 0, 0] + problem.spent
+
+    def differenced(
+        self, problem: Problem, solution: Solution, level: Tensor, count: int, m: int = 1
+    ) -> Tensor:
+        """df by pairs of responses, from `count` probes of the noise's `level`, `(*batch, 1)`."""
+        signs = gaussian((count, *[1] * solution.lam.ndim, problem.design.n), level).sign()
+        moved = replace(problem, y=nudged(problem.y, level * signs))
+        fitted = problem.design(self(moved, solution.lam, solution).theta)
+        # A constant y tunes λ to zero, at which the probes would be interpolated.
+        varies = (problem.lam_max() > 0)[..., None, None]
+        return differenced_freedom(fitted, signs / level, m) * varies
