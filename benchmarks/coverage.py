@@ -36,6 +36,13 @@ def interval_measures(low, high, holm, theta, block=None):
     return measures
 
 
+def wald_measure(inference, theta, rng):
+    """Whether the test of the five largest entries holds at their true values, for each draw."""
+    flat, known = theta.flatten(), inference.identified.flatten(1).all(0)
+    chosen = (-flat.abs().where(known, -1)).argsort(stable=True)[:5]
+    return {"Wald": inference.wald(chosen, flat[chosen]).pvalue > 0.05} if known.any() else {}
+
+
 def joint_measures(inference, theta, rng):
     """Whether each joint procedure holds at the true values, for each draw."""
     flat = theta.flatten()
@@ -56,7 +63,7 @@ def joint_measures(inference, theta, rng):
     }
 
 
-def simulate(setting, seed, layer=None, joint=False):
+def simulate(setting, seed, layer=None, measure_jointly=None):
     """The mean of each measure over the setting's designs and draws."""
     layer, totals = layer or gi.Debias(setting.norm(), progress=False), defaultdict(list)
     for design in range(setting.designs):
@@ -69,8 +76,8 @@ def simulate(setting, seed, layer=None, joint=False):
         measures = interval_measures(low, high, holm, flat, setting.block)
         j = np.abs(flat).argmax()
         measures["largest"] = (low[:, j] <= flat[j]) & (flat[j] <= high[:, j])
-        if joint:
-            measures |= joint_measures(inference, theta, rng)
+        if measure_jointly:
+            measures |= measure_jointly(inference, theta, rng)
         for key, values in measures.items():
             totals[key].append(np.mean(np.asarray(values)))
     return {key: np.mean(values) for key, values in totals.items()}
@@ -102,7 +109,7 @@ def main_table(rows, seed):
     header("Intervals and single tests", "setting", "draws", *MAIN)
     results = []
     for setting in rows:
-        results.append(simulate(setting, seed, joint=True))
+        results.append(simulate(setting, seed, measure_jointly=joint_measures))
         row(setting.name, setting.designs * setting.draws, *map(results[-1].get, MAIN))
     header("Joint procedures: the share of draws in which each holds", "setting", *JOINT)
     for setting, result in zip(rows, results, strict=True):
@@ -126,9 +133,11 @@ def robust_table(rows, seed):
 
 
 def hard_table(rows, seed):
-    header("Harder settings", "setting", "draws", *MAIN)
+    columns = (*MAIN, "Wald")
+    header("Harder settings", "setting", "draws", *columns)
     for setting in rows:
-        row(setting.name, setting.designs * setting.draws, *map(simulate(setting, seed).get, MAIN))
+        result = simulate(setting, seed, measure_jointly=wald_measure)
+        row(setting.name, setting.designs * setting.draws, *map(result.get, columns))
 
 
 def paper_table(rows, seed):

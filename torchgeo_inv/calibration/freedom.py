@@ -26,8 +26,8 @@ def degrees_of_freedom(
     if count is None:
         # At λ = λ_max, which is 0 for a constant y, the solution has a kink and no Jacobian.
         live = solution.lam < problem.lam_max()
-        count = _probed(kind, problem, solution, *(_ROUGH if rough else _FINE)) if live.any() else 0
-        count = (live * count).clamp(0, problem.design.n - problem.spent)
+        trace = _probed(kind, problem, solution, *(_ROUGH if rough else _FINE)) if live.any() else 0
+        count = (live * trace).clamp(0, problem.design.n - problem.spent)
     count = count.to(problem.y.dtype) + problem.spent
     return count if problem.free is None else count + problem.free.span.rank
 
