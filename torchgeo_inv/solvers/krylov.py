@@ -27,6 +27,31 @@ def conjugate_gradients(apply: Map, right: Tensor, tol: float, limit: int) -> tu
     return solution, (size <= goal)[..., 0]
 
 
+def shifted_lanczos(apply: Map, gain: Tensor, right: Tensor, tol: float, limit: int) -> Tensor:
+    """(I + gain·G)⁻¹ `right`, where `apply` multiplies by a positive semidefinite G.
+
+    For a positive gain these are the iterates of conjugate gradients. An imaginary one takes
+    about as many steps, where the normal equations would square the condition number.
+    """
+    length = right.norm(dim=-1, keepdim=True)
+    solution = before = direction = torch.zeros_like(right)
+    goal, left, basis = tol * length, length, right / length.clamp(min=_TINY)
+    link, pivot = torch.zeros_like(length), torch.ones_like(length)
+    for _ in range(limit):
+        if not (left.abs() > goal).any():
+            break
+        image = apply(basis) - link * before
+        diagonal = _dot(basis, image).real
+        image -= diagonal * basis
+        pivot = 1 + gain * diagonal - (gain * link).square() / pivot
+        direction = (basis - gain * link * direction) / pivot
+        solution = solution + left * direction
+        link = image.norm(dim=-1, keepdim=True)
+        left = -gain * link * left / pivot
+        before, basis = basis, image / link.clamp(min=_TINY)
+    return solution
+
+
 def conjugate_residuals(
     apply: Map,
     search: Callable[[Tensor], tuple[Tensor, Tensor]],

@@ -6,7 +6,7 @@ from torch import Tensor
 from torchgeo_inv.operators import Kronecker, Operator
 from torchgeo_inv.programs import PenalizedProgram, Program
 from torchgeo_inv.randomness import gaussian
-from torchgeo_inv.solvers.krylov import conjugate_gradients
+from torchgeo_inv.solvers.krylov import shifted_lanczos
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
 
 _FACTORISE_UP_TO = 4096
@@ -15,7 +15,7 @@ _STIFF = 1e4
 """The σ·eigenvalue above which rounding in the eigenvectors would move the fixed point."""
 
 _FEWEST_STEPS, _DESCENT_STEPS = 120, 300
-_INNER_TOL = 1e-3
+_SINGLE_TOL, _PAIRED_TOL = 3e-3, 2e-2
 _INNER_LIMIT = 200
 
 
@@ -67,7 +67,7 @@ def curvature(program: Program, rough: bool = False) -> Tensor:
 
 
 class Resolvent:
-    """(I + σM)⁻¹: on the eigenvectors of G where they are known, and else by conjugate gradients.
+    """(I + σM)⁻¹: on the eigenvectors of G where they are known, and else by Lanczos steps.
 
     Applied to the residual F, an inexact solve costs iterations and not accuracy.
     """
@@ -91,8 +91,7 @@ class Resolvent:
     def __call__(self, right: Tensor, transposed: bool = False) -> Tensor:
         inclusion = self.inclusion
         if not self.direct:
-            solved, _ = conjugate_gradients(self._normal, right, _INNER_TOL, _INNER_LIMIT)
-            return solved - inclusion.couple(solved, transposed) if inclusion.paired else solved
+            return self._by_products(right, transposed)
         coordinates = right if self.basis is None else self.basis.matvec(right)
         solved = self.keep * coordinates
         if inclusion.paired:
@@ -108,6 +107,21 @@ class Resolvent:
             return x - self(2 * x - z + self.inclusion.offset)
         return self(self.inclusion.residual(z, x))
 
-    def _normal(self, x: Tensor) -> Tensor:
-        image = self.inclusion.couple(x)
-        return x + (self.inclusion.couple(image, True) if self.inclusion.paired else image)
+    def _by_products(self, right: Tensor, transposed: bool) -> Tensor:
+        gram, sigma = self.inclusion.program.gram, self.inclusion.sigma
+        if not self.inclusion.paired:
+            return shifted_lanczos(gram, sigma, right, _SINGLE_TOL, _INNER_LIMIT)
+
+        # On two blocks taken as one complex vector, M is iG.
+        def joined(x: Tensor) -> Tensor:
+            return torch.complex(*x.unbind(-3))
+
+        def parted(w: Tensor) -> Tensor:
+            return torch.stack([w.real, w.imag], -3)
+
+        gain = sigma * (-1j if transposed else 1j)
+        return parted(
+            shifted_lanczos(
+                lambda w: joined(gram(parted(w))), gain, joined(right), _PAIRED_TOL, _INNER_LIMIT
+            )
+        )
