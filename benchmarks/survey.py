@@ -44,6 +44,7 @@ def _families(side: int) -> dict[str, tuple[gi.Norm, Any, int]]:
         ),
         "signs": (gi.LInf(), sparse(p, p), 4 * p // 5),
         "orthogonal": (gi.Spectral(), orthogonal(side), 9 * p // 10),
+        "permutation": (gi.Birkhoff(), lambda rng: rng.permutation(np.eye(side)), p // 2),
     }
 
 
@@ -191,7 +192,8 @@ def solver_rows() -> None:
             norm, truth, n = _families(side)[name]
             X, y = _data(truth, n)
             call = partial(_step, gi.Penalized(norm, solver=solver), X, y, _calibrated(norm, X, y))
-            takes = not isinstance(solver, gi.Homotopy) or name in ("sparse", "dictionary")
+            takes = name != "permutation" or isinstance(solver, gi.Conic)
+            takes &= not isinstance(solver, gi.Homotopy) or name in ("sparse", "dictionary")
             if takes:
                 call()  # `Conic` compiles.
             cells.append(_cell(call, X) if takes else "")

@@ -92,6 +92,15 @@ def test_a_large_matrix_free_support_needs_fewer_products_than_it_has_entries(si
     assert sum(calls) < free.count_nonzero()
 
 
+def test_more_grouped_columns_than_rows_are_solved_by_products():
+    X, y, _ = sparse_problem(500, 2000, 25)
+    layer = gi.Penalized(gi.GroupL2(4))
+    lam = 0.01 * layer.lam_max(X, y)
+    theta = layer(X, y, lam)
+    assert theta.count_nonzero() > 500
+    assert_optimal(X, y, lam, theta, 4, 1e-4)
+
+
 def test_sparse_design_with_repeated_and_unsorted_entries_is_left_as_it_was():
     rng = np.random.default_rng(0)
     values, rows = rng.normal(size=3000), rng.integers(80, size=3000)

@@ -211,3 +211,10 @@ def test_several_responses_keep_a_row_in_one_fold():
     once = gi.fit(X, Y, solver=gi.Homotopy())
     close(twice.cv.errors, once.cv.errors)
     close(twice.intercept, [once.intercept, once.intercept + 1])
+
+
+def test_a_fold_that_cannot_be_solved_is_named():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(40, 4, 5))
+    with pytest.raises(gi.ConvergenceError, match="could not solve a fold"):
+        gi.fit(X, X[:, 0, 0], gi.Nuclear(), solver=gi.Splitting(max_iter=1))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from problems import lam_max, pooled_problem, sparse_problem
-from structures import LAYERS, STRUCTURES, relative_error, slopes
+from structures import LAYERS, STRUCTURES, gradients, relative_error, slopes
 from torch.testing import assert_close
 
 import torchgeo_inv as gi
@@ -58,6 +58,17 @@ def test_gradients_are_finite_where_the_solution_is_not_unique(name, layer):
     assert_moderate_gradients(model, A, b, lam)
     A = STRUCTURES[name].problem()[0]
     assert_moderate_gradients(model, A, A.flatten(1)[:, 0], 0 * lam)
+
+
+@pytest.mark.parametrize(("norm", "shape"), [(gi.LInf(), (16,)), (gi.Birkhoff(), (4, 4))], ids=repr)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_the_interior_point_holds_duplicate_columns_still_in_the_gradient_of_x(layer, norm, shape):
+    for seed in range(4):
+        A, b, _ = sparse_problem(32, 16, kind="duplicates", seed=seed)
+        A = A.view(32, *shape)
+        lam = 0.05 * layer(norm).lam_max(A, b)
+        ours, conic = (gradients(layer(norm, solver=s), A, b, lam) for s in (None, gi.Conic()))
+        assert relative_error(ours, conic) < 2
 
 
 @pytest.mark.parametrize("solver", [None, gi.Splitting(), gi.Conic()], ids=repr)

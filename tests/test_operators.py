@@ -153,3 +153,15 @@ def test_l1_on_a_block_design_solves_each_response_apart(layer):
     expected = torch.cat([layer(gi.L1(), 0.3)(X, y) for X, y in zip(blocks, ys, strict=True)])
     mixed = gi.BlockDesign([blocks[0], blocks[1].to_sparse(), blocks[2].expand(2, -1, -1)])
     assert_close(layer(gi.L1(), 0.1)(mixed, torch.stack(ys, 1)), expected.expand(2, -1))
+
+
+@pytest.mark.parametrize("layer", [gi.Dantzig, gi.Penalized])
+def test_a_map_too_large_to_factorise_gives_the_stored_answer_and_gradient(layer):
+    rng = np.random.default_rng(0)
+    X = torch.tensor(rng.normal(size=(460, 24, 24)))
+    y = X[:, :3, :2].sum((1, 2)) + torch.tensor(rng.normal(size=460))
+    model, found = layer(gi.Nuclear(), 0.6), []
+    for design in (X, gi.LinearMap(lambda t: t.flatten(1) @ X.flatten(1).T, None, 460, (24, 24))):
+        theta = model(design, y.requires_grad_())
+        found.append(torch.cat([theta.flatten(), *torch.autograd.grad(theta.sin().sum(), y)]))
+    assert_close(*found, atol=1e-4, rtol=0)

@@ -33,7 +33,7 @@ def fold_weights(cv: Folds, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]
             )
         require_size(min(int(cv), len(used)) * n, "the folds' weights")
         parts = np.array_split(np.random.default_rng(0).permutation(used), min(cv, len(used)))
-        splits: list[Any] = [(np.setdiff1d(used, part), part) for part in parts]
+        splits: list[Any] = [(np.setdiff1d(used, part, assume_unique=True), part) for part in parts]
     elif isinstance(cv, Iterable) and not isinstance(cv, str):
         splits = cv.tolist() if isinstance(cv, Tensor) else list(cv)
     elif hasattr(cv, "split") and not isinstance(cv, str):

@@ -16,7 +16,7 @@ class Birkhoff(Lifted):
     Estimates have rows and columns that sum to 1, and shrink towards C. On such matrices
     R(θ) = 1 − m·min θ, which is 1 at a permutation. The dual R°(v) = max ⟨P − C, v⟩ is a linear
     assignment. It is a gauge and not a norm, since R(−θ) differs from R(θ); its value, dual and
-    prox disregard row and column means. It is solved through `gi.Conic`.
+    prox disregard row and column means. `gi.InteriorPoint` and `gi.Conic` solve with it.
 
     Example:
         >>> gi.Birkhoff().round(torch.tensor([[0.3, 0.7], [0.7, 0.3]]))

@@ -24,7 +24,7 @@ class Norm(nn.Module, ABC):
         ndim: The number of axes of θ.
         rescalable: Whether θ keeps its structure when each entry is given its own unit, as a
             support does and a rank does not. The front doors standardise columns only then.
-        conic_only: Whether the norm has no `project`, so that only `gi.Conic` solves with it.
+        conic_only: Whether the norm has no `project`, which makes `gi.Conic` its default solver.
             It must then be polyhedral, and `face` must give a projector.
     """
 

@@ -15,7 +15,7 @@ _TIE = 1e-5
 class CentredPermutations(Norm):
     """The gauge of the atoms P − 11ᵀ/m: R(w) = −m·min w, on matrices whose lines sum to zero.
 
-    Its projection has no closed form, so only the conic back end solves with it.
+    Its projection has no closed form, so only interior-point methods solve with it.
     """
 
     ndim = 2
@@ -29,7 +29,7 @@ class CentredPermutations(Norm):
         return (v * best_permutation(v)).sum((-2, -1))
 
     def project(self, v: Tensor, radius: Tensor) -> Tensor:
-        raise TypeError("gi.Birkhoff is solved by gi.Conic() alone: leave solver out, or pass that")
+        raise TypeError("gi.Birkhoff is solved by gi.InteriorPoint or gi.Conic: leave solver out")
 
     def conic(self, shape: torch.Size) -> ConicForm:
         import cvxpy as cp

@@ -1,6 +1,13 @@
 """Designs: the linear maps that stand wherever X does."""
 
-from torchgeo_inv.operators.base import WORKSPACE, Operator, broadcast, identity, lower_products
+from torchgeo_inv.operators.base import (
+    WORKSPACE,
+    Operator,
+    broadcast,
+    identity,
+    inner_products,
+    lower_products,
+)
 from torchgeo_inv.operators.composed import (
     Composed,
     Identity,
@@ -44,6 +51,7 @@ __all__ = [
     "as_operator",
     "broadcast",
     "identity",
+    "inner_products",
     "lower_products",
     "mix_rows",
     "principal",

@@ -40,6 +40,8 @@ def default_solver(program: Program, tol: float) -> Solver:
         p, penalised = program.b.shape[1], isinstance(program, PenalizedProgram)
         quick = (tol >= 1e-3 or p > _LARGE) if penalised else (tol >= 1e-3 and p > _LARGE)
         return Splitting() if quick or p > MOST_UNKNOWNS else InteriorPoint()
+    if InteriorPoint.fits(norm) and program.b.shape[1] <= MOST_UNKNOWNS:
+        return InteriorPoint()
     return Conic() if norm.conic_only else Splitting()
 
 
@@ -129,5 +131,5 @@ def _report(solution: Solution, solver: Solver, tol: float) -> str:
         f"{type(solver).__name__} did not reach tol={tol:g}: {who} has gap "
         f"{solution.gap[index]:.1e} and violation {solution.violation[index]:.1e}{spent}. "
         f"{solver.advice} "
-        "With strict=False the answer is returned, with converged set for each item."
+        "A layer with strict=False returns the answer, with converged set for each item."
     )

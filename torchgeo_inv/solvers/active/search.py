@@ -100,11 +100,13 @@ def _rounds(program: PenalizedProgram, goal: _Goal, found: Found, effort: int) -
         spent = effort > (1 if penalty.labels is None and size <= _PIVOTABLE else _MOST_EFFORT)
         if not left or spent or attempt + 1 == _ROUNDS:
             break
-        if not descended and by_products(program, max(size, most_missing * design.matrix_free)):
+        wide = max(size, most_missing * design.matrix_free)
+        if not descended and by_products(program, wide, penalty):
             theta, residual, taken = descend(program, theta, goal.tol / 2, _MOST_DESCENT)
             met = program.judge(theta, residual).error <= goal.tol
             steps, solved, descended = steps + taken, torch.zeros_like(solved), True
-            if met.all() and by_products(program, room_for(int(theta.count_nonzero(1).amax()))):
+            wide = room_for(int(theta.count_nonzero(1).amax()))
+            if met.all() and by_products(program, wide, penalty):
                 return Found(theta, residual, steps, met)
         elif attempt and 2 * left <= count:
             items, whole = (~solved).nonzero()[:, 0], Found(theta, residual, steps, solved)
@@ -127,9 +129,12 @@ def _rounds(program: PenalizedProgram, goal: _Goal, found: Found, effort: int) -
     return Found(theta, residual, steps, solved)
 
 
-def by_products(program: Program, size: int) -> bool:
+def by_products(program: Program, size: int, penalty: Penalty | None = None) -> bool:
     """Whether a working set of `size` columns costs more than a first-order method."""
     design = program.gram.design
+    # Groups stay well conditioned with more columns than rows, where a Lasso does not.
+    if penalty is not None and penalty.labels is not None and size > max(768, design.n):
+        return True
     return size > (256 if design.matrix_free else 4096 if design.stored else 2048)
 
 

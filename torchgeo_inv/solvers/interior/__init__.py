@@ -1,4 +1,4 @@
-"""A primal-dual interior-point method for the ℓ∞ norm."""
+"""A primal-dual interior-point method for the ℓ∞ norm and the permutations' gauge."""
 
 from torchgeo_inv.solvers.interior.solver import MOST_UNKNOWNS, InteriorPoint
 

@@ -3,9 +3,10 @@
     Dantzig:    min s  subject to  ±θ ≤ s,  ±(b − Gθ) ≤ u,  Σu ≤ λ
     Penalized:  min ½θᵀGθ − bᵀθ + λs  subject to  ±θ ≤ s
 
-Both read min ½xᵀPx + qᵀx subject to Ax ≤ h. Eliminating s and u leaves one p × p Cholesky
-factorisation for each step.
+Eliminating u leaves one Cholesky factorisation of side p + 1 for each step.
 """
+
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -13,54 +14,39 @@ from torch.nn.functional import pad
 
 from torchgeo_inv.implicit import Map
 from torchgeo_inv.operators import lower_products
-from torchgeo_inv.programs import DantzigProgram, Program
+from torchgeo_inv.programs import Program
 from torchgeo_inv.solvers.factors import cholesky_solve
+from torchgeo_inv.solvers.interior.form import Form
 
 _SINGLE_FROM = 100
 _KEPT = 1e-4
 """The share of a diagonal entry that elimination must leave, for float32 to do."""
 
 
-class Box:
-    """A program with G and b scaled to size 1. x is (θ, s) or (θ, s, u).
+class Box(Form):
+    """x is (θ, s) or (θ, s, u)."""
 
-    Attributes:
-        single: G in float32, for as long as factorisations in that precision keep enough digits.
-    """
-
-    def __init__(self, program: Program, rough: bool) -> None:
-        count, self.p = program.b.shape
-        self.linear = isinstance(program, DantzigProgram)
-        gram = program.gram.formed(program.b)
-        size = gram.diagonal(dim1=1, dim2=2).mean(1, keepdim=True)
-        self.curvature = size.where(size > 0, 1.0)
-        self.gram = gram / self.curvature[:, :, None]
-        self.single = self.gram.float() if rough and self.p >= _SINGLE_FROM else None
-        self._room = gram.new_empty(2 * count * (self.p + 1) ** 2)
-        reach = program.dual_norm(program.b)[:, None]
-        self.live = program.lam[:, None] < reach
-        self.reach = reach.where(reach > 0, 1.0) / self.p
-        b, lam = program.b / self.reach, (program.lam[:, None] / self.reach).clamp(max=2 * self.p)
-        zero = torch.zeros_like(b)
+    def __init__(self, program: Program) -> None:
+        super().__init__(program, program.gram.formed(program.b), program.b, 1)
+        self.rough = self.p >= _SINGLE_FROM
+        self._room = self.gram.new_empty(2 * len(self.b) * (self.p + 1) ** 2)
+        self.h = torch.zeros_like(self.b).repeat(1, 2)
         if self.linear:
-            self.q = torch.cat([zero, b.new_full((count, 1), self.p), zero], 1)
-            self.h = torch.cat([zero, zero, -b, b, lam], 1)
-        else:
-            # At λ = 0 nothing would hold s down. This much changes no certified digit.
-            self.q = torch.cat([-b, lam.clamp(min=1e-11 * self.p)], 1)
-            self.h = torch.cat([zero, zero], 1)
+            self.q = pad(self.q, (0, self.p))
+            self.h = torch.cat([self.h, -self.b, self.b, self.lam], 1)
+        self.first_price = torch.ones_like(self.h)
+        # The budget's is the sum of two others.
+        self.first_price[:, 2 * self.p :], self.first_price[:, 4 * self.p :] = 3, 6
 
-    def times_gram(self, v: Tensor) -> Tensor:
-        return v @ self.gram[0] if len(self.gram) == 1 else (v[:, None] @ self.gram)[:, 0]
+    @cached_property
+    def single(self) -> Tensor:
+        return self.gram.float()
 
-    def curve(self, x: Tensor) -> Tensor:
-        """Px."""
-        if self.linear:
-            return torch.zeros_like(x)
-        return pad(self.times_gram(x[:, :-1]), (0, 1))
+    def on_residual(self, y: Tensor) -> Tensor:
+        _, _, over, under, _ = self.rows(y)
+        return over - under
 
     def apply(self, x: Tensor) -> Tensor:
-        """Ax."""
         theta, s, u = x.tensor_split([self.p, self.p + 1], 1)
         rows = [theta - s, -theta - s]
         if self.linear:
@@ -69,7 +55,6 @@ class Box:
         return torch.cat(rows, 1)
 
     def adjoint(self, y: Tensor) -> Tensor:
-        """Aᵀy."""
         top, bottom, *rest = self.rows(y)
         theta, s = top - bottom, -(top + bottom).sum(1, keepdim=True)
         if not self.linear:
@@ -82,7 +67,6 @@ class Box:
         return y.tensor_split([self.p * k for k in range(1, 5 if self.linear else 2)], 1)
 
     def factorise(self, weight: Tensor, ridge: Tensor | float = 0.0) -> Map:
-        """A solver for P + Aᵀ diag(weight) A, with `ridge` added on θ."""
         p = self.p
         top, bottom, *rest = self.rows(weight)
         if not self.linear:
@@ -116,7 +100,7 @@ class Box:
 
         It serves until the next is made, since fresh memory would cost a quarter of the time.
         """
-        p, gram = self.p, self.gram if self.single is None else self.single
+        p, gram = self.p, self.single if self.rough else self.gram
         rows, matrix = self._room.view(gram.dtype)[: self._room.numel()].view(2, -1, p + 1, p + 1)
         matrix, rows = matrix.mT, rows[:, :, :p]
         if terms is None:
@@ -134,17 +118,7 @@ class Box:
         _, failed = torch.linalg.cholesky_ex(
             matrix, out=(matrix, top.new_empty(0, dtype=torch.int))
         )
-        if self.single is not None and (failed.any() or not (diagonal**2 > _KEPT * before).all()):
-            self.single = None
+        if self.rough and (failed.any() or not (diagonal**2 > _KEPT * before).all()):
+            self.rough = False
             return self._head(top, bottom, ridge, terms)
         return lambda right: cholesky_solve(matrix, right.to(matrix)[:, :, None])[:, :, 0].to(right)
-
-    def point(self, x: Tensor, price: Tensor) -> tuple[Tensor, Tensor]:
-        """θ and the dual point in the program's units."""
-        theta = x[:, : self.p] * self.live
-        if self.linear:
-            _, _, over, under, _ = self.rows(price)
-            dual = (over - under) * self.live / (self.p * self.curvature)
-        else:
-            dual = (-self.q[:, :-1] - self.times_gram(theta)) * self.reach
-        return theta * self.reach / self.curvature, dual

@@ -1,13 +1,17 @@
-"""Mehrotra's method on the ℓ∞ programs, and its gradient."""
+"""Mehrotra's method on the polyhedral programs, and its gradient."""
 
 import torch
 from torch import Tensor
 
 from torchgeo_inv.implicit import Map, attach
-from torchgeo_inv.norms import LInf
+from torchgeo_inv.norms import LInf, Norm
+from torchgeo_inv.norms.permutations import CentredPermutations
 from torchgeo_inv.programs import DantzigProgram, Point, Program
 from torchgeo_inv.solvers.base import Solver
+from torchgeo_inv.solvers.conic import Conic
+from torchgeo_inv.solvers.interior.assignment import Assignment
 from torchgeo_inv.solvers.interior.box import Box
+from torchgeo_inv.solvers.interior.form import Form
 from torchgeo_inv.solvers.splitting import Splitting
 from torchgeo_inv.validation import at_least
 
@@ -20,9 +24,9 @@ _FULL_RUN = 100
 
 
 class InteriorPoint(Solver):
-    """Mehrotra's predictor-corrector method: the default for `LInf`, up to p = 4,096.
+    """Mehrotra's predictor-corrector method: the default for `LInf` and `Birkhoff`, to p = 4,096.
 
-    An item too ill-conditioned for it is handed to `Splitting`.
+    An item too ill-conditioned for it is handed to `Splitting`, or for `Birkhoff` to `Conic`.
 
     Args:
         max_iter: The most Newton steps. Below the default, nothing is handed over.
@@ -39,21 +43,26 @@ class InteriorPoint(Solver):
         super().__init__()
         self.max_iter = at_least(max_iter, 1, "max_iter")
 
+    @staticmethod
+    def fits(norm: Norm) -> bool:
+        """Whether it takes `norm`."""
+        return isinstance(norm, LInf | CentredPermutations)
+
     def forward(self, program: Program, tol: float, start: Point | None) -> Point:
         count, p = program.b.shape
-        if not isinstance(program.norm, LInf):
-            raise TypeError("InteriorPoint needs gi.LInf as the norm")
+        if not self.fits(program.norm):
+            raise TypeError("InteriorPoint needs gi.LInf or gi.Birkhoff as the norm")
         if p > MOST_UNKNOWNS:
-            raise ValueError(f"InteriorPoint takes p ≤ {MOST_UNKNOWNS}, not {p}: use gi.Splitting")
+            raise ValueError(f"InteriorPoint takes p ≤ {MOST_UNKNOWNS}, not {p}: leave solver out")
         parts = torch.arange(count, device=program.b.device).split(max(1, _BATCH_ENTRIES // p**2))
         points = [self._solve(program.select(items), tol) for items in parts]
         return Point(*(torch.cat(field) for field in zip(*points, strict=True)))
 
     def _solve(self, program: Program, tol: float) -> Point:
         with torch.no_grad():
-            box = Box(program, rough=True)
-            x, slack, price, iterations, error = _mehrotra(program, box, self.max_iter)
-            theta, dual = box.point(x, price)
+            form = _form(program)
+            x, slack, price, iterations, error = _mehrotra(program, form, self.max_iter)
+            theta, dual = form.point(x, price)
         if program.tracked:
             theta = _differentiable(program, theta, dual, (price / slack).clamp(max=1e10))
         point = Point(theta, dual, iterations)
@@ -61,17 +70,21 @@ class InteriorPoint(Solver):
         lost = ((error > tol) & (self.max_iter >= _FULL_RUN)).nonzero()[:, 0]
         if not len(lost):
             return point
-        return point.updated(lost, Splitting()(program.select(lost), tol, None))
+        other = Conic() if program.norm.conic_only else Splitting()
+        return point.updated(lost, other(program.select(lost), tol, None))
 
     def extra_repr(self) -> str:
         return f"max_iter={self.max_iter}"
 
 
-def _mehrotra(program: Program, box: Box, limit: int) -> tuple[Tensor, ...]:
+def _form(program: Program) -> Form:
+    return Box(program) if isinstance(program.norm, LInf) else Assignment(program)
+
+
+def _mehrotra(program: Program, form: Form, limit: int) -> tuple[Tensor, ...]:
     """Each item's best x, slacks and prices, the step at which it had them, and their error."""
-    x = torch.zeros_like(box.q)
-    slack, price = torch.ones_like(box.h), torch.ones_like(box.h)
-    price[:, 2 * box.p :], price[:, 4 * box.p :] = 3, 6  # The budget's is the sum of two others.
+    x = torch.zeros_like(form.q)
+    slack, price = torch.ones_like(form.h), form.first_price
     best, least = [x, slack, price], torch.full_like(x[:, :1], torch.inf)
     found = torch.zeros_like(least, dtype=torch.long)
     for i in range(limit + 1):
@@ -79,7 +92,7 @@ def _mehrotra(program: Program, box: Box, limit: int) -> tuple[Tensor, ...]:
         # Far from the solution there is nothing to certify or to refine.
         near = i == limit or not (mean > _NEAR).all()
         if near:
-            error = program.certify(*box.point(x, price)).error[:, None]
+            error = program.certify(*form.point(x, price)).error[:, None]
             better = (error < least) & (least > _GOAL)
             best = [
                 new.where(better, old) for new, old in zip((x, slack, price), best, strict=True)
@@ -89,29 +102,28 @@ def _mehrotra(program: Program, box: Box, limit: int) -> tuple[Tensor, ...]:
             spent = ((least < 1e-8) & (i - found > 1)) | error.isinf()
             if i == limit or ((least <= _GOAL) | spent).all():
                 break
-        if box.single is not None and not (mean > _ROUGH).all():
-            box.single = None
-        x, slack, price = _step(box, x, slack, price, near)
+        form.rough = form.rough and bool((mean > _ROUGH).all())
+        x, slack, price = _step(form, x, slack, price, near)
     return *best, found[:, 0], least[:, 0]
 
 
-def _step(box: Box, x: Tensor, slack: Tensor, price: Tensor, refine: bool) -> tuple[Tensor, ...]:
+def _step(form: Form, x: Tensor, slack: Tensor, price: Tensor, refine: bool) -> tuple[Tensor, ...]:
     """The next x, slacks and prices: a predictor, and then a corrector."""
-    primal, dual = box.apply(x) + slack - box.h, box.q + box.curve(x) + box.adjoint(price)
+    primal, dual = form.apply(x) + slack - form.h, form.q + form.curve(x) + form.adjoint(price)
     weight, product = price / slack, slack * price
-    solve, target, mean = box.factorise(weight), product, product.mean(1, keepdim=True)
+    solve, target, mean = form.factorise(weight), product, product.mean(1, keepdim=True)
     for corrected in (False, True):
         pull = weight * primal - target / slack
-        move = solve(-dual - box.adjoint(pull))
-        image = box.apply(move)
+        move = solve(-dual - form.adjoint(pull))
+        image = form.apply(move)
         d_slack, d_price = -primal - image, weight * image + pull
         if corrected and refine:
             # One round of refinement recovers what forming the normal equations lost.
-            fix = solve(-box.q - box.curve(x + move) - box.adjoint(price + d_price))
-            image = box.apply(fix)
+            fix = solve(-form.q - form.curve(x + move) - form.adjoint(price + d_price))
+            image = form.apply(fix)
             move, d_slack, d_price = move + fix, d_slack - image, d_price + weight * image
         speeds = torch.stack([-d_slack / slack, -d_price / price]).amax(2, keepdim=True)
-        speeds = speeds if box.linear else speeds.amax(0).expand_as(speeds)
+        speeds = speeds if form.linear else speeds.amax(0).expand_as(speeds)
         along, across = (speeds / (0.999 if corrected else 1)).clamp(min=1).reciprocal()
         ahead = slack + along * d_slack, price + across * d_price
         if not corrected:
@@ -120,48 +132,53 @@ def _step(box: Box, x: Tensor, slack: Tensor, price: Tensor, refine: bool) -> tu
     return x + along * move, *ahead
 
 
-def _adjoint_state(box: Box, weight: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+def _adjoint_state(form: Form, weight: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     """How x and the prices answer to a force `right` on x.
 
     Slack constraints are all but removed, so nothing resists a force along a direction in which θ
     is free. That part is taken off.
     """
 
-    def refined(solve: Map, right: Tensor) -> tuple[Tensor, Tensor]:
+    def refined(solve: Map, right: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         move, change = torch.zeros_like(right), torch.zeros_like(weight)
         for _ in range(4):
-            fix = solve(right - box.curve(move) - box.adjoint(change))
-            move, change = move + fix, change + weight * box.apply(fix)
-        return move, change
+            fix = solve(right - form.curve(move) - form.adjoint(change))
+            move, change = move + fix, change + weight * form.apply(fix)
+        return move, change, fix
 
     weight = weight.where(weight > _SLACK, weight / _FREE)
-    move, change = refined(box.factorise(weight), right)
-    free = ~(move[:, : box.p].norm(dim=1, keepdim=True) <= _FREE * right.norm(dim=1, keepdim=True))
+    move, change, fix = refined(form.factorise(weight), right, weight)
+    # Along a free direction each round of refinement adds as much again.
+    size, last, force = (v[:, : form.p].norm(dim=1, keepdim=True) for v in (move, fix, right))
+    free = ~((size <= _FREE * force) & (last <= _SLACK * size.maximum(force)))
     if not free.any():
         return move, change
-    ridge = _RIDGE * free.to(right)
-    solve, right = box.factorise(weight, ridge), right.clone()
-    for _ in range(4):
-        right[:, : box.p] -= ridge * solve(right)[:, : box.p]
-    return refined(solve, right)
+    # The ridge must stand out from the rounding of the largest weights, yet not from a curvature.
+    ridge = (_SLACK if form.linear else _RIDGE) * free.to(right)
+    weight = weight.clamp(max=_FREE).where(free, weight)
+    solve = form.factorise(weight, ridge)
+
+    def held(v: Tensor) -> Tensor:
+        v, theta = v.clone(), torch.arange(v.shape[1], device=v.device) < form.p
+        for _ in range(8):
+            v -= ridge * solve(v * theta) * theta
+        return v
+
+    move, change, _ = refined(solve, held(right), weight)
+    return held(move), change
 
 
 def _differentiable(program: Program, theta: Tensor, dual: Tensor, weight: Tensor) -> Tensor:
     """θ with the gradient of the optimality equations at the last point of the central path."""
-    paired = isinstance(program, DantzigProgram)
     inputs = [program.b - program.gram(theta), program.lam]
-    if paired:
+    if isinstance(program, DantzigProgram):
         inputs.append(program.gram(dual))
 
     def pullback(grad: Tensor) -> list[Tensor]:
-        box = Box(program, rough=False)
-        right = torch.zeros_like(box.q)
-        right[:, : box.p] = grad * box.live
-        move, change = _adjoint_state(box, weight, right)
-        if not paired:
-            return [move[:, :-1] / box.curvature, -(move[:, -1:] / box.curvature)[:, 0]]
-        _, _, over, under, budget = box.rows(change / box.curvature)
-        return [under - over, budget[:, 0], move[:, : box.p] * box.p * box.reach / box.curvature]
+        form = _form(program)
+        form.rough, right = False, torch.zeros_like(form.q)
+        right[:, : form.p] = form.theta(grad) * form.live
+        return form.gradients(*_adjoint_state(form, weight, right))
 
     # An item that was given up has no finite solve, and must not spoil the others' gradients.
     return attach(

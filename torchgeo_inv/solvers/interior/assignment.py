@@ -1,0 +1,85 @@
+"""The programs of the permutations' gauge in inequality form, and their Newton systems.
+
+    Dantzig:    min s  subject to  −θ ≤ s,  (b − Gθ)ᵢⱼ ≤ rᵢ + cⱼ,  Σr + Σc ≤ λ
+    Penalized:  min ½θᵀGθ − bᵀθ + λms  subject to  −θ ≤ s
+
+r and c are the prices of the assignment problem that is R°; c₁ = 0, since a shift changes nothing.
+The lines of θ must sum to zero, so G, b and the constraints see only its centred part.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torchgeo_inv.implicit import Map
+from torchgeo_inv.norms.permutations import centred
+from torchgeo_inv.operators import identity, inner_products
+from torchgeo_inv.programs import Program
+from torchgeo_inv.solvers.factors import cholesky_solve
+from torchgeo_inv.solvers.interior.form import Form
+
+
+class Assignment(Form):
+    """x is (θ, s) or (θ, s, r, c)."""
+
+    def __init__(self, program: Program) -> None:
+        self.m = m = program.shape[0]
+        gram = self._centred(self._centred(program.gram.formed(program.b)).mT)
+        super().__init__(program, gram, self._centred(program.b), m)
+        eye, self.h = identity(m, gram), torch.zeros_like(self.b)
+        self.lines = torch.cat([eye.repeat_interleave(m, 1), eye[1:].repeat(1, m)])
+        self.rest = torch.linalg.qr(self.lines.T)[0]
+        self.first_price = torch.ones_like(self.h)
+        if self.linear:
+            self.q = pad(self.q, (0, 2 * m - 1))
+            self.h = torch.cat([self.h, -self.b, self.lam], 1)
+            self.first_price = pad(self.first_price.repeat(1, 2), (0, 1), value=m)
+            cover = pad(self.lines, (0, 0, 1, 0)).expand(len(gram), -1, -1)
+            self.cover = torch.cat([self.gram, cover], 1)
+
+    def _centred(self, v: Tensor) -> Tensor:
+        return centred(v.unflatten(-1, (self.m, self.m))).flatten(-2)
+
+    def theta(self, x: Tensor) -> Tensor:
+        return self._centred(x[:, : self.p])
+
+    def on_residual(self, y: Tensor) -> Tensor:
+        return self._centred(y[:, self.p : -1])
+
+    def apply(self, x: Tensor) -> Tensor:
+        theta, s, prices = x.tensor_split([self.p, self.p + 1], 1)
+        floor = -self._centred(theta) - s
+        if not self.linear:
+            return floor
+        covered = self.times_gram(theta) + prices @ self.lines
+        return torch.cat([floor, -covered, prices.sum(1, keepdim=True)], 1)
+
+    def adjoint(self, y: Tensor) -> Tensor:
+        floor, covered, budget = y.tensor_split([self.p, 2 * self.p], 1)
+        theta, s = -self._centred(floor), -floor.sum(1, keepdim=True)
+        if not self.linear:
+            return torch.cat([theta, s], 1)
+        return torch.cat([theta - self.times_gram(covered), s, budget - covered @ self.lines.T], 1)
+
+    def factorise(self, weight: Tensor, ridge: Tensor | float = 0.0) -> Map:
+        p = self.p
+        floor, covered, budget = weight.tensor_split([p, 2 * p], 1)
+        if self.linear:
+            matrix = inner_products(self.cover * covered.sqrt()[:, None])
+            matrix[:, p + 1 :, p + 1 :] += budget[:, :, None]
+        else:
+            matrix = pad(self.gram.expand(len(weight), -1, -1), (0, 1, 0, 1))
+        # The floor gives (I − QQᵀ)D(I − QQᵀ), where Q spans what centring removes. A multiple of
+        # QQᵀ keeps that part of θ still.
+        rest = self.rest.expand(len(weight), -1, -1)
+        side = floor[:, :, None] * rest
+        inner = rest @ (rest.mT @ side) + rest * floor.mean(1)[:, None, None]
+        matrix[:, :p, :p].baddbmm_(
+            torch.cat([inner - side, rest], 2), torch.cat([rest, -side], 2).mT
+        )
+        matrix[:, p, :p], matrix[:, p, p] = self._centred(floor), floor.sum(1)
+        diagonal = matrix.diagonal(dim1=1, dim2=2)
+        diagonal[:, :p] += floor + ridge
+        diagonal *= 1 + 1e-14
+        factor = torch.linalg.cholesky_ex(matrix)[0]
+        return lambda right: cholesky_solve(factor, right[:, :, None])[:, :, 0]

@@ -1,0 +1,89 @@
+"""A polyhedral program as min ½xᵀPx + qᵀx subject to Ax ≤ h."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torchgeo_inv.implicit import Map
+from torchgeo_inv.programs import DantzigProgram, Program
+
+
+class Form(ABC):
+    """A program with G and b scaled to size 1. x starts with θ, and a bound s with R(θ) ≤ height·s.
+
+    For `Dantzig`, x goes on with what bounds the residual, and the last constraint is the budget λ.
+
+    Attributes:
+        q: The linear costs.
+        h: The right-hand sides.
+        first_price: The prices of the constraints at the start.
+        rough: Whether factorisations are still in float32, where they keep enough digits.
+    """
+
+    q: Tensor
+    h: Tensor
+    first_price: Tensor
+
+    def __init__(self, program: Program, gram: Tensor, b: Tensor, height: int) -> None:
+        self.p, self.height, self.rough = b.shape[1], height, False
+        self.linear = isinstance(program, DantzigProgram)
+        size = gram.diagonal(dim1=1, dim2=2).mean(1, keepdim=True)
+        self.curvature = size.where(size > 0, 1.0)
+        self.gram = gram / self.curvature[:, :, None]
+        reach, width = program.dual_norm(b)[:, None], self.p / height
+        self.live = program.lam[:, None] < reach
+        self.reach = reach.where(reach > 0, 1.0) / width
+        self.b, self.lam = b / self.reach, (program.lam[:, None] / self.reach).clamp(max=2 * width)
+        if self.linear:
+            self.q = pad(torch.zeros_like(b), (0, 1), value=self.p)
+        else:
+            # At λ = 0 nothing would hold s down. This much changes no certified digit.
+            self.q = torch.cat([-self.b, (height * self.lam).clamp(min=1e-11 * self.p)], 1)
+
+    @abstractmethod
+    def apply(self, x: Tensor) -> Tensor:
+        """Ax."""
+
+    @abstractmethod
+    def adjoint(self, y: Tensor) -> Tensor:
+        """Aᵀy."""
+
+    @abstractmethod
+    def factorise(self, weight: Tensor, ridge: Tensor | float = 0.0) -> Map:
+        """A solver for P + Aᵀ diag(weight) A, with `ridge` added on θ."""
+
+    @abstractmethod
+    def on_residual(self, y: Tensor) -> Tensor:
+        """What the prices `y` charge for each entry of Dantzig's residual."""
+
+    def times_gram(self, v: Tensor) -> Tensor:
+        return v @ self.gram[0] if len(self.gram) == 1 else (v[:, None] @ self.gram)[:, 0]
+
+    def curve(self, x: Tensor) -> Tensor:
+        """Px."""
+        if self.linear:
+            return torch.zeros_like(x)
+        return pad(self.times_gram(x[:, :-1]), (0, 1))
+
+    def theta(self, x: Tensor) -> Tensor:
+        """The part of x that is θ."""
+        return x[:, : self.p]
+
+    def point(self, x: Tensor, price: Tensor) -> tuple[Tensor, Tensor]:
+        """θ and the dual point in the program's units."""
+        theta = self.theta(x) * self.live
+        if self.linear:
+            dual = self.on_residual(price) * self.live * self.height / (self.p * self.curvature)
+        else:
+            dual = (self.b - self.times_gram(theta)) * self.reach
+        return theta * self.reach / self.curvature, dual
+
+    def gradients(self, move: Tensor, change: Tensor) -> list[Tensor]:
+        """From the adjoint state of x and the prices, those of b − Gθ, λ and, for Dantzig, Gμ."""
+        move, change = move / self.curvature, change / self.curvature
+        if not self.linear:
+            return [self.theta(move), -self.height * move[:, -1]]
+        bend = self.theta(move) * self.reach * (self.p / self.height)
+        return [-self.on_residual(change), change[:, -1], bend]
