@@ -15,7 +15,7 @@ _MOST_COLUMNS = 2**14
 
 _ROUNDS, _MOST_DESCENT = 30, 300
 _MOST_EFFORT, _PIVOTABLE = 16, 256
-_DESCENT = 0.15
+_DESCENT, _CROWDED = 0.15, 1.5
 _LOWEST_LEVEL = 1e-3
 _FIRST_SIZE, _SMALL = 48, 128**2
 _ROUGH, _FINE = 5e-2, 1e-2
@@ -91,13 +91,15 @@ def _rounds(program: PenalizedProgram, goal: _Goal, found: Found, effort: int) -
         # Lowering λ by stages keeps each fit sparse.
         level = urgency.amax(1, keepdim=True).mul_(_DESCENT)
         above = level > 3 * goal.floor
-        counts = torch.stack([support, missing, missing - support // 8, above[:, 0]])
-        held, most_missing, excess, descending = counts.mul_(~solved).amax(1).tolist()
+        counts = torch.stack([support, missing, above[:, 0]])
+        held, most_missing, descending = counts.mul_(~solved).amax(1).tolist()
         left = count - int(solved.sum())
         size = min(p, max(size, room_for(held) + min(most_missing, held) // 2))
         size = p if 2.5 * size > p and design.n > p else size
-        # Pivots finish a small Lasso sooner than a second try.
-        spent = effort > (1 if penalty.labels is None and size <= _PIVOTABLE else _MOST_EFFORT)
+        spent = effort > _MOST_EFFORT
+        if penalty.labels is None and size <= _PIVOTABLE:
+            # Pivots finish a small Lasso sooner than a second try, or steps on a singular support.
+            spent = effort > 1 or (attempt > 1 and held > _CROWDED * design.n)
         if not left or spent or attempt + 1 == _ROUNDS:
             break
         wide = max(size, most_missing * design.matrix_free)
@@ -115,7 +117,8 @@ def _rounds(program: PenalizedProgram, goal: _Goal, found: Found, effort: int) -
             return Found(*(a.index_copy(0, items, b) for a, b in zip(whole, rest, strict=True)))
         else:
             # Only a round that may be the last is worth solving exactly.
-            hopeful = excess <= 8 or size in (p, settled) or size * size * count <= _SMALL
+            hopeful = size in (p, settled) or size * size * count <= _SMALL
+            hopeful = hopeful or bool((missing - support // 8).median() <= 8)
             precision = goal.precision if hopeful and not descending else None
             teams = _teams(program, urgency.masked_fill_(selected, torch.inf), size)
             level = level.where(above, program.lam[:, None])
