@@ -165,3 +165,18 @@ def test_a_map_too_large_to_factorise_gives_the_stored_answer_and_gradient(layer
         theta = model(design, y.requires_grad_())
         found.append(torch.cat([theta.flatten(), *torch.autograd.grad(theta.sin().sum(), y)]))
     assert_close(*found, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("norm", "solver"), [(gi.GroupL2(4), None), (gi.L1(), gi.Splitting())], ids=repr
+)
+def test_a_matrix_free_blur_gives_the_stored_answer_and_gradient(norm, solver):
+    rng, places = np.random.default_rng(0), torch.arange(520).double()
+    X = 9 * (-((places[:, None] - places) ** 2) / 32).exp()
+    truth = torch.tensor(rng.normal(size=520) * (rng.random(520) < 0.15))
+    y = (X @ truth + 0.1 * torch.tensor(rng.normal(size=520))).requires_grad_()
+    layer, found = gi.Penalized(norm, 2e-4, solver=solver), []
+    for design in (X, gi.LinearMap(lambda t: t @ X, lambda r: r @ X, 520, 520)):
+        theta = layer(design, y)
+        found.append(torch.cat([theta, *torch.autograd.grad(theta @ truth, y)]))
+    assert (found[0] - found[1]).norm() < 1e-3 * found[0].norm()

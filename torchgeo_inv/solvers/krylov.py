@@ -27,8 +27,10 @@ def conjugate_gradients(apply: Map, right: Tensor, tol: float, limit: int) -> tu
     return solution, (size <= goal)[..., 0]
 
 
-def shifted_lanczos(apply: Map, gain: Tensor, right: Tensor, tol: float, limit: int) -> Tensor:
-    """(I + gain·G)⁻¹ `right`, where `apply` multiplies by a positive semidefinite G.
+def shifted_lanczos(
+    apply: Map, gain: Tensor, right: Tensor, tol: float, limit: int
+) -> tuple[Tensor, bool]:
+    """(I + gain·G)⁻¹ `right`, and whether it met `tol`. `apply` multiplies by a semidefinite G.
 
     For a positive gain these are the iterates of conjugate gradients. An imaginary one takes
     about as many steps, where the normal equations would square the condition number.
@@ -39,7 +41,7 @@ def shifted_lanczos(apply: Map, gain: Tensor, right: Tensor, tol: float, limit: 
     link, pivot = torch.zeros_like(length), torch.ones_like(length)
     for _ in range(limit):
         if not (left.abs() > goal).any():
-            break
+            return solution, True
         image = apply(basis) - link * before
         diagonal = _dot(basis, image).real
         image -= diagonal * basis
@@ -49,7 +51,7 @@ def shifted_lanczos(apply: Map, gain: Tensor, right: Tensor, tol: float, limit: 
         link = image.norm(dim=-1, keepdim=True)
         left = -gain * link * left / pivot
         before, basis = basis, image / link.clamp(min=_TINY)
-    return solution
+    return solution, False
 
 
 def conjugate_residuals(

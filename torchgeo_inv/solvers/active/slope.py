@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from torchgeo_inv.implicit import attach
-from torchgeo_inv.programs import Program
+from torchgeo_inv.implicit import Map, attach
+from torchgeo_inv.programs import ConvergenceError, Program
 from torchgeo_inv.solvers.active.penalty import Penalty
-from torchgeo_inv.solvers.active.search import by_products
+from torchgeo_inv.solvers.active.search import by_products, require_columns
 from torchgeo_inv.solvers.active.working_set import pieces
 from torchgeo_inv.solvers.factors import cholesky_solve
 from torchgeo_inv.solvers.krylov import conjugate_gradients
@@ -20,7 +20,12 @@ def response(program: Program, theta: Tensor, directions: Tensor, tol: float) ->
     lengths = penalty.lengths(theta)
     k = max(1, int(lengths.count_nonzero(1).amax()))
     if by_products(program, k):
-        return _iterate(program, penalty, theta, directions, tol)
+        # The direct solve takes k products on a matrix-free design.
+        hessian = _hessian(program, penalty, theta)
+        solved, met = conjugate_gradients(hessian, directions * lengths.sign(), tol, k // 2)
+        if (met | ~directions.isfinite().all(2)).all():
+            return solved
+        require_columns(k)
     sizes, members = lengths.topk(k, sorted=False)
     for items in pieces(torch.arange(len(theta), device=theta.device), k):
         gram = program.gram if len(items) == len(theta) else program.gram.select(items)
@@ -40,20 +45,16 @@ def response(program: Program, theta: Tensor, directions: Tensor, tol: float) ->
     singular = (result.isnan().any(2) & directions.isfinite().all(2)).any(0).nonzero()[:, 0]
     if len(singular):
         part = program.select(singular)
-        result[:, singular] = _iterate(part, penalty, theta[singular], directions[:, singular], tol)
+        right = (directions * lengths.sign())[:, singular]
+        result[:, singular] = _least_squares(_hessian(part, penalty, theta[singular]), right, tol)
     return result
 
 
-def _iterate(
-    program: Program, penalty: Penalty, theta: Tensor, directions: Tensor, tol: float
-) -> Tensor:
-    """`response` by conjugate gradients."""
+def _hessian(program: Program, penalty: Penalty, theta: Tensor) -> Map:
+    """The objective's Hessian on the support of `theta`."""
     inverse = penalty.lengths(theta).reciprocal_().nan_to_num_(posinf=0.0)
-    used, unit, bend = (
-        inverse.sign(),
-        theta * inverse,
-        program.lam[:, None] * penalty.weights * inverse,
-    )
+    used, unit = inverse.sign(), theta * inverse
+    bend = program.lam[:, None] * penalty.weights * inverse
 
     def hessian(v: Tensor) -> Tensor:
         image = program.gram(v) * used
@@ -61,13 +62,23 @@ def _iterate(
             return image
         return image.addcmul_(bend, v - unit * penalty.totals(unit * v))
 
-    right = directions * used
+    return hessian
+
+
+def _least_squares(hessian: Map, right: Tensor, tol: float) -> Tensor:
+    """The pseudo-inverse of `hessian` times `right`."""
     solved, met = conjugate_gradients(hessian, right, tol, _LIMIT)
     if met.all():
         return solved
     # A first solve finds the part of each direction that lies in the Hessian's range.
     inside = conjugate_gradients(hessian, hessian(right), tol**2, _LIMIT)[0]
-    return solved.where(met[..., None], conjugate_gradients(hessian, inside, tol, _LIMIT)[0])
+    part, sound = conjugate_gradients(hessian, inside, tol, _LIMIT)
+    if not (met | sound).all():
+        raise ConvergenceError(
+            "the backward solve did not converge, since the columns of the support are nearly "
+            "dependent. Raise lam, or use gi.Unrolled."
+        )
+    return solved.where(met[..., None], part)
 
 
 def differentiable(program: Program, theta: Tensor, tol: float) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchgeo_inv.implicit import Map
+from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.programs import DantzigProgram, Program
 
 
@@ -30,11 +31,11 @@ class Form(ABC):
         self.p, self.height, self.rough = b.shape[1], height, False
         self.linear = isinstance(program, DantzigProgram)
         size = gram.diagonal(dim1=1, dim2=2).mean(1, keepdim=True)
-        self.curvature = size.where(size > 0, 1.0)
+        self.curvature = or_one(size)
         self.gram = gram / self.curvature[:, :, None]
         reach, width = program.dual_norm(b)[:, None], self.p / height
         self.live = program.lam[:, None] < reach
-        self.reach = reach.where(reach > 0, 1.0) / width
+        self.reach = or_one(reach) / width
         self.b, self.lam = b / self.reach, (program.lam[:, None] / self.reach).clamp(max=2 * width)
         if self.linear:
             self.q = pad(torch.zeros_like(b), (0, 1), value=self.p)

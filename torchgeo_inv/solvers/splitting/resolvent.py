@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from torchgeo_inv.operators import Kronecker, Operator
+from torchgeo_inv.operators import Gram, Kronecker, Operator
 from torchgeo_inv.programs import PenalizedProgram, Program
 from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.solvers.krylov import shifted_lanczos
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
 
 _FACTORISE_UP_TO = 4096
-_SMALL = 2**18
+_SMALL, _FORMED = 2**18, 2**25
 _STIFF = 1e4
 """The σ·eigenvalue above which rounding in the eigenvectors would move the fixed point."""
 
@@ -20,11 +20,22 @@ _INNER_LIMIT = 200
 
 
 def spectrum_is_known(program: Program) -> bool:
-    """Whether G, or each of its Kronecker factors, is `factorisable`."""
+    """Whether G is factorised, or it or each of its Kronecker factors is `factorisable`."""
     design = program.gram.design
     if design.sharded:
         return design.p <= min(design.n, _FACTORISE_UP_TO)
-    return factorisable(design.left if isinstance(design, Kronecker) else design)
+    return program.gram.factorised or factorisable(_side(design))
+
+
+def _side(design: Operator) -> Operator:
+    return design.left if isinstance(design, Kronecker) else design
+
+
+def _affordable(design: Operator) -> bool:
+    """Whether a design that is not stored may be formed, when products alone get nowhere."""
+    side = _side(design)
+    entries = side.batch_shape.numel() * side.n * side.p
+    return not side.sharded and min(side.n, side.p) <= _FACTORISE_UP_TO and entries <= _FORMED
 
 
 def factorisable(design: Operator) -> bool:
@@ -41,7 +52,7 @@ def descent_budget(program: Program) -> int:
         return 0
     if not spectrum_is_known(program):
         return _DESCENT_STEPS
-    side = design.left if isinstance(design, Kronecker) else design
+    side = _side(design)
     steps = 3 * min(side.n, side.p) // (10 + count * design.responses)
     return steps if steps >= _FEWEST_STEPS and design.p > design.n // 4 else 0
 
@@ -73,14 +84,16 @@ class Resolvent:
     """
 
     def __init__(self, inclusion: Inclusion) -> None:
-        program = inclusion.program
-        self.inclusion, self.basis = inclusion, None
-        self.direct, self.stiff = spectrum_is_known(program), True
-        if not self.direct:
-            return
+        self.inclusion, self.direct, self.stiff = inclusion, False, True
+        self.basis: Gram | None = None
+        if spectrum_is_known(inclusion.program):
+            self._factorise()
+
+    def _factorise(self) -> None:
+        inclusion, program = self.inclusion, self.inclusion.program
         values = eigenvalues(program)
         scaled = inclusion.sigma * values
-        self.stiff = bool((scaled > _STIFF).any())
+        self.direct, self.stiff = True, bool((scaled > _STIFF).any())
         # For two blocks, (I + σM)⁻¹ = (I − σM)/(I + σ²G²).
         self.keep = (1 + (scaled.square() if inclusion.paired else scaled)).reciprocal()
         self.cross = values * self.keep
@@ -91,7 +104,10 @@ class Resolvent:
     def __call__(self, right: Tensor, transposed: bool = False) -> Tensor:
         inclusion = self.inclusion
         if not self.direct:
-            return self._by_products(right, transposed)
+            solved, met = self._by_products(right, transposed)
+            if met or not _affordable(inclusion.program.gram.design):
+                return solved
+            self._factorise()
         coordinates = right if self.basis is None else self.basis.matvec(right)
         solved = self.keep * coordinates
         if inclusion.paired:
@@ -107,21 +123,21 @@ class Resolvent:
             return x - self(2 * x - z + self.inclusion.offset)
         return self(self.inclusion.residual(z, x))
 
-    def _by_products(self, right: Tensor, transposed: bool) -> Tensor:
+    def _by_products(self, right: Tensor, transposed: bool) -> tuple[Tensor, bool]:
         gram, sigma = self.inclusion.program.gram, self.inclusion.sigma
         if not self.inclusion.paired:
             return shifted_lanczos(gram, sigma, right, _SINGLE_TOL, _INNER_LIMIT)
-
         # On two blocks taken as one complex vector, M is iG.
-        def joined(x: Tensor) -> Tensor:
-            return torch.complex(*x.unbind(-3))
-
-        def parted(w: Tensor) -> Tensor:
-            return torch.stack([w.real, w.imag], -3)
-
         gain = sigma * (-1j if transposed else 1j)
-        return parted(
-            shifted_lanczos(
-                lambda w: joined(gram(parted(w))), gain, joined(right), _PAIRED_TOL, _INNER_LIMIT
-            )
+        solved, met = shifted_lanczos(
+            lambda w: _joined(gram(_parted(w))), gain, _joined(right), _PAIRED_TOL, _INNER_LIMIT
         )
+        return _parted(solved), met
+
+
+def _joined(x: Tensor) -> Tensor:
+    return torch.complex(*x.unbind(-3))
+
+
+def _parted(w: Tensor) -> Tensor:
+    return torch.stack([w.real, w.imag], -3)

@@ -27,7 +27,7 @@ class Splitting(Solver):
     `prox_jacobian`. The gradient is implicit, so its memory does not depend on the iterations.
 
     Args:
-        max_iter: The most iterations.
+        max_iter: The most iterations on one set of columns.
 
     Example:
         >>> layer = gi.Dantzig(gi.KSupport(2), 0.5, solver=gi.Splitting(max_iter=500))
@@ -62,9 +62,16 @@ class Splitting(Solver):
                 if not isinstance(program, DantzigProgram):
                     point = point._replace(dual=program.residual(point.theta))
                 met = program.certify(point.theta, point.dual).error <= tol
-                if (met | (found.iterations == self.max_iter)).all():
+                if met.all():
                     return point
                 chosen |= wanted(program, point)
+            # At a tiny λ, too few columns can make a far harder program than all of them.
+            if (~met & (found.iterations == self.max_iter)).any():
+                point, near = (
+                    Point(point.theta * met[:, None], point.dual * met[:, None], spent),
+                    False,
+                )
+                break
             if chosen.sum() == len(index):
                 break
         last = self._solve(program, tol, point._replace(theta=point.theta.detach()), near)
