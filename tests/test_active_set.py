@@ -107,6 +107,11 @@ def test_sparse_design_with_repeated_and_unsorted_entries_is_left_as_it_was():
     X = scipy.sparse.csc_array((values.copy(), rows.copy(), np.arange(0, 3001, 10)), (80, 300))
     y, layer = rng.normal(size=80), gi.Penalized(gi.L1(), 0.02)
     theta = layer(X, y)
+    edited = X.copy()
+    edited.sum_duplicates()
+    edited.indices = np.append(edited.indices, 0).astype(np.int64)
+    edited.data, edited.indptr = np.append(edited.data, 9.0), edited.indptr.astype(np.int32)
+    assert torch.equal(layer(edited, y), theta)
     assert (X.data == values).all() and (X.indices == rows).all()
     assert_optimal(torch.tensor(X.toarray()), torch.tensor(y), 0.02, theta)
 

@@ -174,3 +174,27 @@ def test_a_vectorised_jacobian_equals_the_looped_one(name, layer):
     model, jacobian = layer(STRUCTURES[name].make(), lam), torch.autograd.functional.jacobian
     rows, looped = (jacobian(lambda y: model(A, y)[:3], b, vectorize=v) for v in (True, False))
     assert_close(rows, looped)
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.float32, 1e3), (torch.float64, 1e4)])
+@pytest.mark.parametrize("norm", [gi.KSupport(5), gi.GroupL2(30)], ids=repr)
+def test_one_large_column_hides_no_error_in_the_others(norm, dtype, scale):
+    A = sparse_problem(500, 900)[0]
+    A[:, 0] *= scale
+    A, b = A.to(dtype), (A[:, :20].sum(1) + torch.arange(500).sin()).to(dtype)
+    theta = gi.Penalized(norm, 0.3)(A, b).double()
+    pull = (b.double() - A.double() @ theta) @ A.double() / 500
+    pull[0] = 0  # It holds the rounding of θ.
+    assert norm.dual(pull) < 1.02 * 0.3 and theta.count_nonzero() <= 60
+
+
+@pytest.mark.parametrize("name", STRUCTURES)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_torchs_deterministic_mode_changes_nothing(name, layer):
+    model, data = layer(STRUCTURES[name].make()), STRUCTURES[name].problem()
+    expected = gradients(model, *data)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_close(gradients(model, *data), expected)
+    finally:
+        torch.use_deterministic_algorithms(False)

@@ -17,17 +17,21 @@ from torchgeo_inv.implicit import Map
 from torchgeo_inv.norms import L1
 from torchgeo_inv.operators import Kronecker, Selected, identity
 from torchgeo_inv.plots import error_curve
-from torchgeo_inv.programs import ConvergenceError, PenalizedProgram, Problem, Program
+from torchgeo_inv.programs import ConvergenceError, PenalizedProgram, Problem, Program, Solution
 from torchgeo_inv.solvers import ActiveSet, Solver, default_solver, refit, solve
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_LOWEST, _SHRUNKEN, _CLEAR_RISE = 1e-6, 1 / 8, 1.1
+_LOWEST, _SHRUNKEN, _GAIN, _CLEAR_RISE = 1e-6, 1 / 8, 0.999, 1.1
 _SINGULAR = 1e-4
 """Below this share of λ_max, a fold that cannot be solved just ends the search."""
 
 _STRIDE, _SMALL = 6, 2**19
+_PROBES: tuple[float, ...] = (3e-2, 1e-2, 3e-3, 1e-3, 1e-4)
+
+_Trial = tuple[float, float, bool]
+"""A share of λ_max, its held-out error, and whether every fold was solved."""
 
 
 @dataclass(frozen=True)
@@ -72,16 +76,25 @@ def cross_validate(
     # The search ends when λ has fallen by `patience` without a real gain. An ℓ1 curve is rough.
     ratio, tol, patience = (0.9, None, 4) if exact else (0.7, 1e-3, 2)
     used = solver or default_solver(problem.program(kind, lam_max), tol or 0)
-    errors_of, errors, solution = _held_out(folds, test), [], None
+    errors_of, errors, last = _held_out(folds, test), [], None
     gained_at, record = 1.0, math.inf
     batches = _batches(problem, ratio, isinstance(used, ActiveSet))
-    while True:
-        steps = next(batches)
-        lams = lam_max * lam_max.new_tensor(steps)[:, None]
-        solution = solve(kind, problem, lams, solver=solver, tol=tol, strict=False, start=solution)
+    # With about as many rows as columns, a contrast of close columns can enter after a long rise.
+    probes = (
+        _PROBES if problem.norm.rescalable and problem.design.p <= 1.5 * problem.design.n else ()
+    )
+
+    def tried(shares: list[float], start: Solution | None) -> tuple[list[_Trial], Solution]:
+        lams = lam_max * lam_max.new_tensor(shares)[:, None]
+        solution = solve(kind, problem, lams, solver=solver, tol=tol, strict=False, start=start)
         found = errors_of(refit(problem, solution)[0] if refitted else solution.theta)
         sound = solution.converged.all(1) | (not used.exact)
-        for share, error, solved in zip(steps, found.tolist(), sound.tolist(), strict=True):
+        trials = list(zip(shares, found.tolist(), sound.tolist(), strict=True))
+        return trials, replace(solution, latent=solution.latent[-1], dual=solution.dual[-1])
+
+    while True:
+        trials, last = tried(next(batches), last)
+        for share, error, solved in trials:
             if not solved and share > _SINGULAR and gained_at * ratio < share * 1.01:
                 raise ConvergenceError(
                     f"{type(used).__name__} could not solve a fold at lam={lam_max * share:.3g}, "
@@ -89,13 +102,15 @@ def cross_validate(
                 )
             errors += [error] * solved
             # While the fit is still heavily shrunken, a flat stretch of the curve proves nothing.
-            if error < 0.999 * record or share > _SHRUNKEN:
-                gained_at, record = share, min(record, error)
-            wait = 2 if error > _CLEAR_RISE * record else patience
-            if not solved or share * ratio * wait <= gained_at or share * ratio <= _LOWEST:
+            if error < _GAIN * record or share > _SHRUNKEN:
+                gained_at, record = min(gained_at, share), min(record, error)
+            reach = share * ratio * (2 if error > _CLEAR_RISE * record else patience)
+            if solved and reach <= gained_at and (deeper := [v for v in probes if v < share / 2]):
+                gains = [v for v, e, met in tried(deeper, last)[0] if met and e < _GAIN * record]
+                gained_at, probes = max(gains, default=gained_at), ()
+            if not solved or reach <= gained_at or share * ratio <= _LOWEST:
                 counts = torch.arange(len(errors), dtype=lam_max.dtype, device=lam_max.device)
                 return lam_max * ratio**counts, lam_max.new_tensor(errors)
-        solution = replace(solution, latent=solution.latent[-1], dual=solution.dual[-1])
 
 
 def _batches(problem: Problem, ratio: float, shared: bool) -> Iterator[list[float]]:

@@ -88,8 +88,9 @@ def from_scipy(X: Any) -> Tensor:
     if not X.has_canonical_format:
         X = X.copy()
         X.sum_duplicates()
-    starts, rows, values = (real_tensor(v, "X").contiguous() for v in (X.indptr, X.indices, X.data))
-    return _csr(starts, rows, values, X.shape[0], check=True).mT
+    parts = X.indptr, X.indices[: X.nnz], X.data[: X.nnz]
+    starts, rows, values = (real_tensor(v, "X").contiguous() for v in parts)
+    return _csr(starts.to(rows.dtype), rows, values, X.shape[0], check=True).mT
 
 
 class _Compressed:

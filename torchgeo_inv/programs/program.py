@@ -16,6 +16,9 @@ from torchgeo_inv.operators import Gram
 _SHARE = 1e-2
 """The part of R°(b) that joins λ as the unit of the certificate, so that λ = 0 has one."""
 
+_MOST_LAMS, _LEAST_SHARE = 100, 5e8
+"""For λ > 0 that part is at most so many λ, and at least so many roundings of R°(b)."""
+
 
 class Point(NamedTuple):
     """A primal and a dual point, each `(b, p)`, and the `(b,)` iterations that found them."""
@@ -94,6 +97,12 @@ class Program(ABC):
         """The prox of step·R at `(..., p)`."""
         return self.norm.prox(v.unflatten(-1, self.shape), step).flatten(-len(self.shape))
 
+    def _unit(self, lam_max: Tensor) -> Tensor:
+        """One large column can put R°(b) so far above λ that a share of it would hide any error."""
+        most = _SHARE * lam_max
+        extra = (_MOST_LAMS * self.lam).maximum(_LEAST_SHARE * self.gram.eps * lam_max)
+        return self.lam + extra.minimum(most).where(self.lam > 0, most)
+
     @abstractmethod
     def certify(self, theta: Tensor, dual: Tensor) -> Certificate:
         """How far the pair is from optimal, in units that ignore the scales of X and y."""
@@ -112,7 +121,7 @@ class DantzigProgram(Program):
         gap = (primal - gain + self.lam * size / shrink).abs()
         return Certificate(
             _ratio(gap, primal + _SHARE * gain.abs()),
-            _ratio((reach - self.lam).clamp(min=0), self.lam + _SHARE * lam_max),
+            _ratio((reach - self.lam).clamp(min=0), self._unit(lam_max)),
         )
 
 
@@ -129,7 +138,7 @@ class PenalizedProgram(Program):
         """The certificate of θ, for a solver that has just computed its `residual`."""
         reach, lam_max = self.dual_norm(torch.stack([residual, self.b]))
         size = self.value(theta)
-        unit = self.lam + _SHARE * lam_max
+        unit = self._unit(lam_max)
         gap = (self.lam * size - torch.linalg.vecdot(theta, residual)).abs()
         return Certificate(_ratio(gap, unit * size), _ratio((reach - self.lam).clamp(min=0), unit))
 

@@ -100,15 +100,17 @@ def _rounds(program: PenalizedProgram, goal: _Goal, found: Found, effort: int) -
         if penalty.labels is None and size <= _PIVOTABLE:
             # Pivots finish a small Lasso sooner than a second try, or steps on a singular support.
             spent = effort > 1 or (attempt > 1 and held > _CROWDED * design.n)
+        # Splitting factorises n rows, where Newton's method would take all these columns.
+        spent = spent or (descended and _sprawling(program, penalty, size))
         if not left or spent or attempt + 1 == _ROUNDS:
             break
         wide = max(size, most_missing * design.matrix_free)
-        if not descended and by_products(program, wide, penalty):
+        if not descended and (by_products(program, wide) or _sprawling(program, penalty, wide)):
             theta, residual, taken = descend(program, theta, goal.tol / 2, _MOST_DESCENT)
             met = program.judge(theta, residual).error <= goal.tol
             steps, solved, descended = steps + taken, torch.zeros_like(solved), True
             wide = room_for(int(theta.count_nonzero(1).amax()))
-            if met.all() and by_products(program, wide, penalty):
+            if met.all() and (by_products(program, wide) or _sprawling(program, penalty, wide)):
                 return Found(theta, residual, steps, met)
         elif attempt and 2 * left <= count:
             items, whole = (~solved).nonzero()[:, 0], Found(theta, residual, steps, solved)
@@ -132,13 +134,15 @@ def _rounds(program: PenalizedProgram, goal: _Goal, found: Found, effort: int) -
     return Found(theta, residual, steps, solved)
 
 
-def by_products(program: Program, size: int, penalty: Penalty | None = None) -> bool:
+def by_products(program: Program, size: int) -> bool:
     """Whether a working set of `size` columns costs more than a first-order method."""
     design = program.gram.design
-    # Groups stay well conditioned with more columns than rows, where a Lasso does not.
-    if penalty is not None and penalty.labels is not None and size > max(768, design.n):
-        return True
     return size > (256 if design.matrix_free else 4096 if design.stored else 2048)
+
+
+def _sprawling(program: Program, penalty: Penalty, size: int) -> bool:
+    """Whether groups need many more columns than rows, as a Lasso never does."""
+    return penalty.labels is not None and size > max(768, program.gram.design.n)
 
 
 def _teams(program: Program, urgency: Tensor, size: int) -> tuple[Tensor, Tensor]:
@@ -172,7 +176,7 @@ def _round(
     Without a `precision` it is only approached.
     """
     (count, p), m = theta.shape, teams[1].shape[1]
-    result, steps = torch.zeros_like(theta), torch.zeros_like(program.lam)
+    result, steps = theta.new_zeros(count, p), torch.zeros_like(program.lam)
     solved = steps < 0
     for items, members in zip(pieces(teams[0], m), pieces(teams[1], m), strict=True):
         gram = program.gram if len(items) == count else program.gram.select(items[:, 0])
@@ -189,7 +193,6 @@ def _round(
         fit = work.approach(theta.take(places).div_(scale), effort * (4 + m // 4), tol)
         if precision is not None:
             fit, optimal, taken = work.finish(fit, precision)
-            solved.put_(items, optimal)
-            steps.put_(items, taken)
-        result.put_(places, fit.mul_(scale))
+            solved[items], steps[items] = optimal, taken
+        result.view(-1)[places] = fit.mul_(scale)
     return result, solved, steps

@@ -110,7 +110,7 @@ class WorkingSet(NamedTuple):
                 )
                 block.diagonal(dim1=1, dim2=2).add_(damping)
                 right.addcmul_(damping, point)
-                damped.put_(items, damping > 0)
+                damped.view(-1)[items] = damping > 0
             solved = cholesky_solve(own.factorise(block, size, directions), right[:, :, None])
-            result.put_(places, solved[:, :, 0].mul_(used))
+            result.view(-1)[places] = solved[:, :, 0].mul_(used)
         return result, damped

@@ -35,9 +35,9 @@ def guess(program: Program) -> Point:
         return Point(theta, (theta * (program.value(theta) / size)[:, None]).nan_to_num_(0), level)
     penalty = Penalty.of(program)
     theta, _, _, solved = search(lasso, penalty, None, 1e-5, _ROUGH)
-    theta = theta * solved[:, None]
-    pull = (theta / penalty.lengths(theta)).nan_to_num_(0).mul_(penalty.weights)
-    return Point(theta, response(lasso, theta, pull[None], _ROUGH)[0], level)
+    exact = theta * solved[:, None]
+    pull = (exact / penalty.lengths(exact)).nan_to_num_(0).mul_(penalty.weights)
+    return Point(theta, response(lasso, exact, pull[None], _ROUGH)[0], level)
 
 
 def wanted(program: Program, point: Point) -> Tensor:
