@@ -26,6 +26,7 @@ class GramCache:
     eigen: tuple[Tensor, Operator] | None = None
     left: GramCache | None = None
     spent: int = 0
+    lanczos_steps: int = 0
     blocks: dict[tuple[torch.Size, int], tuple[Tensor, Tensor]] = field(default_factory=dict)
 
 

@@ -29,8 +29,8 @@ def conjugate_gradients(apply: Map, right: Tensor, tol: float, limit: int) -> tu
 
 def shifted_lanczos(
     apply: Map, gain: Tensor, right: Tensor, tol: float, limit: int
-) -> tuple[Tensor, bool]:
-    """(I + gain·G)⁻¹ `right`, and whether it met `tol`. `apply` multiplies by a semidefinite G.
+) -> tuple[Tensor, int]:
+    """(I + gain·G)⁻¹ `right`, and the steps taken. `apply` multiplies by a semidefinite G.
 
     For a positive gain these are the iterates of conjugate gradients. An imaginary one takes
     about as many steps, where the normal equations would square the condition number.
@@ -39,9 +39,9 @@ def shifted_lanczos(
     solution = before = direction = torch.zeros_like(right)
     goal, left, basis = tol * length, length, right / length.clamp(min=_TINY)
     link, pivot = torch.zeros_like(length), torch.ones_like(length)
-    for _ in range(limit):
+    for i in range(limit):
         if not (left.abs() > goal).any():
-            return solution, True
+            return solution, i
         image = apply(basis) - link * before
         diagonal = _dot(basis, image).real
         image -= diagonal * basis
@@ -51,7 +51,7 @@ def shifted_lanczos(
         link = image.norm(dim=-1, keepdim=True)
         left = -gain * link * left / pivot
         before, basis = basis, image / link.clamp(min=_TINY)
-    return solution, False
+    return solution, limit
 
 
 def conjugate_residuals(

@@ -106,12 +106,16 @@ def _rounds(program: PenalizedProgram, goal: _Goal, found: Found, effort: int) -
             break
         wide = max(size, most_missing * design.matrix_free)
         if not descended and (by_products(program, wide) or _sprawling(program, penalty, wide)):
+            before = theta, residual
             theta, residual, taken = descend(program, theta, goal.tol / 2, _MOST_DESCENT)
             met = program.judge(theta, residual).error <= goal.tol
             steps, solved, descended = steps + taken, torch.zeros_like(solved), True
-            wide = room_for(int(theta.count_nonzero(1).amax()))
+            held = int(theta.count_nonzero(1).amax())
+            wide = room_for(held)
             if met.all() and (by_products(program, wide) or _sprawling(program, penalty, wide)):
                 return Found(theta, residual, steps, met)
+            if penalty.labels is None and held > _CROWDED * design.n:
+                theta, residual = before
         elif attempt and 2 * left <= count:
             items, whole = (~solved).nonzero()[:, 0], Found(theta, residual, steps, solved)
             part = goal._replace(bound=goal.bound[items], floor=goal.floor[items])

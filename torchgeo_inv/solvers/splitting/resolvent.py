@@ -31,11 +31,12 @@ def _side(design: Operator) -> Operator:
     return design.left if isinstance(design, Kronecker) else design
 
 
-def _affordable(design: Operator) -> bool:
-    """Whether a design that is not stored may be formed, when products alone get nowhere."""
-    side = _side(design)
-    entries = side.batch_shape.numel() * side.n * side.p
-    return not side.sharded and min(side.n, side.p) <= _FACTORISE_UP_TO and entries <= _FORMED
+def _worth_forming(gram: Gram, steps: int) -> bool:
+    """Whether products, the last `steps` of them in one solve, have cost more than X would."""
+    side = _side(gram.design)
+    entries, rank = side.batch_shape.numel() * side.n * side.p, min(side.n, side.p)
+    dear = steps == _INNER_LIMIT or gram.cache.lanczos_steps > 4 * rank
+    return dear and not side.sharded and rank <= _FACTORISE_UP_TO and entries <= _FORMED
 
 
 def factorisable(design: Operator) -> bool:
@@ -104,8 +105,9 @@ class Resolvent:
     def __call__(self, right: Tensor, transposed: bool = False) -> Tensor:
         inclusion = self.inclusion
         if not self.direct:
-            solved, met = self._by_products(right, transposed)
-            if met or not _affordable(inclusion.program.gram.design):
+            solved, steps = self._by_products(right, transposed)
+            inclusion.program.gram.cache.lanczos_steps += steps
+            if not _worth_forming(inclusion.program.gram, steps):
                 return solved
             self._factorise()
         coordinates = right if self.basis is None else self.basis.matvec(right)
@@ -123,16 +125,16 @@ class Resolvent:
             return x - self(2 * x - z + self.inclusion.offset)
         return self(self.inclusion.residual(z, x))
 
-    def _by_products(self, right: Tensor, transposed: bool) -> tuple[Tensor, bool]:
+    def _by_products(self, right: Tensor, transposed: bool) -> tuple[Tensor, int]:
         gram, sigma = self.inclusion.program.gram, self.inclusion.sigma
         if not self.inclusion.paired:
             return shifted_lanczos(gram, sigma, right, _SINGLE_TOL, _INNER_LIMIT)
         # On two blocks taken as one complex vector, M is iG.
         gain = sigma * (-1j if transposed else 1j)
-        solved, met = shifted_lanczos(
+        solved, steps = shifted_lanczos(
             lambda w: _joined(gram(_parted(w))), gain, _joined(right), _PAIRED_TOL, _INNER_LIMIT
         )
-        return _parted(solved), met
+        return _parted(solved), steps
 
 
 def _joined(x: Tensor) -> Tensor:
