@@ -173,20 +173,3 @@ def _owner(design: Operator, device: torch.device) -> Tensor | None:
     if isinstance(design, BlockDesign):
         return torch.repeat_interleave(torch.tensor([X.p for X in design.blocks], device=device))
     return None
-
-
-def known_covariance(values: Values, name: str, m: int | None = None) -> Tensor:
-    """A user's Σ, `(*batch, m, m)`, in float64, checked to be symmetric and positive definite."""
-    matrix = real_tensor(values, name).double()
-    side = m or (matrix.shape[-1] if matrix.ndim else 1)
-    if matrix.shape[-2:] != (side, side):
-        raise ValueError(
-            f"{name} must be an m × m matrix{f' with m = {m}' if m else ''}, "
-            f"but has shape {tuple(matrix.shape)}"
-        )
-    require_finite(matrix, name)
-    scale = matrix.detach().diagonal(dim1=-2, dim2=-1).rsqrt()
-    unit = matrix.detach() * scale[..., :, None] * scale[..., None, :]
-    if not ((unit - unit.mT).abs() < 1e-4).all() or torch.linalg.eigvalsh(unit).lt(1e-12).any():
-        raise ValueError(f"{name} must be symmetric and positive definite")
-    return (matrix + matrix.mT) / 2

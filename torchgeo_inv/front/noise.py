@@ -7,13 +7,13 @@ from typing import Literal
 
 from torch import Tensor
 
-from torchgeo_inv.alternation import Alternation, Noise, Responses, Round, known_covariance
+from torchgeo_inv.alternation import Alternation, Noise, Responses, Round
 from torchgeo_inv.calibration import Calibrated
 from torchgeo_inv.covariance import Covariance, Diagonal, Shrinkage
 from torchgeo_inv.front.standardize import Standardized
 from torchgeo_inv.programs import PenalizedProgram, Problem, Solution
 from torchgeo_inv.solvers import Solver, solve
-from torchgeo_inv.validation import Values
+from torchgeo_inv.validation import Values, covariance_matrix
 
 NoiseModel = Literal["correlated", "independent"] | Covariance | Values
 
@@ -36,7 +36,7 @@ def read_noise(noise: NoiseModel, like: Tensor, m: int) -> Covariance | Tensor:
         return Shrinkage() if noise == "correlated" else Diagonal()
     if isinstance(noise, Covariance):
         return noise
-    matrix = known_covariance(noise, "noise", m).to(like)
+    matrix = covariance_matrix(noise, "noise", m).to(like)
     if matrix.ndim > 2:
         raise ValueError(f"noise must be one matrix, but has shape {tuple(matrix.shape)}")
     return matrix

@@ -14,7 +14,6 @@ from torchgeo_inv.alternation import (
     Noise,
     Responses,
     Round,
-    known_covariance,
 )
 from torchgeo_inv.boundary import Batchable, entry_point
 from torchgeo_inv.calibration import Calibrated
@@ -26,7 +25,7 @@ from torchgeo_inv.norms import Norm, hold
 from torchgeo_inv.operators import Design
 from torchgeo_inv.programs import ConvergenceError, Problem, Solution, program_named
 from torchgeo_inv.solvers import Solver, refit, require_options, solve
-from torchgeo_inv.validation import Values, at_least, first_index, real_tensor
+from torchgeo_inv.validation import Values, at_least, covariance_matrix, first_index, real_tensor
 
 _ROUNDS, _ROUNDS_TO_REST = 5, 200
 
@@ -104,7 +103,7 @@ class AltEst(Layer):
         elif named is None:
             given = real_tensor(covariance, "covariance")
             given = given if given.is_floating_point() else given.double()
-            known_covariance(given, "covariance")
+            covariance_matrix(given, "covariance")
         hold(self, "known", given)
         if rtol is not None and not 0 < rtol < 1:
             raise ValueError(f"rtol must lie between 0 and 1, but is {rtol}")
@@ -225,7 +224,7 @@ class AltEst(Layer):
 
         known = None
         if self.known is not None:
-            matrix = known_covariance(self.known, "covariance", model.m).to(model.Y)
+            matrix = covariance_matrix(self.known, "covariance", model.m).to(model.Y)
             known = Noise(matrix, matrix)
         rounds, change = plan(model, step, known)
         converged = torch.stack([each.solution.converged for each in rounds]).all(0)
