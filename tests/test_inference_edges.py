@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from numpy.testing import assert_allclose
 from scipy import stats
 
@@ -166,3 +167,21 @@ def test_each_item_of_a_batch_takes_its_own_method(robust):
     assert [inf.method for inf in singles] == ["adjusted", "least_squares"]
     for whole, *parts in zip(results(layer(X, Y)), *map(results, singles), strict=True):
         assert_allclose(whole, np.stack(parts), atol=1e-9)
+
+
+@pytest.mark.parametrize("robust", [False, True])
+@pytest.mark.parametrize("norm", [gi.GroupL2(3), gi.Nuclear(), gi.KSupport(3)], ids=repr)
+def test_a_constant_response_and_two_rows_under_a_curved_norm(norm, robust):
+    X, y, _ = regression(20, 36)
+    X = X.reshape(20, 6, 6) if norm.ndim == 2 else X
+    flat = gi.infer(X, np.full(20, 3.0), norm, robust=robust)
+    assert not flat.estimate.any() and (flat.pvalues == 1).all()
+    assert flat.intercept == pytest.approx(3)
+    silent = torch.zeros(20, dtype=torch.float64, requires_grad=True)
+    inf = gi.Debias(norm, robust=robust)(X, silent)
+    assert (
+        inf.dof == 20 and torch.autograd.grad(inf.conf_int()[1].sum(), silent)[0].isfinite().all()
+    )
+    # Two centred rows make all columns multiples of one another.
+    assert not gi.infer(X[:2], y[:2], norm, robust=robust).identified.any()
+    assert (gi.Debias(norm, robust=robust)(X[:2], y[:2]).pvalues > 0.05).all()

@@ -1,5 +1,7 @@
 """Intervals and front doors for a response matrix."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,6 +11,8 @@ from scipy import stats
 from torch.testing import assert_close
 
 import torchgeo_inv as gi
+from torchgeo_inv.alternation import Debiasing
+from torchgeo_inv.inference import procedure
 
 X, Y, THETA, SIGMA = (v.numpy() for v in shared_problem(n=50, m=3, p=6))
 Y = Y + np.array([10, 0, -3])
@@ -234,3 +238,16 @@ def test_without_noise_rounding_is_not_significant():
     A, _, theta, _ = pooled_problem(40, 3, 20)
     assert torch.equal(gi.infer(A, A @ theta).pvalues < 0.05, theta != 0)
     assert np.array_equal(gi.infer(X, X @ THETA).pvalues < 0.05, THETA != 0)
+
+
+@pytest.mark.parametrize("problem", [pooled_problem, shared_problem])
+def test_least_squares_whitens_and_factorises_once(problem):
+    A, B = problem()[:2]
+    whitened = patch.object(Debiasing, "_whitened", autospec=True, side_effect=Debiasing._whitened)
+    scores = patch.object(procedure, "least_squares_scores", wraps=procedure.least_squares_scores)
+    with whitened as whitenings, scores as factorisations:
+        picked = gi.infer(A, B, coords=[4, 1])
+    assert whitenings.call_count <= 1 and factorisations.call_count == 1
+    whole = gi.infer(A, B)
+    assert_close(picked.stderr, whole.stderr.flatten()[[4, 1]])
+    assert_close(picked.intercept_stderr, whole.intercept_stderr)

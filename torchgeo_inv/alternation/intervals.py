@@ -122,17 +122,34 @@ class Debiasing:
         design.responses = 1 if model.owner is None else model.m
         return replace(model.problem, design=design, y=mix_rows(model.problem.y, mix)), mix
 
+    @cached_property
+    def _apart(self) -> Problem:
+        """On one design, the responses as a batch of single ones."""
+        model, design = self.model, self.model.problem.design
+        assert isinstance(design, Kronecker)
+        Y = model.Y.expand(*model.problem.batch_shape, model.n, model.m)
+        return Problem(L1(), design.left, Y.movedim(-1, 0), spent=model.problem.spent // model.m)
+
+    @cached_property
+    def _exact_scores(self) -> Scores:
+        """Those of least squares. One factorisation serves the coefficients and the intercepts."""
+        shared = isinstance(self.model.problem.design, Kronecker)
+        problem = self._apart if shared else self._trusted[0]
+        return Procedure("least_squares").scores(problem, False, None, Labels(problem.design.shape))
+
     def _stacked(self, coords: Coords) -> Analysis:
         model, procedure = self.model, self.procedure
         n, m, p = model.n, model.m, model.problem.design.p
         units, (white, mix) = self._units, self._trusted
         if procedure.method == "auto" and not is_tall(_effective_rows(white, m), p):
             procedure = replace(procedure, method="adjusted")
-        doubted = any(last.doubt.any() for last in (self._last, *self._held_out))
-        if doubted and procedure.route(white, False) == "adjusted":
+        if procedure.route(white, False) == "least_squares":
+            scores = self._exact_scores.only(Targets.read(coords, self.labels, white.y))
+        else:
             # Where whitening cancels the signal, the pilot misses it and the scores let it through.
-            white, mix = self._whitened(doubting=True)
-        scores = procedure.scores(white, False, coords, self.labels, partial(_kin, model))
+            if any(last.doubt.any() for last in (self._last, *self._held_out)):
+                white, mix = self._whitened(doubting=True)
+            scores = procedure.scores(white, False, coords, self.labels, partial(_kin, model))
         rows, index = scores.rows, scores.targets.index
         assert rows is not None
         if rows.basis is not None:
@@ -171,13 +188,16 @@ class Debiasing:
 
     def _on_one_design(self, design: Kronecker, coords: Coords) -> Analysis:
         model, procedure, norm = self.model, self.procedure, self.model.problem.norm
-        n, m = model.n, model.m
-        Y = model.Y.expand(*model.problem.batch_shape, n, m)
+        n, m, apart = model.n, model.m, self._apart
+        Y = apart.y.movedim(0, -1)
         targets = Targets.read(coords, self.labels, Y)
         used, row = (targets.index // m).unique(return_inverse=True)
         response = targets.index % m
-        apart = Problem(L1(), design.left, Y.movedim(-1, 0), spent=model.problem.spent // m)
-        scores = procedure.scores(apart, False, used.tolist(), Labels(design.left.shape))
+        columns = Labels(design.left.shape)
+        if procedure.route(apart, False) == "least_squares":
+            scores = self._exact_scores.only(Targets(used, None, columns))
+        else:
+            scores = procedure.scores(apart, False, used.tolist(), columns)
         rows, robust = scores.rows, procedure.robust
         assert rows is not None
         if rows.basis is not None:
@@ -249,7 +269,7 @@ def _by_entry(rows: Identification, row: Tensor, response: Tensor, m: int) -> Id
     """The standing of entries of Θ, from that of the columns of X."""
     drift = None
     if rows.drift is not None:
-        unseen = rows.drift[..., row, :][..., rows.drift.flatten(0, -2).any(0)]
+        unseen = rows.drift[..., rows.drift.flatten(0, -2).any(0)][..., row, :]
         own = torch.nn.functional.one_hot(response, m)
         drift = (unseen[..., None] * own[:, None]).flatten(-2)
     return Identification(rows.flaw[..., row], rows.partner[..., row] * m + response, drift)

@@ -49,6 +49,11 @@ class Identification:
     partner: Tensor
     drift: Tensor | None = None
 
+    def take(self, index: Tensor) -> Identification:
+        """The standing of the quantities `index`."""
+        drift = None if self.drift is None else self.drift[..., index, :]
+        return Identification(self.flaw[..., index], self.partner[..., index], drift)
+
     def scaled(self, scale: Tensor) -> Identification:
         """The standing of the quantities times `scale`, `(k,)`."""
         return self if self.drift is None else replace(self, drift=self.drift * scale[..., None])

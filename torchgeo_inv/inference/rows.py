@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 
 import torch
@@ -67,6 +67,14 @@ class Scores:
     targets: Targets
     method: str
     fingerprint: Tensor
+
+    def only(self, targets: Targets) -> Scores:
+        """Those that serve `targets`, out of the scores of all coordinates."""
+        rows, index = self.rows, targets.index
+        assert rows is not None
+        standing = rows.identification.take(index)
+        rows = replace(rows, weights=rows.weights[..., index, :], identification=standing)
+        return replace(self, rows=rows, targets=targets)
 
     def require_fit(self, design: Operator, method: str) -> None:
         """Raise unless these are the scores of `design` under `method`."""
