@@ -83,13 +83,13 @@ def simulate(setting, seed, layer=None, measure_jointly=None):
     return {key: np.mean(values) for key, values in totals.items()}
 
 
-def misses(setting, result):
+def misses(result, longest=None):
     """The measures that lie outside their bounds."""
     bounds = {
         "coverage": (0.93, 0.975),
         "on support": (0.92, 1),
         "Holm error": (0, 0.08),
-        "length": (0, setting.longest or np.inf),
+        "length": (0, longest or np.inf),
     } | dict.fromkeys(JOINT, (0.92, 0.98))
     return [k for k, (low, high) in bounds.items() if not low <= result.get(k, low) <= high]
 
@@ -115,7 +115,7 @@ def main_table(rows, seed):
     for setting, result in zip(rows, results, strict=True):
         row(setting.name, *map(result.get, JOINT))
     pairs = zip(rows, results, strict=True)
-    return [f"{s.name}: {key}" for s, result in pairs for key in misses(s, result)]
+    return [f"{s.name}: {key}" for s, result in pairs for key in misses(result, s.longest)]
 
 
 def robust_table(rows, seed):
@@ -138,6 +138,28 @@ def hard_table(rows, seed):
     for setting in rows:
         result = simulate(setting, seed, measure_jointly=wald_measure)
         row(setting.name, setting.designs * setting.draws, *map(result.get, columns))
+
+
+def responses_table(rows, seed):
+    columns = (*MAIN[:4], "Wald")
+    header("Several responses", "setting", "draws", *columns)
+    missed = []
+    for setting in rows:
+        totals = defaultdict(list)
+        for draw in range(setting.draws):
+            X, Y, theta = setting.sample(
+                np.random.default_rng([seed, draw, *setting.name.encode()])
+            )
+            inference = gi.infer(X, Y, progress=False)
+            arrays = (*inference.conf_int(0.05), inference.adjusted_pvalues("holm"))
+            measures = interval_measures(*(v[None].numpy() for v in arrays), theta.numpy())
+            measures["Wald"] = inference.wald(range(5), theta[:5]).pvalue.numpy() > 0.05
+            for key, values in measures.items():
+                totals[key].append(np.mean(values))
+        result = {key: np.mean(values) for key, values in totals.items()}
+        row(setting.name, setting.draws, *map(result.get, columns))
+        missed += [f"{setting.name}: {key}" for key in misses(result)]
+    return missed
 
 
 def paper_table(rows, seed):
@@ -184,7 +206,7 @@ def peer_table(rows, seed, draws):
 
 
 def main():
-    tables = ("main", "robust", "hard", "paper", "published", "peers")
+    tables = ("main", "robust", "hard", "responses", "paper", "published", "peers")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "tables", nargs="*", help=f"of {', '.join(tables)}; by default the first two"
@@ -203,6 +225,7 @@ def main():
         ),
         "robust": lambda: robust_table(available(settings.ROBUST, match), seed),
         "hard": lambda: hard_table(available(settings.HARD, match), seed),
+        "responses": lambda: responses_table(available(settings.SEVERAL, match), seed),
         "paper": lambda: paper_table(compared, seed),
         "published": lambda: published_table(seed, match),
         "peers": lambda: peer_table(compared, seed, args.peer_draws),

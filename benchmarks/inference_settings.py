@@ -189,6 +189,29 @@ class Setting:
         return X if entries else torch.tensor(X), torch.tensor(y), torch.tensor(theta)
 
 
+@dataclass(frozen=True)
+class Several:
+    """One row for m responses whose noise has the correlation 0.8, for `gi.infer`.
+
+    They share θ, or each has its `own` design. The first s of each p coefficients are 1.
+    """
+
+    name: str
+    n: int
+    m: int
+    p: int
+    s: int
+    own: bool = False
+    draws: int = 400
+
+    def sample(self, rng):
+        """X, responses `(n, m)` and θ."""
+        X, theta = rng.standard_normal((self.n, self.m, self.p)), leading(self.s)(rng, (self.p,))
+        noise = rng.multivariate_normal(np.zeros(self.m), 0.8 + 0.2 * np.eye(self.m), self.n)
+        X, Y, theta = (torch.tensor(v) for v in (X, X @ theta + noise, theta))
+        return (gi.BlockDesign(X.unbind(1)), Y, theta.repeat(self.m)) if self.own else (X, Y, theta)
+
+
 def _other(name, design, signal, norm, noise=gaussian, draws=3):
     return Setting(name, design, signal, norm, 0.5, noise, draws=draws)
 
@@ -259,3 +282,8 @@ HARD = [
     _completion("volcano, half observed, σ = 1", observed(0.5, 0.5, (87, 61)), volcano, 1.0),
 ]
 HARD = [replace(setting, designs=min(100, setting.designs)) for setting in HARD]
+SEVERAL = [
+    Several("one θ, n = 20, m = 10, p = 20, s = 3", 20, 10, 20, 3),
+    Several("a design each, n = 90, m = 4, p = 100, s = 4", 90, 4, 100, 4, own=True),
+    Several("a design each, n = 70, m = 4, p = 100, s = 12", 70, 4, 100, 12, own=True),
+]
