@@ -66,9 +66,11 @@ def complete(
         spread = spread.maximum(floor[..., None])
     flaw = stack([_flaws(fit) for fit in fits]).flatten(-2)[..., index]
     items = zip(designs, fits, residual.view(-1, design.n), sigma.flatten(), strict=True)
-    widening = spread_over(stack([remainder_share(*item) for item in items]), leverage)
+    disturbance, unseen = spread_over(stack([remainder_share(*item) for item in items]), leverage)
+    widening = (disturbance + unseen / or_one(leverage)).sqrt()
     linkage = leverage / or_one(local)
     errors = replace(unit, spread=spread, index=index, linkage=linkage, widening=widening)
+    errors = replace(errors, disturbance=disturbance, unseen=unseen)
     if slow.any():
         flaw = flaw.where(flaw > 0, errors.loose() * Flaw.LOOSE)
     identification = Identification(flaw, torch.zeros_like(flaw))

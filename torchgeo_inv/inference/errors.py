@@ -87,8 +87,8 @@ class Weighted(Errors):
         count = 1 / shares.square().sum(-1)
         return (count - 1).round().clamp(min=1).minimum(pooled[..., None])
 
-    def covariance(self) -> Tensor:
-        """`(*batch, k, k)`."""
+    def covariance(self, departure: Tensor) -> Tensor:
+        """That by which to judge a `departure` of the estimates from a null, `(*batch, k, k)`."""
         loadings = self.weights * self.spread[..., None, :]
         return loadings @ loadings.mT
 

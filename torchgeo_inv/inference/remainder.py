@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.inference.lowrank import Factors, balanced, row_solver
-from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.operators import Entries
 from torchgeo_inv.randomness import gaussian
 
@@ -51,14 +50,14 @@ def remainder_share(design: Entries, fit: Factors, residual: Tensor, sigma: Tens
     return belief * hidden.square().sum().minimum(most).minimum(n) / (n - dof)
 
 
-def spread_over(share: Tensor, leverage: Tensor) -> Tensor:
-    """The factors on the errors of entries with this `leverage`, `(*batch, k)`, that add `share`.
+def spread_over(share: Tensor, leverage: Tensor) -> tuple[Tensor, Tensor]:
+    """The factor on each `leverage`, `(*batch, k)`, and the term beside it, that add `share`.
 
     A missing factor disturbs the fit as noise does, and is itself an error in every entry, however
     small its leverage. Each way gets half of the energy.
     """
-    typical = leverage.median(-1, keepdim=True).values
-    return (1 + share[..., None] * (1 + typical / or_one(leverage)) / 2).sqrt()
+    half = share[..., None] / 2
+    return 1 + half, half * leverage.median(-1, keepdim=True).values
 
 
 @torch.no_grad()

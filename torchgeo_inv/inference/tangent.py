@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from torchgeo_inv.inference.errors import Errors, Weighted
+from torchgeo_inv.inference.errors import Errors, Weighted, apply
 from torchgeo_inv.inference.lowrank import outer, row_solver
+from torchgeo_inv.norms.base import or_one, root
 from torchgeo_inv.operators import Entries
 from torchgeo_inv.randomness import gaussian
 
@@ -17,6 +18,8 @@ _PROBES = 3
 _REPRODUCED = 1e-3
 _ALLOWANCE = 1.2
 """Noise in the fitted factors hides how small the true ones can be. Set by simulation."""
+_MOST_GROWTH = 4.0
+"""A variance that grew without limit on the way to the null would keep a far one from rejection."""
 
 
 @dataclass
@@ -34,6 +37,8 @@ class Tangent(Errors):
         linkage: The factor on each entry's variance for errors that reach it from beyond its own
             row and column, `(*batch, rows·cols)`.
         widening: The factor on each entry's error for the factors left out, likewise.
+        disturbance: The square of the part of that factor which acts as noise, `(*batch, 1)`.
+        unseen: The variance that is those factors themselves, over σ², `(*batch, 1)`.
     """
 
     design: Entries
@@ -45,6 +50,8 @@ class Tangent(Errors):
     index: Tensor
     linkage: Tensor | float = 1.0
     widening: Tensor | float = 1.0
+    disturbance: Tensor | float = 1.0
+    unseen: Tensor | float = 0.0
 
     def __post_init__(self) -> None:
         self.n = self.design.n
@@ -73,8 +80,7 @@ class Tangent(Errors):
         a, b = self._regress(self.design.adjoint(noise * self.used * self.spread))
         # Where noise shrinks both factors of an entry, it shrinks the standard error with them.
         # That decides the far tail, so each draw is judged by the error that it would report.
-        inverse = torch.linalg.pinv(self.core)
-        shifts = a @ inverse, b @ inverse.mT
+        shifts = self._shifts(a, b)
         counts = self.design.adjoint(self.used)
         rows, cols = row_solver(counts, self.right), row_solver(counts.mT, self.left)
 
@@ -87,12 +93,31 @@ class Tangent(Errors):
         errors = errors * (leverage(self.left, self.right) / moved).sqrt()
         return (errors.flatten(-2) * self.widening)[..., self.index]
 
-    def combine(self, mix: Tensor) -> Weighted:
+    def combine(self, mix: Tensor) -> Curved:
         dense = mix.new_zeros(len(mix), self.design.p).index_add(1, self.index, mix)
         dense = dense.view(len(mix), *[1] * (self.used.ndim - 1), -1) * self.widening
         a, b = self._regress(dense.unflatten(-1, self.design.shape))
         weights = self.design(_product(a, self.right, self.left, b)) * self.used
-        return Weighted(weights.movedim(0, -2), self.spread)
+        return Curved(weights.movedim(0, -2), self.spread, self, mix)
+
+    def normal_variance(self) -> Tensor:
+        """Of the errors off the tangent space, which entries do not share, `(*batch, k)`.
+
+        They are the product of the two factors' errors, and the factors left out.
+        """
+        counts, inverse = (
+            self.design.adjoint(self.used),
+            torch.linalg.pinv(self.core)[..., None, :, :],
+        )
+        rows = inverse.mT @ row_solver(counts, self.right) @ inverse
+        product = rows.flatten(-2) @ row_solver(counts.mT, self.left).flatten(-2).mT
+        power = (self.spread.square() * self.used).sum(-1, True) / self.used.sum(-1, True)
+        return (power * (power * product.flatten(-2) + self.unseen))[..., self.index]
+
+    def moved(self, pull: Tensor) -> Tangent:
+        """The tangent space once the fit has followed noise `pull`, `(*batch, n)`."""
+        left, right = self._shifts(*self._regress(self.design.adjoint(pull)))
+        return replace(self, left=self.left + left, right=self.right + right)
 
     @torch.no_grad()
     def loose(self, sweeps: int = _SWEEPS) -> Tensor:
@@ -113,6 +138,11 @@ class Tangent(Errors):
         size = self.left.square().sum(-1)[..., None] + self.right.square().sum(-1)[..., None, :]
         return ((missed > _REPRODUCED**2 * size) & (counts == 0)).flatten(-2)[..., self.index]
 
+    def _shifts(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        """The changes in U and V that move the fit by AVᵀ + UBᵀ."""
+        inverse = torch.linalg.pinv(self.core)
+        return a @ inverse, b @ inverse.mT
+
     def _regress(self, target: Tensor, sweeps: int = _SWEEPS) -> tuple[Tensor, Tensor]:
         """A and B for which counts∘(AVᵀ + UBᵀ) − target is normal to the tangent space.
 
@@ -131,6 +161,42 @@ class Tangent(Errors):
             if (b - previous).norm() <= 1e-6 * (a.norm() + b.norm()):
                 break
         return a, b
+
+
+@dataclass
+class Curved(Weighted):
+    """The errors of the combinations `mix`, `(m, k)`, of the entries of `tangent`."""
+
+    tangent: Tangent
+    mix: Tensor
+
+    def combine(self, mix: Tensor) -> Curved:
+        return Curved(mix @ self.weights, self.spread, self.tangent, mix @ self.mix)
+
+    def covariance(self, departure: Tensor) -> Tensor:
+        """The matrices of one rank form a curved set, which a joint test feels in two ways.
+
+        Nearby entries are tied on the tangent space, and the errors off it loosen those ties.
+        And a fit that falls short of a large entry has small factors, and so small variances. The
+        chord to the null is tangent halfway along, so the covariance there counts if it is larger.
+        """
+        mix, tangent = self.mix, replace(self.tangent, widening=1.0)
+        spread = self.spread * tangent.disturbance**0.5
+        normal = mix * tangent.normal_variance()[..., None, :] @ mix.T
+
+        def under(space: Tangent) -> tuple[Tensor, Tensor, Tensor]:
+            """The covariance, the noise that best explains the departure, and that one's size."""
+            loadings = space.combine(mix).weights * spread[..., None, :]
+            total = loadings @ loadings.mT + normal
+            unit = or_one(root(total.diagonal(dim1=-2, dim2=-1)))
+            correlation = total / unit[..., None] / unit[..., None, :]
+            inverse = torch.linalg.pinv(correlation, rtol=1e-12, hermitian=True)
+            pull = apply(inverse, departure / unit) / unit
+            return total, apply(loadings.mT, pull), (pull * departure).sum(-1)
+
+        total, noise, size = under(tangent)
+        growth = size / or_one(under(tangent.moved(-noise * spread / 2))[2])
+        return total * growth.clamp(1, _MOST_GROWTH)[..., None, None]
 
 
 def _product(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:

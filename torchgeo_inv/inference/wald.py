@@ -22,7 +22,8 @@ def wald_test(estimates: Estimates, null: Tensor | float, rank: int) -> tuple[Te
 
     errors, correction = estimates.errors, estimates.correction
     assert isinstance(errors, Weighted)
-    covariance, departure = errors.covariance(), estimates.value - null
+    departure = estimates.value - null
+    covariance = errors.covariance(departure)
     if correction is not None:
         step = correction.step
         shared = correction.shared(errors.variance(), estimates.dof) / or_one(step.square())
