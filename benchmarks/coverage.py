@@ -133,7 +133,7 @@ def robust_table(rows, seed):
 
 
 def hard_table(rows, seed):
-    columns = (*MAIN, "Wald")
+    columns = (*MAIN, "largest", "Wald")
     header("Harder settings", "setting", "draws", *columns)
     for setting in rows:
         result = simulate(setting, seed, measure_jointly=wald_measure)

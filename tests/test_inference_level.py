@@ -7,6 +7,7 @@ method would fail a test on fewer than 1 seed in 1,000.
 import numpy as np
 import pytest
 import torch
+from torch.testing import assert_close
 
 import torchgeo_inv as gi
 from tests.problems import design, sparse_problem
@@ -180,3 +181,43 @@ def test_noisy_rows_do_not_raise_a_robust_completions_rank():
     )
     low, high = inference.conf_int()
     assert inference.rank == 2 and 0.92 < np.mean((low <= truth) & (truth <= high)) < 0.98
+
+
+def test_neighbours_on_the_support_keep_a_joint_test_at_its_level():
+    # Long runs give a mean statistic of 5.2, and 5.7 if their leaks stay in. Its error is 0.09.
+    rng, theta = np.random.default_rng(0), torch.tensor((np.arange(300) < 5) * 1.0)
+    X = torch.tensor(np.stack([design("ar", 200, 300, rng) for _ in range(10)]))[:, None]
+    y = X @ theta + torch.tensor(rng.standard_normal((10, 150, 200)))
+    inf = gi.Debias(gi.L1())(X, y, coords=range(5))
+    assert 4.7 < inf.wald(null=1.0).statistic.mean() < 5.55
+    assert_close(inf.wald([2], 1.0).pvalue, inf.contrast({2: 1}, 1.0).pvalues)
+
+
+def test_a_dense_signal_on_nearly_as_many_factors_as_rows():
+    # Long runs give 0.96, and 0.91 if the scores are those of a sparse pilot.
+    rng, shares = np.random.default_rng(0), []
+    for _ in range(8):
+        X = rng.standard_normal((200, 110)) @ rng.standard_normal((110, 500)) / 110**0.5
+        X = torch.tensor(X + 0.3 * rng.standard_normal(X.shape))
+        theta = torch.tensor(0.2 * rng.standard_normal(500))
+        Y = torch.cat(
+            [responses(X, theta, 2), responses(X, 5.0 * (theta == theta.max()).double(), 1)]
+        )
+        inf = gi.Debias(gi.L1())(X, Y)
+        shares.append(covered(inf, theta)[:2].mean())
+    assert np.mean(shares) > 0.935
+    for item in (0, 2):
+        alone = gi.Debias(gi.L1())(X, Y[item])
+        assert_close(alone.stderr, inf.stderr[item])
+        assert_close(alone.wald(range(4)).statistic, inf.wald(range(4)).statistic[item])
+
+
+def test_a_block_of_a_completion_can_be_tested_jointly():
+    # Four entries of a matrix of rank 1 have only three degrees of freedom. Long runs give 0.96.
+    rng = np.random.default_rng(0)
+    truth = torch.tensor(np.outer(rng.normal(2, 0.5, 30), rng.normal(2, 0.5, 30)))
+    X = gi.Entries(*(rng.random((30, 30)) < 0.5).nonzero(), (30, 30))
+    inf = gi.Debias(gi.Nuclear())(X, X(truth) + torch.tensor(rng.standard_normal((40, X.n))))
+    block, values = [0, 1, 30, 31], truth[:2, :2].flatten()
+    assert (inf.wald(block, values).pvalue > 0.05).double().mean() > 0.8
+    assert (inf.wald(block, values + 3).pvalue < 0.05).all()

@@ -23,7 +23,7 @@ from torchgeo_inv.alternation.rounds import Noise, Round
 from torchgeo_inv.calibration import estimate_sigma
 from torchgeo_inv.inference import Analysis, Coords, Labels, Procedure, Scores, Targets
 from torchgeo_inv.inference.correction import Correction
-from torchgeo_inv.inference.errors import Errors, apply
+from torchgeo_inv.inference.errors import Errors, Weighted, apply
 from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.identity import Identification
 from torchgeo_inv.inference.procedure import is_tall
@@ -169,21 +169,27 @@ class Debiasing:
             SampleNoise(residuals, dof, procedure.robust, len(self._held_out), mix),
         )
         standing = rows.identification.scaled(factor)
-        return self._analysis(scores, theta * units, start, step, errors, standing, dof)
+        correction = None
+        if rows.basis is None:
+            correction = Correction.of(
+                step, Weighted(rows.scaled_columns(factor), step.new_ones(1))
+            )
+        return self._analysis(
+            scores, theta * units, start + step, correction, errors, standing, dof
+        )
 
     def _analysis(
         self,
         scores: Scores,
         theta: Tensor,
-        start: Tensor,
-        step: Tensor,
+        value: Tensor,
+        correction: Correction | None,
         errors: Errors,
         standing: Identification,
         dof: Tensor,
     ) -> Analysis:
-        least = dof.amin(-1).expand(step.shape[:-1])
-        correction = Correction.of(step) if scores.method == "adjusted" else None
-        estimates = Estimates(start + step, errors, standing, least, least, correction)
+        least = dof.amin(-1).expand(value.shape[:-1])
+        estimates = Estimates(value, errors, standing, least, least, correction)
         return Analysis(scores, estimates, self.procedure.robust, None, None, theta=theta)
 
     def _on_one_design(self, design: Kronecker, coords: Coords) -> Analysis:
@@ -227,7 +233,12 @@ class Debiasing:
         errors = Separable(weights, row, response, SampleNoise(residuals, dof, robust))
         standing = _by_entry(rows.identification.scaled(scale), row, response, m)
         scores = replace(scores, targets=targets)
-        return self._analysis(scores, theta.flatten(-2), start, step, errors, standing, dof)
+        correction = None
+        if rows.basis is None:
+            own = Separable(rows.scaled_columns(scale), row, response, errors.noise)
+            correction = Correction.of(step, own)
+        theta, value = theta.flatten(-2), start + step
+        return self._analysis(scores, theta, value, correction, errors, standing, dof)
 
 
 @torch.no_grad()

@@ -6,12 +6,13 @@ shrinkage gives it a sign. So it adds up in a sum, and ties the estimates of a j
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from torchgeo_inv.inference.errors import Errors
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.operators import identity
 
@@ -31,24 +32,31 @@ class Correction:
         step: θ̃ − θ̂, `(*batch, k)`.
         terms: The sum of the squares of each step's terms, one for each entry of θ, `(*batch, k)`.
         adjusted: Which items have a pilot at all, `(*batch, 1)`.
+        columns: The entries' columns of X, laid out as the weights of their errors are.
+        mix: The quantities' weights on those entries, unless they are the entries.
     """
 
     step: Tensor
     terms: Tensor
     adjusted: Tensor
+    columns: Errors
+    mix: Tensor | None = None
 
     @classmethod
-    def of(cls, step: Tensor) -> Correction:
+    def of(cls, step: Tensor, columns: Errors) -> Correction:
         """That of entries of θ."""
-        return cls(step, step.square(), torch.ones_like(step[..., :1], dtype=torch.bool))
+        return cls(step, step.square(), torch.ones_like(step[..., :1], dtype=torch.bool), columns)
 
-    def only(self, items: Tensor) -> Correction:
-        """With none but for the `items`, `(*batch, 1)`."""
-        return Correction(self.step * items, self.terms * items, self.adjusted & items)
+    def unless(self, items: Tensor, other: Correction | None) -> Correction:
+        """With the `other` one, or none, for the `items`, `(*batch, 1)`."""
+        step = self.step.where(~items, other.step if other else 0.0)
+        adjusted = self.adjusted if other else self.adjusted & ~items
+        return replace(self, step=step, terms=step.square(), adjusted=adjusted)
 
     def combine(self, mix: Tensor) -> Correction:
         """That of m linear combinations, with weights `(m, k)`."""
-        return Correction(self.step @ mix.T, self.terms @ mix.square().T, self.adjusted)
+        whole = mix if self.mix is None else mix @ self.mix
+        return replace(self, step=self.step @ mix.T, terms=self.terms @ mix.square().T, mix=whole)
 
     def shared(self, variance: Tensor, dof: Tensor) -> Tensor:
         """The variance that shrinkage adds to quantities which sum it over several entries.
@@ -59,25 +67,35 @@ class Correction:
         agreement = self.step.square() - self.terms - _NOISE * variance
         return _ROUGHNESS * agreement.relu() / dof[..., None]
 
+    def crosstalk(self, scores: Tensor) -> Tensor:
+        """B, such that a pilot's error h in q combined quantities puts −Bh into their estimates.
 
-def crosstalk(scores: Tensor) -> Tensor:
-    """B, such that a pilot's error h in q quantities puts −Bh into their estimates.
+        `scores`, `(*batch, q, n)`, are orthogonal but for chance, except within clusters such as a
+        column's neighbours. Within those, B is the scores' overlap with the columns, less I.
+        Between them the columns would mislead, since an untested twin can cancel an error. There,
+        with C the scores' Gram matrix and Γ its blocks on the clusters, B = CΓ⁻¹ − I.
+        """
+        assert self.mix is not None
+        length = or_one(torch.linalg.vector_norm(scores, dim=-1, keepdim=True))
+        unit = scores / length
+        gram = unit @ unit.mT
+        eye, linked = identity(gram.shape[-1], gram), _clusters(unit.detach())
+        chance = gram * (1 - linked) @ torch.linalg.pinv(gram * linked, rtol=1e-12, hermitian=True)
+        size = torch.linalg.vector_norm(self.mix, dim=1, keepdim=True)
+        columns = self.columns.combine(torch.linalg.pinv(self.mix / size).T / size).scores
+        near = (scores @ columns.mT - eye) * linked * (linked.sum(-1, keepdim=True) > 1)
+        return length * chance / length.mT + near
 
-    `scores`, `(*batch, q, n)`, are orthogonal but for chance, except within clusters such as a
-    column's neighbours. With C their Gram matrix and Γ its blocks on the clusters, B = CΓ⁻¹ − I.
-    """
-    length = or_one(torch.linalg.vector_norm(scores, dim=-1, keepdim=True))
-    unit = scores / length
-    gram = unit @ unit.mT
-    with torch.no_grad():
-        eye = identity(gram.shape[-1], gram)
-        # Many twins are each other's weak correlates, and show only in the partial correlations.
-        dual = normalize(torch.linalg.solve(gram + 1e-10 * eye, unit), dim=-1)
-        linked = (_correlated(unit) | _correlated(dual)).to(gram) + eye
-        for _ in range(len(eye).bit_length()):
-            linked = (linked @ linked).sign()
-    chance = gram * (1 - linked) @ torch.linalg.pinv(gram * linked, rtol=1e-12, hermitian=True)
-    return length * chance / length.mT
+
+def _clusters(unit: Tensor) -> Tensor:
+    """1 for each pair of unit rows that a chain of correlations beyond chance links, and else 0."""
+    eye = identity(unit.shape[-2], unit)
+    # Many twins are each other's weak correlates, and show only in the partial correlations.
+    dual = normalize(torch.linalg.solve(unit @ unit.mT + 1e-10 * eye, unit), dim=-1)
+    linked = (_correlated(unit) | _correlated(dual)).to(unit) + eye
+    for _ in range(len(eye).bit_length()):
+        linked = (linked @ linked).sign()
+    return linked
 
 
 def _correlated(unit: Tensor) -> Tensor:

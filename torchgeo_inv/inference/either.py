@@ -41,7 +41,7 @@ class Either(Errors):
 
 
 def either(chosen: Tensor, first: Estimates, second: Estimates) -> Estimates:
-    """Least squares, `first`, for the items `chosen`, `(*batch,)`, and `second` for the others."""
+    """The entries `first` for the items `chosen`, `(*batch,)`, and `second` for the others."""
     each, one, other = chosen[..., None], first.identification, second.identification
     return Estimates(
         first.value.where(each, second.value),
@@ -49,5 +49,5 @@ def either(chosen: Tensor, first: Estimates, second: Estimates) -> Estimates:
         Identification(one.flaw.where(each, other.flaw), one.partner.where(each, other.partner)),
         first.sigma.where(chosen, second.sigma),
         first.dof.where(chosen, second.dof),
-        second.correction and second.correction.only(~each),
+        second.correction and second.correction.unless(each, first.correction),
     )

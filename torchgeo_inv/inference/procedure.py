@@ -32,6 +32,7 @@ Method = Literal["auto", "adjusted", "least_squares", "geometric"] | Geometric
 _ENOUGH_RESIDUALS = 15
 _FEWEST_RESIDUALS = 10
 _DENSE = 1 / 3
+_CROWDED = 0.2
 
 
 def is_tall(n: float, p: int) -> bool:
@@ -135,18 +136,24 @@ class Procedure:
         return Scores(found, targets, route, fingerprint(design, problem.y))
 
     def _rows(
-        self, problem: Problem, route: str, index: Tensor, labels: Labels, kin: Tensor | None = None
+        self,
+        problem: Problem,
+        route: str,
+        index: Tensor,
+        labels: Labels,
+        kin: Tensor | None = None,
+        wary: bool = False,
     ) -> Rows | None:
         design = problem.design
         if design.sharded:
-            return streamed_scores(problem, index, route, self.progress)
+            return streamed_scores(problem, index, route, self.progress, wary)
 
         def rows(columns: Tensor) -> Rows:
             if route == "geometric":
                 return self._paper.scores(problem.norm, columns, index, labels, self.progress)
             if route == "least_squares":
                 return least_squares_scores(columns, index)
-            return projected_scores(columns, index, self.progress, design.responses, kin)
+            return projected_scores(columns, index, self.progress, design.responses, kin, wary)
 
         return None if route == "completion" else for_each_design(design, problem.y, rows)
 
@@ -160,26 +167,35 @@ class Procedure:
     ) -> Analysis:
         """The estimates of the targets of `scores`, for θ times `scale`, `(p,)`.
 
-        `trained` says that `lam` is being learned. "auto" turns to least squares where the ℓ1 pilot
-        finds θ dense, since a dense pilot's error gets past the scores of correlated columns.
+        `trained` says that `lam` is being learned. A dense ℓ1 pilot's error gets past the scores of
+        correlated columns, so it takes wary ones, or under "auto" least squares if there is room.
         """
         if scores.rows is None:
             return self._completion(problem, scores, lam)
-        analysis = self._debiased(problem, scores, self.pilot(problem, scores, lam, trained), scale)
+        pilot = self.pilot(problem, scores, lam, trained)
+        analysis = self._debiased(problem, scores, pilot, scale)
+        unsteered = lam is None and not self.names_program and isinstance(problem.norm, L1)
+        if not unsteered or scores.rows.graded is None:
+            return analysis
         design, rows = problem.design, problem.design.n - problem.spent
-        unsteered = self.method == "auto" and lam is None and not self.names_program
-        possible = scores.method == "adjusted" and rows - design.p >= _FEWEST_RESIDUALS
-        if not (unsteered and possible and isinstance(problem.norm, L1)):
-            return analysis
-        dense = rows - analysis.estimates.dof > _DENSE * design.p
-        if not dense.any():
-            return analysis
-        found = self._rows(problem, "least_squares", scores.targets.index, Labels(design.shape))
-        scores = replace(scores, rows=found, method="least_squares")
-        exact = self._debiased(problem, scores, self.pilot(problem, scores), scale)
-        if dense.all():
-            return exact
-        return replace(analysis, estimates=either(dense, exact.estimates, analysis.estimates))
+        roomy = self.method == "auto" and rows - design.p >= _FEWEST_RESIDUALS
+        dense = (rows - pilot.dof > _DENSE * design.p) & roomy
+        crowded = (rows - pilot.dof > _CROWDED * rows) & scores.rows.graded & ~dense
+        for items, route in ((crowded, "adjusted"), (dense, "least_squares")):
+            if not items.any():
+                continue
+            found = self._rows(
+                problem, route, scores.targets.index, Labels(design.shape), wary=True
+            )
+            new = replace(scores, rows=found, method=route)
+            fit = pilot if route == "adjusted" else self.pilot(problem, new)
+            other = self._debiased(problem, new, fit, scale)
+            if items.all():
+                return other
+            analysis = replace(
+                analysis, estimates=either(items, other.estimates, analysis.estimates)
+            )
+        return analysis
 
     def _debiased(
         self, problem: Problem, scores: Scores, pilot: Pilot, scale: Tensor | None
@@ -189,13 +205,16 @@ class Procedure:
         factor = torch.ones_like(index) if scale is None else scale[index]
         weights = rows.weights * factor[:, None]
         step = apply(weights, pilot.residual)
+        correction = None
+        if scores.method == "adjusted":
+            correction = Correction.of(step, Weighted(rows.scaled_columns(factor), pilot.spread))
         estimates = Estimates(
             pilot.theta[..., index] * factor + step,
             Weighted(weights, pilot.spread * rows.loudness(pilot.residual, problem.spent)),
             rows.identification.scaled(factor),
             pilot.sigma,
             pilot.dof,
-            Correction.of(step) if scores.method == "adjusted" else None,
+            correction,
         )
         return Analysis(scores, estimates, self.robust, pilot, pilot.lam)
 

@@ -30,6 +30,8 @@ class Rows:
         eta: R°(Gω − eⱼ), `(*designs, k)`, for the paper's method.
         basis: An orthonormal basis of the columns, `(*designs, r, n)`, for least squares.
         muted: What the filter on factors takes from a vector of rows, `(*designs, r, n)`.
+        columns: The coordinates' columns, `(*designs, k, n)`, for the adjusted method.
+        graded: Whether a wary filter would damp more, `(*designs,)`.
     """
 
     weights: Tensor
@@ -37,6 +39,13 @@ class Rows:
     eta: Tensor | None = None
     basis: Tensor | None = None
     muted: Tensor | None = None
+    columns: Tensor | None = None
+    graded: Tensor | None = None
+
+    def scaled_columns(self, factor: Tensor) -> Tensor:
+        """The columns of the coordinates times `factor`, `(..., k)`."""
+        assert self.columns is not None
+        return self.columns / factor[..., None]
 
     def loudness(self, residual: Tensor, spent: int) -> Tensor:
         """The size of `residual`, `(*batch, n)`, where the scores lie, over its size everywhere.
@@ -120,5 +129,5 @@ def for_each_design(design: Operator, like: Tensor, scores: Callable[[Tensor], R
         stack(lambda part: part.identification.partner),
         optional(lambda part: part.identification.drift),
     )
-    extras = (optional(attrgetter(name)) for name in ("eta", "basis", "muted"))
+    extras = (optional(attrgetter(name)) for name in ("eta", "basis", "muted", "columns", "graded"))
     return Rows(stack(lambda part: part.weights), identification, *extras)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -22,6 +22,8 @@ _BLOCK = 2**20
 _WIDE = 2.0
 _MARGIN, _THIN = 3.0, 0.08
 _DAMPING = 3.0
+_GRADED, _WARY = 0.67, 0.5
+"""The flatness below which a filtered spectrum is graded, and a wary edge over the mean."""
 _LEAK = 0.12
 _TWIN = 0.2
 
@@ -56,7 +58,12 @@ def identified_by_least_squares(
 
 
 def projected_scores(
-    columns: Tensor, index: Tensor, progress: bool, responses: int = 1, kin: Tensor | None = None
+    columns: Tensor,
+    index: Tensor,
+    progress: bool,
+    responses: int = 1,
+    kin: Tensor | None = None,
+    wary: bool = False,
 ) -> Rows:
     """Scores for more columns than rows: each column, freed of what the others say about it.
 
@@ -65,40 +72,65 @@ def projected_scores(
     than chance, such as its neighbours and twins, are then projected out. So are the other levels
     of a dummy-coded factor, each of which explains too little to be selected, and any `kin`,
     `(k, most)`, which are columns given for each target and padded with −1.
+    `wary` is as for `Filter`.
     """
     p, n = columns.shape
     unit, length = unit_columns(columns)
     # Scores lie in the span of the columns, so the smaller of n and p sets the cost.
     frame = Span.of(unit).basis if n > p else None
     inner = unit if frame is None else unit @ frame.T
-    damping, n = damping_of(inner.T @ inner, n, p)
-    filtered, levels = Dense(normalize(inner @ damping).T, 1), other_levels(coded(unit), index)
+    damping = Filter.of(inner.T @ inner, n, p, wary)
+    filtered, levels = (
+        Dense(normalize(inner @ damping.matrix).T, 1),
+        other_levels(coded(unit), index),
+    )
     levels = levels if kin is None else torch.cat([levels, kin], 1)
     # A column that belongs to one of several responses has only that one's share of the rows.
-    share = max(1, n // responses)
-    rows = selected_scores(inner[index], filtered, damping, share, index, levels, progress)
+    damping = replace(damping, n=max(1, damping.n // responses))
+    rows = selected_scores(inner[index], filtered, damping, index, levels, progress)
     if frame is not None and rows.muted is not None:
         rows = replace(rows, weights=rows.weights @ frame, muted=rows.muted @ frame)
-    return replace(rows, weights=rows.weights / length[index, None])
+    return replace(rows, weights=rows.weights / length[index, None], columns=columns[index])
 
 
-def damping_of(gram: Tensor, n: int, p: int) -> tuple[Tensor, int]:
-    """The filter on the rows that damps the factors in `gram`, XXᵀ, and how many rows count."""
-    # Repeated rows leave the columns fewer dimensions, in which chance agreement is greater.
-    spectrum = torch.linalg.eigvalsh(gram)
-    rank = max(1, int((spectrum > 1e-11 * spectrum[-1]).sum()))
-    n = rank if rank < min(n, p) - 1 else n
-    excess = shrink(
-        gram / _factor_edge(spectrum[-rank:], p / n), lambda values: values.new_ones(())
-    )
-    return torch.linalg.inv(identity(len(gram), gram) + _DAMPING * excess), n
+@dataclass(frozen=True)
+class Filter:
+    """The filter on the rows that damps the factors which many columns share.
+
+    Attributes:
+        matrix: `(n, n)`.
+        n: The number of rows that count.
+        graded: Whether the usual filter leaves a spectrum far wider than chance would make it.
+    """
+
+    matrix: Tensor
+    n: int
+    graded: Tensor
+
+    @classmethod
+    def of(cls, gram: Tensor, n: int, p: int, wary: bool) -> Filter:
+        """That for XXᵀ, `gram`. A `wary` one damps most of a graded spectrum.
+
+        About as many factors as rows leave no gap to find them by. A sparse pilot's error does not
+        reach them, but a dense one's does.
+        """
+        # Repeated rows leave the columns fewer dimensions, in which chance agreement is greater.
+        spectrum = torch.linalg.eigvalsh(gram)
+        rank = max(1, int((spectrum > 1e-11 * spectrum[-1]).sum()))
+        n, spectrum = rank if rank < min(n, p) - 1 else n, spectrum[-rank:]
+        edge, low = _factor_edge(spectrum, p / n), _WARY * spectrum.mean()
+        damped = spectrum / (1 + _DAMPING * (spectrum / edge - 1).relu())
+        graded = (_flatness(damped, min(n / p, p / n)) < _GRADED) & (edge > low)
+        excess = shrink(
+            gram / edge.where(~(graded & wary), low), lambda values: values.new_ones(())
+        )
+        return cls(torch.linalg.inv(identity(len(gram), gram) + _DAMPING * excess), n, graded)
 
 
 def selected_scores(
     own: Tensor,
     filtered: Operator,
-    damping: Tensor,
-    n: int,
+    damping: Filter,
     index: Tensor,
     levels: Tensor,
     progress: bool,
@@ -109,17 +141,16 @@ def selected_scores(
         own: Those columns.
         filtered: All columns times `damping`, at unit length.
         damping: The filter.
-        n: The number of rows that count.
         index: `(k,)`.
         levels: The other levels of each one's factor.
         progress: Whether to show a bar.
     """
     # About one column in two gets a neighbour by chance alone.
-    chance = 0.65 + 0.75 * math.sqrt(2 * math.log(filtered.p))
+    n, chance = damping.n, 0.65 + 0.75 * math.sqrt(2 * math.log(filtered.p))
     threshold = -math.expm1(-(chance**2) / n)
 
     def normalised(vectors: Tensor, own: Tensor) -> Tensor:
-        score = vectors @ damping
+        score = vectors @ damping.matrix
         return score / or_one((score * own).sum(1, keepdim=True))
 
     parts, size = [], max(1, _BLOCK // filtered.p)
@@ -137,8 +168,9 @@ def selected_scores(
         weights = normalised(residual * known, columns).lerp(marginal, leak) * known
         parts.append((weights, ~known[:, 0], partner))
     weights, collinear, partner = (torch.cat(field) for field in zip(*parts, strict=True))
-    muted = identity(len(damping), damping) - damping
-    return Rows(weights, _identification(own, collinear, partner), muted=muted)
+    muted = identity(len(damping.matrix), own) - damping.matrix
+    standing = _identification(own, collinear, partner)
+    return Rows(weights, standing, muted=muted, graded=damping.graded)
 
 
 def _factor_edge(spectrum: Tensor, aspect: float) -> Tensor:
@@ -154,6 +186,12 @@ def _factor_edge(spectrum: Tensor, aspect: float) -> Tensor:
     bulk = or_one(spectrum.median()) / max(1, aspect)
     by_median = _MARGIN * bulk * (bulk / _THIN).clamp(min=1)
     return edge * by_median.minimum(share * (5 * share - 1).clamp(1, _WIDE))
+
+
+def _flatness(spectrum: Tensor, ratio: float) -> Tensor:
+    """The geometric over the arithmetic mean, as a share of that of Marchenko and Pastur's law."""
+    by_chance = (1 - ratio) ** ((ratio - 1) / ratio) / math.e
+    return spectrum.log().mean().exp() / spectrum.mean() / by_chance
 
 
 def _identification(

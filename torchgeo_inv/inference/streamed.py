@@ -1,7 +1,7 @@
 """The scores of a design that may not be read whole, from its products and a few columns.
 
 They are the scores of `scores`, up to rounding. The memory that they take is a square of side p
-for least squares and n otherwise, and n numbers for each coordinate asked for.
+for least squares and n otherwise, and 2n numbers for each coordinate asked for.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torchgeo_inv.inference.factors import coded, other_levels
 from torchgeo_inv.inference.pilot import Pilot
 from torchgeo_inv.inference.rows import LARGEST, Rows
-from torchgeo_inv.inference.scores import damping_of, identified_by_least_squares, selected_scores
+from torchgeo_inv.inference.scores import Filter, identified_by_least_squares, selected_scores
 from torchgeo_inv.norms.base import or_one, root
 from torchgeo_inv.operators import WORKSPACE, Mixed, Operator, Scaled, identity
 from torchgeo_inv.programs import Problem
@@ -23,8 +23,10 @@ _RANK_TOL = 1e-12
 _PARTS = 16
 
 
-def streamed_scores(problem: Problem, index: Tensor, route: str, progress: bool) -> Rows:
-    """The scores of the coordinates `index` under the method `route`."""
+def streamed_scores(
+    problem: Problem, index: Tensor, route: str, progress: bool, wary: bool
+) -> Rows:
+    """The scores of the coordinates `index` under the method `route`; `wary` as for `Filter`."""
     design, like = problem.design, problem.y
     side = design.p if route == "least_squares" else design.n
     if route == "geometric" or design.batch_shape:
@@ -44,18 +46,20 @@ def streamed_scores(problem: Problem, index: Tensor, route: str, progress: bool)
     gram = torch.cat(
         list(_in_parts(lambda v: unit.matvec(unit.rmatvec(v)), identity(design.n, like), unit))
     )
-    damping, n = damping_of(gram, design.n, design.p)
+    damping = Filter.of(gram, design.n, design.p, wary)
     squares = sum(
-        _in_parts(lambda v: unit.rmatvec(v).square().sum(0), damping, unit), like.new_zeros(())
+        _in_parts(lambda v: unit.rmatvec(v).square().sum(0), damping.matrix, unit),
+        like.new_zeros(()),
     )
     filtered = Scaled(
-        Mixed(unit, damping[None]), like.new_ones(design.n), 1 / or_one(root(squares))
+        Mixed(unit, damping.matrix[None]), like.new_ones(design.n), 1 / or_one(root(squares))
     )
     levels = index.new_zeros(len(index), 0)
     if (coded(own) != 1).all(1).any():
         levels = other_levels(_codes(unit, like), index)
-    rows = selected_scores(own, filtered, damping, n, index, levels, progress)
-    return replace(rows, weights=rows.weights / length[index, None])
+    rows = selected_scores(own, filtered, damping, index, levels, progress)
+    size = length[index, None]
+    return replace(rows, weights=rows.weights / size, columns=own * size)
 
 
 def streamed_least_squares(problem: Problem, robust: bool) -> Pilot:

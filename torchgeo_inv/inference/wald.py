@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from torchgeo_inv.inference.correction import crosstalk
 from torchgeo_inv.inference.errors import Weighted, apply
 from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.student import on_host
@@ -15,6 +14,7 @@ def wald_test(estimates: Estimates, null: Tensor | float, rank: int) -> tuple[Te
 
     The scores' covariance is that of the noise they pick up. The pilot's error in one tested
     quantity also reaches the others, through the same chance overlaps, and so would count twice.
+    Between neighbours it also passes by design, since a score keeps a little of its plain column.
     The null tells that error, and it is taken out: as for an F test, what is then tested is the
     regression on the scores of the residual under the null.
     """
@@ -43,7 +43,7 @@ def wald_test(estimates: Estimates, null: Tensor | float, rank: int) -> tuple[Te
     if correction is None:
         statistic = size(departure)
     else:
-        leaked = apply(crosstalk(errors.scores), departure - step) * correction.adjusted
+        leaked = apply(correction.crosstalk(errors.scores), departure - step) * correction.adjusted
         # The noise's level leaves out what the scores explain of the residual, as a regression's
         # does. A single interval keeps it in, so one quantity's share stays.
         explained = size(step) * (rank - 1) / rank
