@@ -105,17 +105,11 @@ class Tangent(Errors):
 
         They are the product of the two factors' errors, and the factors left out.
         """
-        counts, inverse = (
-            self.design.adjoint(self.used),
-            torch.linalg.pinv(self.core)[..., None, :, :],
-        )
+        counts, inverse = self.design.adjoint(self.used), torch.linalg.pinv(self.core).unsqueeze(-3)
         rows = inverse.mT @ row_solver(counts, self.right) @ inverse
         product = rows.flatten(-2) @ row_solver(counts.mT, self.left).flatten(-2).mT
-        return (self.power() * (self.power() * product.flatten(-2) + self.unseen))[..., self.index]
-
-    def power(self) -> Tensor:
-        """The noise's mean variance, `(*batch, 1)`."""
-        return (self.spread.square() * self.used).sum(-1, True) / self.used.sum(-1, True)
+        power = (self.spread.square() * self.used).sum(-1, True) / self.used.sum(-1, True)
+        return (power * (power * product.flatten(-2) + self.unseen))[..., self.index]
 
     def moved(self, pull: Tensor) -> Tangent:
         """The tangent space once the fit has followed noise `pull`, `(*batch, n)`."""
@@ -186,12 +180,6 @@ class Curved(Weighted):
         mix, tangent = self.mix, replace(self.tangent, widening=1.0)
         spread = self.spread * tangent.disturbance**0.5
         normal = mix * tangent.normal_variance()[..., None, :] @ mix.T
-        # The factors left out hold their share of any value, so the fit falls short of all nulls.
-        fit = (tangent.left @ tangent.core @ tangent.right.mT).flatten(-2)
-        lost = 2 * tangent.unseen * tangent.power()
-        null = fit[..., tangent.index] @ mix.T - departure
-        bias = null * lost / or_one(lost + fit.square().mean(-1, True))
-        normal = normal + bias[..., None] * bias[..., None, :]
 
         def under(space: Tangent) -> tuple[Tensor, Tensor, Tensor]:
             """The covariance, the noise that best explains the departure, and that one's size."""
