@@ -251,3 +251,9 @@ def test_least_squares_whitens_and_factorises_once(problem):
     whole = gi.infer(A, B)
     assert_close(picked.stderr, whole.stderr.flatten()[[4, 1]])
     assert_close(picked.intercept_stderr, whole.intercept_stderr)
+
+
+def test_a_joint_test_does_not_depend_on_how_its_contrasts_are_written():
+    inference, entries = gi.infer(*shared_problem(p=50)[:2]), np.eye(150)[[0, 1]]
+    mixed = (np.array([[1.0, -1.0], [2.0, 1.0]]) @ entries).reshape(2, 50, 3)
+    assert_close(inference.wald(mixed).statistic, inference.wald([0, 1]).statistic)

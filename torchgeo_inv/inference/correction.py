@@ -79,7 +79,7 @@ class Correction:
         length = or_one(torch.linalg.vector_norm(scores, dim=-1, keepdim=True))
         unit = scores / length
         gram = unit @ unit.mT
-        eye, linked = identity(gram.shape[-1], gram), _clusters(unit.detach())
+        eye, linked = identity(gram.shape[-1], gram), _clusters(unit, self.mix)
         chance = gram * (1 - linked) @ torch.linalg.pinv(gram * linked, rtol=1e-12, hermitian=True)
         size = torch.linalg.vector_norm(self.mix, dim=1, keepdim=True)
         columns = self.columns.combine(torch.linalg.pinv(self.mix / size).T / size).scores
@@ -87,12 +87,13 @@ class Correction:
         return length * chance / length.mT + near
 
 
-def _clusters(unit: Tensor) -> Tensor:
-    """1 for each pair of unit rows that a chain of correlations beyond chance links, and else 0."""
+@torch.no_grad()
+def _clusters(unit: Tensor, mix: Tensor) -> Tensor:
+    """1 where a chain of shared entries, or of correlations beyond chance, links two scores."""
     eye = identity(unit.shape[-2], unit)
     # Many twins are each other's weak correlates, and show only in the partial correlations.
     dual = normalize(torch.linalg.solve(unit @ unit.mT + 1e-10 * eye, unit), dim=-1)
-    linked = (_correlated(unit) | _correlated(dual)).to(unit) + eye
+    linked = (_correlated(unit) | _correlated(dual)).to(unit) + (mix.abs() @ mix.abs().T).sign()
     for _ in range(len(eye).bit_length()):
         linked = (linked @ linked).sign()
     return linked
