@@ -10,6 +10,7 @@ import torch
 from problems import design
 
 import torchgeo_inv as gi
+from torchgeo_inv.inference.factors import coded, other_levels
 
 
 def coverage_and_length(X, theta, draws, rng):
@@ -67,3 +68,12 @@ def test_dozens_of_common_factors():
         X += 0.3 * rng.standard_normal(X.shape)
         shares.append(coverage_and_length(X, 0.2 * rng.standard_normal(160), 4, rng)[0])
     assert np.mean(shares) > 0.933
+
+
+def test_shuffled_dummies_of_five_rows_a_level_find_their_factors():
+    rng = np.random.default_rng(2)
+    codes = rng.permuted(np.tile(np.arange(200) % 40, (8, 1)), axis=1)
+    X, order = np.hstack(np.eye(40)[codes][..., 1:]), rng.permutation(8 * 39)
+    found = other_levels(coded(torch.tensor(X.T[order])), torch.arange(len(order))).numpy()
+    factor = order // 39
+    assert ((factor[found] == factor[:, None]) & (found >= 0)).sum(1).min() == 38

@@ -12,7 +12,9 @@ Marks = NDArray[np.float32]
 Index = NDArray[np.intp]
 
 _MOST_CANDIDATES, _MOST_SEARCHES = 512, 1024
-_STEPS, _OVERSHOOT, _WHOLENESS = 100, 1.8, 0.3
+_OVERSHOOT, _WHOLENESS = 1.8, 0.3
+_STEPS, _MOST_STEPS, _PATIENCE = 100, 400, 128
+"""Levels of few rows need long searches, which stop once so many in a row have missed."""
 _CHANCE = 0.01
 
 
@@ -64,21 +66,23 @@ def _gather(marks: Marks, factors: list[Index], seeds: NDArray[np.bool_]) -> Non
         left = marks.shape[1] - sizes[members].sum()
         return bool(left <= 1.5 * sizes[members].max()) and _beyond_chance(marks, members)
 
-    unsettled = np.ones(len(marks), dtype=bool)
+    unsettled, misses = np.ones(len(marks), dtype=bool), 0
     for run in {members[0]: members for members in factors if len(members) > 1}.values():
         unsettled[run] = not whole(run)
     for j in np.flatnonzero(seeds):
         candidates = np.flatnonzero(unsettled & (marks @ marks[j] == 0)) if unsettled[j] else ()
         if not 0 < len(candidates) <= _MOST_CANDIDATES:
             continue
-        members = np.r_[j, np.take(candidates, _packing(marks[candidates]))]
+        steps, misses = _MOST_STEPS if misses < _PATIENCE else _STEPS, misses + 1
+        members = np.r_[j, np.take(candidates, _packing(marks[candidates], steps))]
         if _beyond_chance(marks, members):
             unsettled[members] = not whole(members)
+            misses *= bool(unsettled[j])
             for k in members:
                 factors[k] = max(factors[k], members, key=len)
 
 
-def _packing(marks: Marks) -> list[int]:
+def _packing(marks: Marks, steps: int) -> list[int]:
     """Columns that are never high together, and between them cover many rows.
 
     Multiplicative steps weigh the columns so that their sum is 1 in every row. Counting only part
@@ -88,7 +92,7 @@ def _packing(marks: Marks) -> list[int]:
     sizes, weights = overlap.diagonal(), np.ones_like(overlap[0])
     crowding = (overlap - np.diag(_WHOLENESS * sizes)) / sizes[:, None]
     weights /= (crowding @ weights).mean()
-    for _ in range(_STEPS):
+    for _ in range(steps):
         weights = (weights * (crowding @ weights) ** -_OVERSHOOT).clip(1e-9, 3)
     members = []
     while weights.any():
