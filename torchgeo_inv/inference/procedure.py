@@ -181,20 +181,18 @@ class Procedure:
         roomy = self.method == "auto" and rows - design.p >= _FEWEST_RESIDUALS
         dense = (rows - pilot.dof > _DENSE * design.p) & roomy
         crowded = (rows - pilot.dof > _CROWDED * rows) & scores.rows.graded & ~dense
+        index, labels = scores.targets.index, Labels(design.shape)
         for items, route in ((crowded, "adjusted"), (dense, "least_squares")):
             if not items.any():
                 continue
-            found = self._rows(
-                problem, route, scores.targets.index, Labels(design.shape), wary=True
-            )
+            found = self._rows(problem, route, index, labels, wary=True)
             new = replace(scores, rows=found, method=route)
             fit = pilot if route == "adjusted" else self.pilot(problem, new)
             other = self._debiased(problem, new, fit, scale)
             if items.all():
                 return other
-            analysis = replace(
-                analysis, estimates=either(items, other.estimates, analysis.estimates)
-            )
+            mixed = either(items, other.estimates, analysis.estimates)
+            analysis = replace(analysis, estimates=mixed)
         return analysis
 
     def _debiased(

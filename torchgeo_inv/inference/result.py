@@ -211,7 +211,7 @@ class Inference:
         """The joint test that several quantities equal `null`.
 
         Under the adjusted method, `null` tells the pilot's error in each of them, and what that
-        leaks into the others is taken out.
+        leaks into the others is taken out. A completion's covariance depends on `null` too.
 
         Args:
             coords: Positions, names, a mask or contrasts, as for `Debias`. By default all.

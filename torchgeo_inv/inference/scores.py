@@ -80,10 +80,8 @@ def projected_scores(
     frame = Span.of(unit).basis if n > p else None
     inner = unit if frame is None else unit @ frame.T
     damping = Filter.of(inner.T @ inner, n, p, wary)
-    filtered, levels = (
-        Dense(normalize(inner @ damping.matrix).T, 1),
-        other_levels(coded(unit), index),
-    )
+    filtered = Dense(normalize(inner @ damping.matrix).T, 1)
+    levels = other_levels(coded(unit), index)
     levels = levels if kin is None else torch.cat([levels, kin], 1)
     # A column that belongs to one of several responses has only that one's share of the rows.
     damping = replace(damping, n=max(1, damping.n // responses))
@@ -121,9 +119,8 @@ class Filter:
         edge, low = _factor_edge(spectrum, p / n), _WARY * spectrum.mean()
         damped = spectrum / (1 + _DAMPING * (spectrum / edge - 1).relu())
         graded = (_flatness(damped, min(n / p, p / n)) < _GRADED) & (edge > low)
-        excess = shrink(
-            gram / edge.where(~(graded & wary), low), lambda values: values.new_ones(())
-        )
+        edge = low.where(graded & wary, edge)
+        excess = shrink(gram / edge, lambda values: values.new_ones(()))
         return cls(torch.linalg.inv(identity(len(gram), gram) + _DAMPING * excess), n, graded)
 
 
@@ -146,25 +143,23 @@ def selected_scores(
         progress: Whether to show a bar.
     """
     # About one column in two gets a neighbour by chance alone.
-    n, chance = damping.n, 0.65 + 0.75 * math.sqrt(2 * math.log(filtered.p))
-    threshold = -math.expm1(-(chance**2) / n)
+    chance = 0.65 + 0.75 * math.sqrt(2 * math.log(filtered.p))
+    threshold = -math.expm1(-(chance**2) / damping.n)
 
     def normalised(vectors: Tensor, own: Tensor) -> Tensor:
         score = vectors @ damping.matrix
         return score / or_one((score * own).sum(1, keepdim=True))
 
-    parts, size = [], max(1, _BLOCK // filtered.p)
+    parts, size, most = [], max(1, _BLOCK // filtered.p), max(1, damping.n // 4)
     blocks = list(zip(*(values.split(size) for values in (index, levels, own)), strict=True))
     for targets, factor, columns in tracked(blocks, "scores", progress):
-        residual, partner = forward_residuals(filtered, targets, factor, threshold, max(1, n // 4))
+        residual, partner = forward_residuals(filtered, targets, factor, threshold, most)
         left = residual.square().sum(1, keepdim=True)
         # A step back towards the unprojected column shortens the interval by about its size, and
         # lets as much of the pilot's error through. Between twins that error is the whole signal.
         leak = _LEAK * left.square() / (left.square() + _TWIN**2) * (factor < 0).all(1, True)
-        known, marginal = (
-            left > DEPENDENT,
-            normalised(filtered.columns(targets[None], ())[0], columns),
-        )
+        known = left > DEPENDENT
+        marginal = normalised(filtered.columns(targets[None], ())[0], columns)
         weights = normalised(residual * known, columns).lerp(marginal, leak) * known
         parts.append((weights, ~known[:, 0], partner))
     weights, collinear, partner = (torch.cat(field) for field in zip(*parts, strict=True))

@@ -151,10 +151,8 @@ class Tangent(Errors):
         b = torch.zeros_like(for_b)
         for _ in range(sweeps):
             a = _each_row(rows, for_a - _each_row(_coupling(counts, right, b), left))
-            previous, b = (
-                b,
-                _each_row(cols, for_b - _each_row(_coupling(counts.mT, left, a), right)),
-            )
+            previous = b
+            b = _each_row(cols, for_b - _each_row(_coupling(counts.mT, left, a), right))
             if (b - previous).norm() <= 1e-6 * (a.norm() + b.norm()):
                 break
         return a, b

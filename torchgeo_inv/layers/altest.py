@@ -184,11 +184,8 @@ class AltEst(Layer):
         """
         if self.resample:
             raise ValueError("intervals use all samples in each step: leave resample out")
-        model, procedure = (
-            Responses.checked(self.norm, X, Y),
-            Procedure(method, robust, progress=progress),
-        )
-        problem = model.problem
+        model = Responses.checked(self.norm, X, Y)
+        problem, procedure = model.problem, Procedure(method, robust, progress=progress)
 
         def last(part: Responses) -> Round:
             return self._alternate(part, None, self.strict, guarded=True)[0][-1]

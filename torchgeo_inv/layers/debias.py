@@ -97,6 +97,7 @@ class Debias(Layer):
             coords: The quantities wanted, by default all of θ: flat positions, index tuples, a
                 mask, or contrasts, which are floats shaped like θ or a stack of such.
             scores: From `scores(X, coords)`, to save computing them again. They fix `coords`.
+                A default ℓ1 pilot that finds θ dense may still need others.
         """
         if scores is not None and coords is not None:
             raise ValueError("scores fix the coordinates: pass coords to scores(), not here too")
