@@ -9,14 +9,17 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.alternation.responses import Responses, Whitened
-from torchgeo_inv.calibration import best_fit, degrees_of_freedom
+from torchgeo_inv.calibration import FULLEST, best_fit, degrees_of_freedom, noise_level
 from torchgeo_inv.norms import Norm
+from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.programs import PenalizedProgram, Problem, Solution
 from torchgeo_inv.randomness import gaussian
-from torchgeo_inv.solvers import refit
+from torchgeo_inv.solvers import refit, solve
 
 _MOST_GROWTH = 3.0
 _PROBES = 16
+_RATIO, _LOWEST, _GAIN = 0.6, 0.5, 0.9999
+_TOL, _EXACT = 1e-4, 1e-3
 
 
 def unshrunken(model: Responses, white: Whitened, solution: Solution) -> tuple[Tensor, Tensor]:
@@ -38,11 +41,43 @@ def unshrunken(model: Responses, white: Whitened, solution: Solution) -> tuple[T
 
 def best_predictor(model: Responses, white: Whitened) -> tuple[Tensor, Tensor]:
     """The penalised θ of generalised cross-validation, and each response's degrees of freedom."""
-    problem, fit = white.problem, best_fit(white.problem)
-    if _has_face(problem.lift.norm):
-        return white.restore(fit.theta), freedom(model, problem, fit)
-    df = degrees_of_freedom(PenalizedProgram, problem, fit, rough=True).round()
+    fit = best_fit(white.problem)
+    df = degrees_of_freedom(PenalizedProgram, white.problem, fit, rough=True).round()
     return white.restore(fit.theta), (df / model.m)[..., None]
+
+
+def pilot_residuals(model: Responses, white: Whitened) -> Tensor:
+    """Residuals of the size of the noise, `(*batch, n, m)`, with nothing known of that.
+
+    If responses have their own coefficients, each takes the λ of its own generalised
+    cross-validation. A score on all rows would let one response's fit use up all of its own.
+    Near the limit of recovery, `best_fit` in its place makes intervals a quarter longer.
+    """
+    if not _has_face(model.problem.lift.norm):
+        theta, df = best_predictor(model, white)
+        return inflated(model.residuals(theta), df)
+    problem, n = white.problem, model.n
+    lam, fit = problem.lam_max(), None
+    with torch.no_grad():
+        level, size = noise_level(problem, draws=4), or_one(model.Y.norm(dim=-2))
+    best, least = model.Y, torch.full_like(size, torch.inf)
+    searching = torch.ones_like(lam, dtype=torch.bool)
+    while searching.any():
+        fit = solve(PenalizedProgram, problem, lam, tol=_TOL, strict=False, start=fit)
+        df = freedom(model, problem, fit)
+        residuals = inflated(model.residuals(white.restore(fit.theta)), df)
+        with torch.no_grad():
+            score = residuals.norm(dim=-2) / (n - df).clamp(min=1).sqrt()
+            roomy = (df <= FULLEST * n) | least.isinf()
+            better = searching[..., None] & roomy & (score < _GAIN * least)
+            least = score.where(better, least)
+        best = residuals.where(better[..., None, :], best)
+        # The search goes on until λ is well below the noise of every response that has any.
+        noise = best.detach().norm(dim=-2) / size
+        wanting = (noise > _EXACT) & (lam[..., None] > _LOWEST * level[..., None] * noise)
+        searching = searching & wanting.any(-1) & roomy.all(-1)
+        lam = lam.where(~searching, _RATIO * lam)
+    return best
 
 
 def can_judge(model: Responses) -> bool:

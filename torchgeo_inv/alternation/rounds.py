@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.alternation.residuals import (
-    best_predictor,
     can_judge,
     freedom,
     inflated,
+    pilot_residuals,
     unshrunken,
 )
 from torchgeo_inv.alternation.responses import Responses, Whitened
@@ -183,8 +183,7 @@ class Alternation:
         if self.plain or self.estimator is None:
             return Noise(identity(model.m, Y), None)
         white = model.whitened(_sizes(Y).square().diag_embed(), model.has_units)
-        theta, df = best_predictor(model, white)
-        return estimate_noise(Diagonal(), inflated(model.residuals(theta), df), Y)
+        return estimate_noise(Diagonal(), pilot_residuals(model, white), Y)
 
 
 def estimate_noise(estimator: Covariance, residuals: Tensor, Y: Tensor) -> Noise:
