@@ -189,6 +189,29 @@ class Setting:
         return X if entries else torch.tensor(X), torch.tensor(y), torch.tensor(theta)
 
 
+@dataclass(frozen=True)
+class Several:
+    """One row for m responses whose noise has the correlation 0.8, for `gi.infer`.
+
+    They share θ, or each has its `own` design. The first s of each p coefficients are 1.
+    """
+
+    name: str
+    n: int
+    m: int
+    p: int
+    s: int
+    own: bool = False
+    draws: int = 400
+
+    def sample(self, rng):
+        """X, responses `(n, m)` and θ."""
+        X, theta = rng.standard_normal((self.n, self.m, self.p)), leading(self.s)(rng, (self.p,))
+        noise = rng.multivariate_normal(np.zeros(self.m), 0.8 + 0.2 * np.eye(self.m), self.n)
+        X, Y, theta = (torch.tensor(v) for v in (X, X @ theta + noise, theta))
+        return (gi.BlockDesign(X.unbind(1)), Y, theta.repeat(self.m)) if self.own else (X, Y, theta)
+
+
 def _other(name, design, signal, norm, noise=gaussian, draws=3):
     return Setting(name, design, signal, norm, 0.5, noise, draws=draws)
 
@@ -249,6 +272,9 @@ HARD = [
     Setting("40 factors, 200 × 500, dense θ of size 1", common_factors(200, 500, 40), dense(1)),
     Setting("40 factors, 200 × 500, s = 10", common_factors(200, 500, 40), sparse(10)),
     Setting("80 factors, 200 × 500, dense θ of 0.2", common_factors(200, 500, 80), dense(0.2)),
+    Setting("150 factors, 200 × 500, dense θ of 0.2", common_factors(200, 500, 150), dense(0.2)),
+    Setting("300 factors, 200 × 500, dense θ of 0.2", common_factors(200, 500, 300), dense(0.2)),
+    Setting("AR(0.9), s = 30", autoregressive(0.9), sparse(30)),
     Setting("independent 70 × 100, 12 of +1", independent(70, (100,)), leading(12)),
     _other("rank 2, entries of 0.1", independent(250, (20, 20)), low_rank(2, 0.1), gi.Nuclear),
     _completion("completion, 15% observed", observed(0.15, 0.15), low_rank(3)),
@@ -259,3 +285,8 @@ HARD = [
     _completion("volcano, half observed, σ = 1", observed(0.5, 0.5, (87, 61)), volcano, 1.0),
 ]
 HARD = [replace(setting, designs=min(100, setting.designs)) for setting in HARD]
+SEVERAL = [
+    Several("one θ, n = 20, m = 10, p = 20, s = 3", 20, 10, 20, 3),
+    Several("a design each, n = 90, m = 4, p = 100, s = 4", 90, 4, 100, 4, own=True),
+    Several("a design each, n = 70, m = 4, p = 100, s = 12", 70, 4, 100, 12, own=True),
+]

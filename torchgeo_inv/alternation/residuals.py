@@ -51,6 +51,7 @@ def pilot_residuals(model: Responses, white: Whitened) -> Tensor:
 
     If responses have their own coefficients, each takes the λ of its own generalised
     cross-validation. A score on all rows would let one response's fit use up all of its own.
+    Near the limit of recovery, `best_fit` in its place makes intervals a quarter longer.
     """
     if not _has_face(model.problem.lift.norm):
         theta, df = best_predictor(model, white)

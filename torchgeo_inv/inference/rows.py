@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 
 import torch
@@ -30,6 +30,8 @@ class Rows:
         eta: R°(Gω − eⱼ), `(*designs, k)`, for the paper's method.
         basis: An orthonormal basis of the columns, `(*designs, r, n)`, for least squares.
         muted: What the filter on factors takes from a vector of rows, `(*designs, r, n)`.
+        columns: The coordinates' columns, `(*designs, k, n)`, for the adjusted method.
+        graded: Whether a wary filter would damp more, `(*designs,)`.
     """
 
     weights: Tensor
@@ -37,6 +39,13 @@ class Rows:
     eta: Tensor | None = None
     basis: Tensor | None = None
     muted: Tensor | None = None
+    columns: Tensor | None = None
+    graded: Tensor | None = None
+
+    def scaled_columns(self, factor: Tensor) -> Tensor:
+        """The columns of the coordinates times `factor`, `(..., k)`."""
+        assert self.columns is not None
+        return self.columns / factor[..., None]
 
     def loudness(self, residual: Tensor, spent: int) -> Tensor:
         """The size of `residual`, `(*batch, n)`, where the scores lie, over its size everywhere.
@@ -67,6 +76,14 @@ class Scores:
     targets: Targets
     method: str
     fingerprint: Tensor
+
+    def only(self, targets: Targets) -> Scores:
+        """Those that serve `targets`, out of the scores of all coordinates."""
+        rows, index = self.rows, targets.index
+        assert rows is not None
+        standing = rows.identification.take(index)
+        rows = replace(rows, weights=rows.weights[..., index, :], identification=standing)
+        return replace(self, rows=rows, targets=targets)
 
     def require_fit(self, design: Operator, method: str) -> None:
         """Raise unless these are the scores of `design` under `method`."""
@@ -112,5 +129,5 @@ def for_each_design(design: Operator, like: Tensor, scores: Callable[[Tensor], R
         stack(lambda part: part.identification.partner),
         optional(lambda part: part.identification.drift),
     )
-    extras = (optional(attrgetter(name)) for name in ("eta", "basis", "muted"))
+    extras = (optional(attrgetter(name)) for name in ("eta", "basis", "muted", "columns", "graded"))
     return Rows(stack(lambda part: part.weights), identification, *extras)
