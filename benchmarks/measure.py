@@ -24,6 +24,14 @@ def timed(call: Callable[[], Any], budget: float = 1.0) -> tuple[float, Any]:
     return statistics.median(times), result
 
 
+def seconds_of(call: Callable[[], Any], budget: float = 0.05) -> float:
+    """A call of over half a second is timed once, since a warm-up changes little."""
+    start = time.perf_counter()
+    call()
+    first = time.perf_counter() - start
+    return first if first > 0.5 else timed(call, budget)[0]
+
+
 def in_child(work: Callable[..., Iterator[Any]], *arguments: Any, limit: float) -> list[Any]:
     """What `work` yields in a fresh process, which is stopped if a yield takes over `limit` s.
 

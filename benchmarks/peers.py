@@ -14,7 +14,7 @@ from sklearn.linear_model import LassoCV, lasso_path
 
 import torchgeo_inv as gi
 from benchmarks.cases import SIGMA, Case, sparse
-from benchmarks.measure import duration, header, row, timed
+from benchmarks.measure import duration, header, row, seconds_of, timed
 from torchgeo_inv.programs import PenalizedProgram, Problem
 
 _SEED = 8101
@@ -103,5 +103,5 @@ def rows(folder: Path) -> None:
     header("Five-fold cross-validation", "design", "`gi.fit`", "peer", "ours over it")
     for name, X, y, _ in designs(folder, 1, _SEED):
         if "λ" not in name:
-            ours = timed(partial(gi.fit, X, y), 0.3)[0]
-            _row(name, ours, timed(partial(LassoCV().fit, X, y), 0.3)[0], "`LassoCV`")
+            ours = seconds_of(partial(gi.fit, X, y), 0.3)
+            _row(name, ours, seconds_of(partial(LassoCV().fit, X, y), 0.3), "`LassoCV`")

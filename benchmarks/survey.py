@@ -3,7 +3,6 @@
 The floor is one thin SVD of X: what a single least-squares fit costs by a stable method.
 """
 
-import time
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from itertools import product
@@ -16,7 +15,7 @@ from torch import Tensor
 
 import torchgeo_inv as gi
 from benchmarks.cases import SIGMA, Case, low_rank, orthogonal, sparse
-from benchmarks.measure import duration, header, row, timed
+from benchmarks.measure import duration, header, row, seconds_of
 
 _SEED = 7001
 _SIDES = 6, 20, 64
@@ -57,23 +56,15 @@ def _step(layer: Callable[..., Tensor], X: Tensor, y: Tensor, lam: Tensor) -> No
     layer(X, y.detach().requires_grad_(), lam).square().sum().backward()
 
 
-def _seconds(call: Callable[[], Any]) -> float:
-    """A call of over half a second is timed once, since a warm-up changes little."""
-    start = time.perf_counter()
-    call()
-    first = time.perf_counter() - start
-    return first if first > 0.5 else timed(call, 0.05)[0]
-
-
 @cache
 def _floor(n: int, p: int) -> float:
-    return _seconds(partial(torch.linalg.svd, torch.randn(n, p, dtype=torch.float64), False))
+    return seconds_of(partial(torch.linalg.svd, torch.randn(n, p, dtype=torch.float64), False))
 
 
 def _cell(call: Callable[[], Any], X: Tensor) -> str:
     floor = _floor(*X.flatten(1).shape)
     try:
-        seconds = _seconds(call)
+        seconds = seconds_of(call)
     except gi.ConvergenceError:
         return "not solved"
     ratio = seconds / floor
