@@ -221,3 +221,29 @@ def test_a_block_of_a_completion_can_be_tested_jointly():
     block, values = [0, 1, 30, 31], truth[:2, :2].flatten()
     assert (inf.wald(block, values).pvalue > 0.05).double().mean() > 0.8
     assert (inf.wald(block, values + 3).pvalue < 0.05).all()
+
+
+@pytest.mark.parametrize("responses", [(), (3,)])
+def test_a_wald_test_of_linked_contrasts_ignores_the_units_of_the_columns(responses):
+    rng = np.random.default_rng(0)
+    X, V = rng.standard_normal((100, 200)), np.zeros((2, 200, *responses))
+    y = (X[:, :3].sum(1) + rng.standard_normal((*responses, 100))).T
+    V[:, 0], V[0, 1], V[1, 2] = 1, -1, -1
+    units = np.r_[1000.0, np.ones(199)]
+    plain = gi.infer(X, y).wald(V)
+    scaled = gi.infer(X * units, y).wald(V * units.reshape(-1, *[1] * len(responses)))
+    assert scaled.statistic == pytest.approx(plain.statistic, rel=1e-3)
+
+
+def test_wary_scores_are_kept_and_change_nothing():
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((100, 300))
+    for j in range(1, 300):
+        X[:, j] = 0.9 * X[:, j - 1] + 0.19**0.5 * X[:, j]
+    y, layer = torch.tensor(X[:, ::10].sum(1) + rng.standard_normal(100)), gi.Debias(gi.L1())
+    scores = layer.scores(X)
+    with torch.inference_mode():
+        layer(X, y, scores=scores)
+    assert list(scores.spare) == ["adjusted"]
+    again, fresh = (layer(X, y.requires_grad_(), scores=own).stderr for own in (scores, None))
+    torch.testing.assert_close(*(torch.autograd.grad(v.sum(), y)[0] for v in (again, fresh)))

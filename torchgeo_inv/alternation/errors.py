@@ -183,8 +183,9 @@ class Separable(Errors):
 
     def combine(self, mix: Tensor) -> Joint:
         rows, m = self.weights.shape[-2], self.noise.residuals.shape[-1]
-        grid = mix.new_zeros(len(mix), rows * m).index_add(1, self.row * m + self.response, mix)
-        loadings = torch.einsum("qjm,...ji->...qim", grid.view(-1, rows, m), self.weights)
+        grid = mix.new_zeros((*mix.shape[:-1], rows * m))
+        grid = grid.index_add(-1, self.row * m + self.response, mix).unflatten(-1, (rows, m))
+        loadings = torch.einsum("...qjm,...ji->...qim", grid, self.weights)
         return Joint(loadings, self.noise)
 
     def dof(self, pooled: Tensor) -> Tensor:

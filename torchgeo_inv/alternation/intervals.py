@@ -23,7 +23,7 @@ from torchgeo_inv.alternation.rounds import Noise, Round
 from torchgeo_inv.calibration import estimate_sigma
 from torchgeo_inv.inference import Analysis, Coords, Labels, Procedure, Scores, Targets
 from torchgeo_inv.inference.correction import Correction
-from torchgeo_inv.inference.errors import Errors, Weighted, apply
+from torchgeo_inv.inference.errors import Errors, apply
 from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.identity import Identification
 from torchgeo_inv.inference.procedure import is_tall
@@ -171,9 +171,7 @@ class Debiasing:
         standing = rows.identification.scaled(factor)
         correction = None
         if rows.basis is None:
-            correction = Correction.of(
-                step, Weighted(rows.scaled_columns(factor), step.new_ones(1))
-            )
+            correction = Correction.on(step, rows.scaled_columns(factor))
         return self._analysis(
             scores, theta * units, start + step, correction, errors, standing, dof
         )
@@ -235,8 +233,10 @@ class Debiasing:
         scores = replace(scores, targets=targets)
         correction = None
         if rows.basis is None:
-            own = Separable(rows.scaled_columns(scale), row, response, errors.noise)
-            correction = Correction.of(step, own)
+            own = rows.scaled_columns(scale)
+            noise = or_one(torch.linalg.vector_norm(residuals, dim=-2))[..., response]
+            lengths = torch.linalg.vector_norm(own, dim=-1)[..., row] / noise
+            correction = Correction.of(step, Separable(own, row, response, errors.noise), lengths)
         theta, value = theta.flatten(-2), start + step
         return self._analysis(scores, theta, value, correction, errors, standing, dof)
 

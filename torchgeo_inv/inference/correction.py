@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from torchgeo_inv.inference.errors import Errors
+from torchgeo_inv.inference.errors import Errors, Weighted
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.operators import identity
 
@@ -33,6 +33,7 @@ class Correction:
         terms: The sum of the squares of each step's terms, one for each entry of θ, `(*batch, k)`.
         adjusted: Which items have a pilot at all, `(*batch, 1)`.
         columns: The entries' columns of X, laid out as the weights of their errors are.
+        lengths: Those columns' lengths over their noise, `(*designs, entries)`.
         mix: The quantities' weights on those entries, unless they are the entries.
     """
 
@@ -40,12 +41,20 @@ class Correction:
     terms: Tensor
     adjusted: Tensor
     columns: Errors
+    lengths: Tensor
     mix: Tensor | None = None
 
     @classmethod
-    def of(cls, step: Tensor, columns: Errors) -> Correction:
+    def of(cls, step: Tensor, columns: Errors, lengths: Tensor) -> Correction:
         """That of entries of θ."""
-        return cls(step, step.square(), torch.ones_like(step[..., :1], dtype=torch.bool), columns)
+        adjusted = torch.ones_like(step[..., :1], dtype=torch.bool)
+        return cls(step, step.square(), adjusted, columns, or_one(lengths))
+
+    @classmethod
+    def on(cls, step: Tensor, columns: Tensor) -> Correction:
+        """That of entries whose `columns`, `(*designs, k, n)`, meet noise of one level."""
+        lengths = torch.linalg.vector_norm(columns, dim=-1)
+        return cls.of(step, Weighted(columns, step.new_ones(1)), lengths)
 
     def unless(self, items: Tensor, other: Correction | None) -> Correction:
         """With the `other` one, or none, for the `items`, `(*batch, 1)`."""
@@ -81,8 +90,11 @@ class Correction:
         gram = unit @ unit.mT
         eye, linked = identity(gram.shape[-1], gram), _clusters(unit, self.mix)
         chance = gram * (1 - linked) @ torch.linalg.pinv(gram * linked, rtol=1e-12, hermitian=True)
-        size = torch.linalg.vector_norm(self.mix, dim=1, keepdim=True)
-        columns = self.columns.combine(torch.linalg.pinv(self.mix / size).T / size).scores
+        # The error in a combination is spread over its entries in their own units.
+        lengths = self.lengths[..., None, :]
+        size = torch.linalg.vector_norm(self.mix / lengths, dim=-1, keepdim=True)
+        shares = torch.linalg.pinv(self.mix / lengths / size).mT / size / lengths
+        columns = self.columns.combine(shares).scores
         near = (scores @ columns.mT - eye) * linked * (linked.sum(-1, keepdim=True) > 1)
         return length * chance / length.mT + near
 

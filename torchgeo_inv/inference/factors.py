@@ -13,8 +13,8 @@ Index = NDArray[np.intp]
 
 _MOST_CANDIDATES, _MOST_SEARCHES = 512, 1024
 _OVERSHOOT, _WHOLENESS = 1.8, 0.3
-_STEPS, _MOST_STEPS, _PATIENCE = 100, 400, 128
-"""Levels of few rows need long searches, which stop once so many in a row have missed."""
+_STEPS, _MOST_STEPS, _PATIENCE, _HASTE = 100, 400, 128, 8
+"""Levels of few rows need long searches. Those are cut short once so many in a row have missed."""
 _CHANCE = 0.01
 
 
@@ -39,7 +39,9 @@ def other_levels(codes: Tensor, targets: Tensor) -> Tensor:
     places, rows = binary.nonzero()[:, 0].cpu().numpy(), on[binary].cpu().numpy()
     wanted, starts = np.isin(places, targets.cpu().numpy()), _runs(rows, places)
     factors = [np.flatnonzero(starts == start) for start in starts]
-    _gather(rows.astype(np.float32), factors, wanted | (len(places) <= _MOST_SEARCHES))
+    marks = rows.astype(np.float32)
+    thorough = len(places) <= _MOST_SEARCHES and _often_apart(marks)
+    _gather(marks, factors, wanted | thorough, _PATIENCE if thorough else _HASTE)
     others = {places[j]: places[factors[j][factors[j] != j]] for j in np.flatnonzero(wanted)}
     return pad_sequence([targets.new_tensor(others.get(j, [])) for j in targets.tolist()], True, -1)
 
@@ -55,7 +57,20 @@ def _runs(rows: NDArray[np.bool_], places: Index) -> Index:
     return starts
 
 
-def _gather(marks: Marks, factors: list[Index], seeds: NDArray[np.bool_]) -> None:
+def _often_apart(marks: Marks) -> bool:
+    """Whether more pairs are never high together than independent columns would have."""
+    from scipy.special import gammaln
+
+    sizes, kinds = np.unique(marks.sum(1).astype(int), return_inverse=True)
+    rest, n = marks.shape[1] - sizes + 1, marks.shape[1] + 1
+    # C(n − a, b)/C(n, b), which is zero where the two cannot fit side by side.
+    ways = gammaln(rest)[:, None] + gammaln(rest) - gammaln((rest[:, None] - sizes).clip(0))
+    chance = np.exp(ways - gammaln(n))[np.ix_(kinds, kinds)]
+    excess, variance = (marks @ marks.T == 0) - chance, chance * (1 - chance)
+    return bool(np.triu(excess, 1).sum() > 2.5 * np.triu(variance, 1).sum() ** 0.5)
+
+
+def _gather(marks: Marks, factors: list[Index], seeds: NDArray[np.bool_], patience: int) -> None:
     """Enlarge each column's entry in `factors` by the sets that searches from the `seeds` find.
 
     A search can miss, but one hit serves all levels, and takes them out of the others' way.
@@ -73,7 +88,7 @@ def _gather(marks: Marks, factors: list[Index], seeds: NDArray[np.bool_]) -> Non
         candidates = np.flatnonzero(unsettled & (marks @ marks[j] == 0)) if unsettled[j] else ()
         if not 0 < len(candidates) <= _MOST_CANDIDATES:
             continue
-        steps, misses = _MOST_STEPS if misses < _PATIENCE else _STEPS, misses + 1
+        steps, misses = _MOST_STEPS if misses < patience else _STEPS, misses + 1
         members = np.r_[j, np.take(candidates, _packing(marks[candidates], steps))]
         if _beyond_chance(marks, members):
             unsettled[members] = not whole(members)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -181,12 +182,10 @@ class Procedure:
         roomy = self.method == "auto" and rows - design.p >= _FEWEST_RESIDUALS
         dense = (rows - pilot.dof > _DENSE * design.p) & roomy
         crowded = (rows - pilot.dof > _CROWDED * rows) & scores.rows.graded & ~dense
-        index, labels = scores.targets.index, Labels(design.shape)
         for items, route in ((crowded, "adjusted"), (dense, "least_squares")):
             if not items.any():
                 continue
-            found = self._rows(problem, route, index, labels, wary=True)
-            new = replace(scores, rows=found, method=route)
+            new = replace(scores, rows=self._spare(problem, scores, route), method=route)
             fit = pilot if route == "adjusted" else self.pilot(problem, new)
             other = self._debiased(problem, new, fit, scale)
             if items.all():
@@ -194,6 +193,18 @@ class Procedure:
             mixed = either(items, other.estimates, analysis.estimates)
             analysis = replace(analysis, estimates=mixed)
         return analysis
+
+    def _spare(self, problem: Problem, scores: Scores, route: str) -> Rows | None:
+        """The scores for a dense pilot. They are kept if those given are constant in X."""
+        assert scores.rows is not None
+        index, labels = scores.targets.index, Labels(problem.design.shape)
+        compute = partial(self._rows, problem, route, index, labels, wary=True)
+        if scores.rows.weights.requires_grad:
+            return compute()
+        if route not in scores.spare:
+            with torch.inference_mode(False), torch.no_grad():
+                scores.spare[route] = compute()
+        return scores.spare[route]
 
     def _debiased(
         self, problem: Problem, scores: Scores, pilot: Pilot, scale: Tensor | None
@@ -205,7 +216,7 @@ class Procedure:
         step = apply(weights, pilot.residual)
         correction = None
         if scores.method == "adjusted":
-            correction = Correction.of(step, Weighted(rows.scaled_columns(factor), pilot.spread))
+            correction = Correction.on(step, rows.scaled_columns(factor))
         estimates = Estimates(
             pilot.theta[..., index] * factor + step,
             Weighted(weights, pilot.spread * rows.loudness(pilot.residual, problem.spent)),

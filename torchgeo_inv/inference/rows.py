@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
 import torch
@@ -70,12 +70,14 @@ class Scores:
         targets: The quantities that they serve.
         method: The method that they serve.
         fingerprint: A product with the design, by which another design is refused.
+        spare: By method, those that a dense pilot has needed in place of `rows`.
     """
 
     rows: Rows | None
     targets: Targets
     method: str
     fingerprint: Tensor
+    spare: dict[str, Rows | None] = field(default_factory=dict, repr=False)
 
     def only(self, targets: Targets) -> Scores:
         """Those that serve `targets`, out of the scores of all coordinates."""
@@ -83,7 +85,7 @@ class Scores:
         assert rows is not None
         standing = rows.identification.take(index)
         rows = replace(rows, weights=rows.weights[..., index, :], identification=standing)
-        return replace(self, rows=rows, targets=targets)
+        return replace(self, rows=rows, targets=targets, spare={})
 
     def require_fit(self, design: Operator, method: str) -> None:
         """Raise unless these are the scores of `design` under `method`."""
@@ -116,13 +118,13 @@ def for_each_design(design: Operator, like: Tensor, scores: Callable[[Tensor], R
     """`scores` of the columns of each design, with the design's batch axes in front."""
     parts = [scores(columns) for columns in each_matrix(design, like)]
 
-    def stack(field: Callable[[Rows], Tensor]) -> Tensor:
+    def stack(read: Callable[[Rows], Tensor]) -> Tensor:
         if not design.batch_shape:
-            return field(parts[0])
-        return torch.stack([field(part) for part in parts]).unflatten(0, design.batch_shape)
+            return read(parts[0])
+        return torch.stack([read(part) for part in parts]).unflatten(0, design.batch_shape)
 
-    def optional(field: Callable[[Rows], Tensor | None]) -> Tensor | None:
-        return None if field(parts[0]) is None else stack(field)  # type: ignore[arg-type]
+    def optional(read: Callable[[Rows], Tensor | None]) -> Tensor | None:
+        return None if read(parts[0]) is None else stack(read)  # type: ignore[arg-type]
 
     identification = Identification(
         stack(lambda part: part.identification.flaw),
