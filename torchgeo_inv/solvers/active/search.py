@@ -19,6 +19,7 @@ _DESCENT, _CROWDED = 0.15, 1.5
 _LOWEST_LEVEL = 1e-3
 _FIRST_SIZE, _SMALL = 48, 128**2
 _ROUGH, _FINE = 5e-2, 1e-2
+_MANY, _LAST_EFFORT = 32, 3
 _SHARING = 3
 """Items on one design share a working set if that is at most so many times their own."""
 
@@ -52,9 +53,18 @@ def require_columns(size: int) -> None:
 
 
 def search(
-    program: PenalizedProgram, penalty: Penalty, start: Tensor | None, precision: float, tol: float
+    program: PenalizedProgram,
+    penalty: Penalty,
+    start: Tensor | None,
+    precision: float,
+    tol: float,
+    *,
+    guess: bool = False,
 ) -> Found:
-    """The fit to `precision`, or to `tol` where products are far cheaper than its many columns."""
+    """The fit to `precision`, or to `tol` where products are far cheaper than its many columns.
+
+    A `guess` for many items is only approached, since Newton's steps go at the worst one's pace.
+    """
     b, lam = program.b, program.lam[:, None]
     own, none = penalty.lengths(b) / penalty.weights, torch.zeros_like(program.lam)
     top = own.amax(1, keepdim=True)
@@ -66,7 +76,8 @@ def search(
         residual = program.residual(start)
         pull = (start / penalty.lengths(start)).mul_(lam).sub_(residual / penalty.weights)
         found = Found(start, residual, none, (pull.nan_to_num_(0).abs_() <= rounding).all(1))
-    goal = _Goal(penalty, precision, tol, rounding.add_(lam), lam.maximum(_LOWEST_LEVEL * top))
+    floor, rough = lam.maximum(_LOWEST_LEVEL * top), guess and len(b) >= _MANY
+    goal = _Goal(penalty, precision, tol, rounding.add_(lam), floor, rough)
     return _rounds(program, goal, found, 1)
 
 
@@ -78,6 +89,7 @@ class _Goal(NamedTuple):
     tol: float
     bound: Tensor
     floor: Tensor
+    rough: bool
 
 
 def _rounds(program: PenalizedProgram, goal: _Goal, found: Found, effort: int) -> Found:
@@ -99,7 +111,7 @@ def _rounds(program: PenalizedProgram, goal: _Goal, found: Found, effort: int) -
         spent = effort > _MOST_EFFORT
         if penalty.labels is None and size <= _PIVOTABLE:
             # Pivots finish a small Lasso sooner than a second try, or steps on a singular support.
-            spent = effort > 1 or (attempt > 1 and held > _CROWDED * design.n)
+            spent = effort > 1 or (attempt + goal.rough > 1 and held > _CROWDED * design.n)
         # Splitting factorises n rows, where Newton's method would take all these columns.
         spent = spent or (descended and _sprawling(program, penalty, size))
         if not left or spent or attempt + 1 == _ROUNDS:
@@ -125,15 +137,16 @@ def _rounds(program: PenalizedProgram, goal: _Goal, found: Found, effort: int) -
             # Only a round that may be the last is worth solving exactly.
             hopeful = size in (p, settled) or size * size * count <= _SMALL
             hopeful = hopeful or bool((missing - support // 8).median() <= 8)
-            precision = goal.precision if hopeful and not descending else None
+            last = hopeful and not descending
+            precision = goal.precision if last and not goal.rough else None
             teams = _teams(program, urgency.masked_fill_(selected, torch.inf), size)
             level = level.where(above, program.lam[:, None])
+            effort *= _LAST_EFFORT if last and goal.rough else 1
             theta, solved, tries = _round(program, penalty, theta, level, teams, effort, precision)
-            residual, steps, settled = (
-                program.residual(theta),
-                steps + tries,
-                size * (not descending),
-            )
+            residual, steps = program.residual(theta), steps + tries
+            if last and goal.rough:
+                break
+            settled = size * (not descending)
             effort *= 1 if precision is None or solved.all() else 4
     return Found(theta, residual, steps, solved)
 

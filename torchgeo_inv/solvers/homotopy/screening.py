@@ -23,7 +23,7 @@ def screen(program: Program, start: Tensor | None) -> tuple[Tensor, Tensor, bool
     if start is None:
         level = program.lam.maximum(_LOWEST_LEVEL * program.dual_norm(program.b))
         lasso = PenalizedProgram(program.norm, program.gram, program.b, level)
-        theta, residual, _, solved = search(lasso, penalty, None, 1e-6, 1e-3)
+        theta, residual, _, solved = search(lasso, penalty, None, 1e-6, 1e-3, guess=True)
         exact = bool(solved.all())
     else:
         theta, residual, exact = start, program.residual(start), False
