@@ -14,11 +14,7 @@ from torchgeo_inv.front.folds import Folds, fold_weights
 from torchgeo_inv.front.noise import NoiseModel, Whitening, require_noise
 from torchgeo_inv.front.standardize import Standardized
 from torchgeo_inv.norms import L1, Norm
-from torchgeo_inv.operators import (
-    Design,
-    Entries,
-    Kronecker,
-)
+from torchgeo_inv.operators import Design, Entries, Kronecker
 from torchgeo_inv.precision import full_precision
 from torchgeo_inv.programs import PenalizedProgram, program_named
 from torchgeo_inv.solvers import Solver, solve

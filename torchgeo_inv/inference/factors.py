@@ -59,13 +59,8 @@ def _runs(rows: NDArray[np.bool_], places: Index) -> Index:
 
 def _often_apart(marks: Marks) -> bool:
     """Whether more pairs are never high together than independent columns would have."""
-    from scipy.special import gammaln
-
     sizes, kinds = np.unique(marks.sum(1).astype(int), return_inverse=True)
-    rest, n = marks.shape[1] - sizes + 1, marks.shape[1] + 1
-    # C(n − a, b)/C(n, b), which is zero where the two cannot fit side by side.
-    ways = gammaln(rest)[:, None] + gammaln(rest) - gammaln((rest[:, None] - sizes).clip(0))
-    chance = np.exp(ways - gammaln(n))[np.ix_(kinds, kinds)]
+    chance = np.exp(_log_apart(marks.shape[1], sizes[:, None], sizes))[np.ix_(kinds, kinds)]
     excess, variance = (marks @ marks.T == 0) - chance, chance * (1 - chance)
     return bool(np.triu(excess, 1).sum() > 2.5 * np.triu(variance, 1).sum() ** 0.5)
 
@@ -119,10 +114,13 @@ def _packing(marks: Marks, steps: int) -> list[int]:
 def _beyond_chance(marks: Marks, members: Index) -> bool:
     """Whether independent columns would hardly hold any such set that is never high together."""
     sizes, (p, n) = marks[members].sum(1).astype(int), marks.shape
-    before = sizes.cumsum() - sizes
-    avoids = sum(_log_comb(n - b, k) - _log_comb(n, k) for b, k in zip(before, sizes, strict=True))
-    return avoids + _log_comb(p, len(members) - 1) < math.log(_CHANCE)
+    avoids = _log_apart(n, sizes.cumsum() - sizes, sizes).sum()
+    return bool(avoids + math.log(math.comb(p, len(members) - 1)) < math.log(_CHANCE))
 
 
-def _log_comb(n: int, k: int) -> float:
-    return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)
+def _log_apart(n: int, one: Index, other: Index) -> NDArray[np.float64]:
+    """The log of the chance that random sets of these sizes, among n rows, share none."""
+    from scipy.special import gammaln
+
+    room = (n + 1 - one - other).clip(0)
+    return gammaln(n + 1 - one) + gammaln(n + 1 - other) - gammaln(room) - gammaln(n + 1)

@@ -1,6 +1,7 @@
 """The solver for the Lasso and the group Lasso."""
 
 import torch
+from torch import Tensor
 
 from torchgeo_inv.programs import PenalizedProgram, Point, Program
 from torchgeo_inv.solvers.active import Penalty, differentiable, precision, search
@@ -43,11 +44,21 @@ class ActiveSet(Solver):
         if program.tracked:
             kept = theta if everywhere else theta * solved[:, None]
             point = point._replace(theta=differentiable(program, kept, tol))
-        for other in () if everywhere else (Splitting,) if grouped else (Homotopy, Splitting):
-            lost = (~solved).nonzero()[:, 0]
-            if len(lost):
-                rough = Point(*(field.detach()[lost] for field in point))
-                point = point.updated(lost, other()(program.select(lost), tol, rough))
-                with torch.no_grad():
-                    solved = program.certify(point.theta, point.dual).error <= tol
+        if everywhere:
+            return point
+        if not grouped:
+            point = _handed_over(Homotopy(), program, point, solved, tol)
+            with torch.no_grad():
+                solved = program.certify(point.theta, point.dual).error <= tol
+        return _handed_over(Splitting(), program, point, solved, tol)
+
+
+def _handed_over(
+    other: Solver, program: Program, point: Point, solved: Tensor, tol: float
+) -> Point:
+    """`point`, with the items that are not `solved` taken on from there by the `other` solver."""
+    lost = (~solved).nonzero()[:, 0]
+    if not len(lost):
         return point
+    rough = Point(*(field.detach()[lost] for field in point))
+    return point.updated(lost, other(program.select(lost), tol, rough))

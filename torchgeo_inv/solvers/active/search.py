@@ -82,7 +82,10 @@ def search(
 
 
 class _Goal(NamedTuple):
-    """With the `bound` on each column's residual, and the `floor` from which λ is taken at once."""
+    """With the `bound` on each column's residual, and the `floor` from which λ is taken at once.
+
+    A `rough` goal takes no Newton steps.
+    """
 
     penalty: Penalty
     precision: float
@@ -117,14 +120,13 @@ def _rounds(program: PenalizedProgram, goal: _Goal, found: Found, effort: int) -
         if not left or spent or attempt + 1 == _ROUNDS:
             break
         wide = max(size, most_missing * design.matrix_free)
-        if not descended and (by_products(program, wide) or _sprawling(program, penalty, wide)):
+        if not descended and _descends(program, penalty, wide):
             before = theta, residual
             theta, residual, taken = descend(program, theta, goal.tol / 2, _MOST_DESCENT)
             met = program.judge(theta, residual).error <= goal.tol
             steps, solved, descended = steps + taken, torch.zeros_like(solved), True
             held = int(theta.count_nonzero(1).amax())
-            wide = room_for(held)
-            if met.all() and (by_products(program, wide) or _sprawling(program, penalty, wide)):
+            if met.all() and _descends(program, penalty, room_for(held)):
                 return Found(theta, residual, steps, met)
             if penalty.labels is None and held > _CROWDED * design.n:
                 theta, residual = before
@@ -160,6 +162,11 @@ def by_products(program: Program, size: int) -> bool:
 def _sprawling(program: Program, penalty: Penalty, size: int) -> bool:
     """Whether groups need many more columns than rows, as a Lasso never does."""
     return penalty.labels is not None and size > max(768, program.gram.design.n)
+
+
+def _descends(program: Program, penalty: Penalty, size: int) -> bool:
+    """Whether gradient steps are preferred to a working set of `size` columns."""
+    return by_products(program, size) or _sprawling(program, penalty, size)
 
 
 def _teams(program: Program, urgency: Tensor, size: int) -> tuple[Tensor, Tensor]:

@@ -67,10 +67,8 @@ class Splitting(Solver):
                 chosen |= wanted(program, point)
             # At a tiny λ, too few columns can make a far harder program than all of them.
             if (~met & (found.iterations == self.max_iter)).any():
-                point, near = (
-                    Point(point.theta * met[:, None], point.dual * met[:, None], spent),
-                    False,
-                )
+                point = Point(point.theta * met[:, None], point.dual * met[:, None], spent)
+                near = False
                 break
             if chosen.sum() == len(index):
                 break
