@@ -6,10 +6,12 @@ meet the data, with or without a GPU. Values and gradients must equal those of a
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from problems import pooled_problem, shared_problem, sparse_problem
 from structures import LAYERS, STRUCTURES
+from test_completion import sample
 from torch.testing import assert_close
 
 import torchgeo_inv as gi
@@ -153,3 +155,8 @@ def test_nothing_goes_to_the_host_and_a_batch_waits_no_more_than_one_item(layer,
         assert not {"cpu", "numpy", "__array__"} & set(traffic.calls)
         waits.append(traffic.waits)
     assert 0 < waits[1] <= 1.5 * waits[0]
+
+
+def test_a_completion_with_weak_factors(device):
+    X, y, _ = sample(np.random.default_rng(1), 0.35, 0.5, (30, 24), 2)
+    follows(device, gi.Debias(gi.Nuclear()), lambda layer, y: [layer(X, y).estimate], y)

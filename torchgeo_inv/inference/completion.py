@@ -1,6 +1,6 @@
 """Entrywise intervals for a low-rank matrix of which some entries are observed.
 
-An unobserved entry has no score. The estimate is instead the least-squares fit of rank r.
+An unobserved entry has no score. The estimate is instead a fit of rank r without shrinkage.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ from torch import Tensor
 from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.identity import Flaw, Identification
 from torchgeo_inv.inference.linkage import exact_leverage
-from torchgeo_inv.inference.lowrank import Factors, Sample, fit_rank
+from torchgeo_inv.inference.lowrank import Factors, Sample
+from torchgeo_inv.inference.matrices import fit_matrix
 from torchgeo_inv.inference.pilot import noise_floor
 from torchgeo_inv.inference.progress import tracked
-from torchgeo_inv.inference.remainder import remainder_share, spread_over
 from torchgeo_inv.inference.tangent import Tangent
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.operators import Entries
@@ -35,10 +35,11 @@ def complete(
         v.expand_as(y).reshape(-1, design.n) for v in (design.rows, design.cols, y)
     )
     designs = [Entries(*pair, design.shape) for pair in zip(rows, cols, strict=True)]
-    fits = [
-        fit_rank(designs[i], values[i], given[i], robust)
+    found = [
+        fit_matrix(designs[i], values[i], given[i], robust)
         for i in tracked(range(len(given)), "fits", progress)
     ]
+    fits = [item.factors for item in found]
     most = max(1, *(fit.rank for fit in fits))
 
     def stack(parts: list[Tensor]) -> Tensor:
@@ -52,9 +53,8 @@ def complete(
     right = padded([fit.right for fit in fits])
     core = left.mT @ matrix @ right
     dof = y.new_tensor([fit.sample.dof for fit in fits]).view(batch)
-    residual = (y - design(matrix)) * used
-    floor = noise_floor(y)
-    sigma = (torch.linalg.vector_norm(residual, dim=-1) / dof.sqrt()).maximum(floor)
+    residual, floor = stack([item.residual for item in found]), noise_floor(y)
+    sigma = stack([item.spectrum.sigma for item in found])
     spread = sigma[..., None]
     every = torch.arange(design.p, device=y.device)
     unit = Tangent(design, left, right, core, used, torch.ones_like(spread), every)
@@ -65,12 +65,19 @@ def complete(
         spread = residual.abs() / (1 - design.matvec(leverage)).clamp(min=0.1)
         spread = spread.maximum(floor[..., None])
     flaw = stack([_flaws(fit) for fit in fits]).flatten(-2)[..., index]
-    items = zip(designs, fits, residual.view(-1, design.n), sigma.flatten(), strict=True)
-    disturbance, unseen = spread_over(stack([remainder_share(*item) for item in items]), leverage)
-    widening = (disturbance + unseen / or_one(leverage)).sqrt()
-    linkage = leverage / or_one(local)
-    errors = replace(unit, spread=spread, index=index, linkage=linkage, widening=widening)
-    errors = replace(errors, disturbance=disturbance, unseen=unseen)
+    items = zip(designs, found, strict=True)
+    # A missing factor is an error in every entry, however small its leverage.
+    unseen = stack([f.spectrum.remainder(own, f.factors, f.residual) for own, f in items])[
+        ..., None
+    ]
+    unseen = unseen * leverage.median(-1, keepdim=True).values
+    believed = stack([item.variance.flatten() for item in found]) / or_one(
+        sigma[..., None].square()
+    )
+    doubt = (believed / or_one(leverage)).clamp(min=1)
+    widening = (doubt + unseen / or_one(leverage)).sqrt()
+    errors = replace(unit, spread=spread, index=index, linkage=leverage / or_one(local))
+    errors = replace(errors, widening=widening, doubt=doubt.sqrt(), unseen=unseen)
     if slow.any():
         flaw = flaw.where(flaw > 0, errors.loose() * Flaw.LOOSE)
     identification = Identification(flaw, torch.zeros_like(flaw))

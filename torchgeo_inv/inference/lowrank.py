@@ -15,6 +15,7 @@ _EXACT = 1e-9
 _ROUGH = (1e-2, 500)
 _FINE = (1e-6, 5000)
 _UNROLLED = 60
+_LIGHT = 0.1
 _DRAWS = 8
 
 
@@ -85,55 +86,63 @@ def row_solver(counts: Tensor, factor: Tensor, ridge: Tensor | float = 0.0) -> T
     )
 
 
-def fit_rank(design: Entries, y: Tensor, limit: int | None, robust: bool) -> Factors:
-    """The fit of the least rank that leaves residuals like noise, or of rank `limit` if less.
+def rough_fits(
+    design: Entries, y: Tensor, limit: int | None, robust: bool, start: Factors | None = None
+) -> list[Factors]:
+    """Fits from rank 0 to the least that leaves residuals like noise, or to `limit` if less.
 
-    If `robust`, that noise may have unequal variances.
+    If `robust`, that noise may have unequal variances. A `start` stands in for the lower ranks.
     """
     height, width = design.shape
     fit = Factors(y.new_zeros(height, 0), y.new_zeros(width, 0), Sample.of(design, 0, y))
-    with torch.no_grad():
-        edge, found = _noise_edge(design, fit.sample), []
-        while fit.rank != limit:
-            residual = fit.residual(design, y)
-            if residual.norm() <= _EXACT * y.norm():
-                break
-            _, values, right = torch.linalg.svd(balanced(design, fit.sample, residual), False)
-            # Noisy rows raise the top value too. Random signs keep them, and break up a factor.
-            if robust and values[0] <= _noise_edge(design, fit.sample, residual):
-                break
-            sample, wider = Sample.of(design, fit.rank + 1, y), fit
-            if sample.dof > 0:
-                start = Factors(fit.left, torch.cat([fit.right, right[:1].T], 1), sample)
-                wider = _alternate(design, y, start, residual, _ROUGH)[0]
-            # The wider fit judges the noise, since a factor that is still missing inflates it.
-            sigma = wider.residual(design, y).norm() / wider.sample.dof**0.5
-            if values[0] <= edge * sigma:
-                break
-            if wider is fit:
-                raise ValueError(
-                    f"the {design.n} observed entries are too few for the matrix: its rank is "
-                    f"above {fit.rank}, and a fit of rank {fit.rank + 1} leaves no residual"
-                )
-            fit = wider
-            found.append(fit)
-        if not found:
-            return fit
-        # A factor that the data let drift for ever is as good as not found.
-        for rough in reversed(found):
+    edge, found = _noise_edge(design, fit.sample), [fit]
+    if start is not None:
+        fit = _alternate(design, y, start, start.residual(design, y), _ROUGH)[0]
+        found.append(fit)
+    while fit.rank != limit:
+        residual = fit.residual(design, y)
+        if residual.norm() <= _EXACT * y.norm():
+            break
+        _, values, right = torch.linalg.svd(balanced(design, fit.sample, residual), False)
+        # Noisy rows raise the top value too. Random signs keep them, and break up a factor.
+        if robust and values[0] <= _noise_edge(design, fit.sample, residual):
+            break
+        sample, wider = Sample.of(design, fit.rank + 1, y), fit
+        if sample.dof > 0:
+            start = Factors(fit.left, torch.cat([fit.right, right[:1].T], 1), sample)
+            wider = _alternate(design, y, start, residual, _ROUGH)[0]
+        # The wider fit judges the noise, since a factor that is still missing inflates it.
+        sigma = wider.residual(design, y).norm() / wider.sample.dof**0.5
+        if values[0] <= edge * sigma:
+            break
+        if wider is fit:
+            raise ValueError(
+                f"the {design.n} observed entries are too few for the matrix: its rank is "
+                f"above {fit.rank}, and a fit of rank {fit.rank + 1} leaves no residual"
+            )
+        fit = wider
+        found.append(fit)
+    return found
+
+
+def finished(design: Entries, y: Tensor, fits: list[Factors]) -> Factors:
+    """The last of the `rough_fits`, settled, as a function of `y`."""
+    if len(fits) == 1:
+        return fits[0]
+    # A factor that the data let drift for ever is as good as not found.
+    for rough in reversed(fits[1:]):
+        with torch.no_grad():
             fit, settled = _alternate(design, y, rough, rough.residual(design, y), _FINE)
-            if settled:
-                break
-    if not settled:
-        raise ConvergenceError(
-            f"not even a fit of rank 1 settles: the {design.n} observed entries barely determine "
-            "it. Observe more entries"
-        )
-    if y.requires_grad:
-        # Sweeps from the fixed point leave its value alone, and build up its derivative.
-        for _ in range(_UNROLLED):
-            fit = _sweep(design, y, fit, fit.residual(design, y))
-    return fit
+        if settled:
+            # Sweeps from the fixed point leave its value alone, and build up its derivative.
+            for _ in range(_UNROLLED * y.requires_grad):
+                fit = _sweep(design, y, fit, fit.residual(design, y))
+            # The ridge shrinks the largest entries by a good part of their standard error.
+            return _sweep(design, y, fit, fit.residual(design, y), _LIGHT)
+    raise ConvergenceError(
+        f"not even a fit of rank 1 settles: the {design.n} observed entries barely determine "
+        "it. Observe more entries"
+    )
 
 
 def balanced(design: Entries, sample: Sample, residual: Tensor) -> Tensor:
@@ -150,14 +159,16 @@ def _noise_edge(design: Entries, sample: Sample, sizes: Tensor | None = None) ->
     return tops.mean() + 3 * tops.std()
 
 
-def _sweep(design: Entries, y: Tensor, fit: Factors, residual: Tensor) -> Factors:
+def _sweep(
+    design: Entries, y: Tensor, fit: Factors, residual: Tensor, ridge: float = 1.0
+) -> Factors:
     """Regress the rows, and then the columns.
 
-    The ridge is the noise-to-signal ratio, worth a small part of one observation. It keeps a
-    thinly observed row from running away, and vanishes with the noise.
+    The ridge is `ridge` times the noise-to-signal ratio. It keeps a thinly observed row from
+    running away, and vanishes with the noise.
     """
     counts, sums = fit.sample.counts, design.adjoint(y * fit.sample.used)
-    doubt = residual.square().sum() / y.square().sum()
+    doubt = ridge * residual.square().sum() / y.square().sum()
 
     def regress(counts: Tensor, sums: Tensor, factor: Tensor) -> Tensor:
         inverse = row_solver(counts, factor, doubt * factor.shape[1] / len(factor))

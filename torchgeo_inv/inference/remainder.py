@@ -5,11 +5,12 @@ unlikely to end just there, and many weak factors together leave a trace in the 
 """
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from torchgeo_inv.inference.lowrank import Factors, balanced, row_solver
+from torchgeo_inv.inference.lowrank import Factors, Sample, balanced, row_solver
 from torchgeo_inv.operators import Entries
 from torchgeo_inv.randomness import gaussian
 
@@ -21,43 +22,48 @@ _DRAWS = 16
 _SWEEPS = 8
 
 
-def remainder_share(design: Entries, fit: Factors, residual: Tensor, sigma: Tensor) -> Tensor:
-    """The energy of the factors left out, as a share of that of the fit's error from noise.
+@dataclass(frozen=True)
+class Spectrum:
+    """The singular `values` of a fit to `sample`, whose noise has the deviation `sigma`."""
 
-    The fit's singular values are continued as a power law. If the next one would have been found,
-    the spectrum ends in a gap, and the share is exactly 0.
-    """
-    rank, counts, dof = fit.rank, fit.sample.counts, fit.sample.dof
-    if not rank or not sigma > 0:
-        return torch.zeros_like(sigma)
-    height, width = (int(counts.any(axis).sum()) for axis in (1, 0))
-    n = counts.sum()
-    # In these units, noise gives the fit an error of energy 1 for each of its parameters.
-    values = torch.linalg.svdvals(fit.left) / (sigma * (height * width / n).sqrt())
-    limit = _LIMIT * (height * width) ** 0.25 * (n / dof).sqrt()
-    middle, decay = (rank + 1) // 2, values.new_ones(())
-    if rank > 1:
-        decay = (values[middle - 1] / values[-1]).log() / math.log(rank / middle)
-    following = values[-1] * (rank / (rank + 1)) ** decay
-    belief = ((_CLEAR - following / limit) / (_CLEAR - _NEAR)).clamp(0, 1)
-    if not belief > 0:
-        return torch.zeros_like(sigma)
-    places = torch.arange(rank + 1, min(height, width) + 1, device=counts.device).to(values)
-    # A slower decay would put so many factors near the limit that some would have been found.
-    hidden = following.minimum(limit) * ((rank + 1) / places) ** decay.clamp(min=1)
-    # Each factor at the limit raises the trace by about one standard deviation.
-    most = (1 + _trace(design, fit, residual)).clamp(min=0) * limit.square()
-    return belief * hidden.square().sum().minimum(most).minimum(n) / (n - dof)
+    values: Tensor
+    sigma: Tensor
+    sample: Sample
 
+    def ends_in_a_gap(self) -> bool:
+        """Whether a next factor would have been found, were it in line with the others."""
+        return not self.sigma > 0 or (len(self.values) > 0 and not self._next()[2] > 0)
 
-def spread_over(share: Tensor, leverage: Tensor) -> tuple[Tensor, Tensor]:
-    """The factor on each `leverage`, `(*batch, k)`, and the term beside it, that add `share`.
+    def remainder(self, design: Entries, fit: Factors, residual: Tensor) -> Tensor:
+        """The energy of the factors left out, as a share of that of the fit's error from noise."""
+        if not fit.rank or self.ends_in_a_gap():
+            return torch.zeros_like(self.sigma)
+        (following, decay, belief), n, limit = self._next(), self.sample.counts.sum(), self._limit()
+        places = torch.arange(fit.rank + 1, min(self._shape()) + 1, device=n.device).to(n)
+        # A slower decay would put so many factors near the limit that some would have been found.
+        hidden = following.minimum(limit) * ((fit.rank + 1) / places) ** decay.clamp(min=1)
+        # Each factor at the limit raises the trace by about one standard deviation.
+        most = (0.5 + _trace(design, fit, residual)).clamp(min=0) * limit.square()
+        return belief * hidden.square().sum().minimum(most).minimum(n) / (n - self.sample.dof)
 
-    A missing factor disturbs the fit as noise does, and is itself an error in every entry, however
-    small its leverage. Each way gets half of the energy.
-    """
-    half = share[..., None] / 2
-    return 1 + half, half * leverage.median(-1, keepdim=True).values
+    def _next(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The next value by a power law, its exponent, and the belief that there is one."""
+        rank, n = len(self.values), self.sample.counts.sum()
+        # In these units, noise gives the fit an error of energy 1 for each of its parameters.
+        values = self.values / (self.sigma * (math.prod(self._shape()) / n).sqrt())
+        middle, decay = (rank + 1) // 2, values.new_ones(())
+        if rank > 1:
+            decay = (values[middle - 1] / values[-1]).log() / math.log(rank / middle)
+        following = values[-1] * (rank / (rank + 1)) ** decay
+        belief = ((_CLEAR - following / self._limit()) / (_CLEAR - _NEAR)).clamp(0, 1)
+        return following, decay, belief
+
+    def _limit(self) -> Tensor:
+        crowding = self.sample.counts.sum() / self.sample.dof
+        return _LIMIT * math.prod(self._shape()) ** 0.25 * crowding.sqrt()
+
+    def _shape(self) -> list[int]:
+        return [int(self.sample.counts.any(axis).sum()) for axis in (1, 0)]
 
 
 @torch.no_grad()
@@ -79,7 +85,7 @@ def _trace(design: Entries, fit: Factors, residual: Tensor) -> Tensor:
 
     draws = gaussian((_DRAWS, design.n), counts) * fit.sample.used
     null = torch.stack([_cycles(balanced(design, fit.sample, remains(g))) for g in draws])
-    score = (_cycles(balanced(design, fit.sample, residual)) - null.mean()) / null.std()
+    score = (_cycles(balanced(design, fit.sample, remains(residual))) - null.mean()) / null.std()
     return (2 * score.nan_to_num(0, 0, 0)).round() / 2
 
 

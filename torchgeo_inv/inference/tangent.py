@@ -36,9 +36,9 @@ class Tangent(Errors):
         index: Flat positions, `(k,)`.
         linkage: The factor on each entry's variance for errors that reach it from beyond its own
             row and column, `(*batch, rows·cols)`.
-        widening: The factor on each entry's error for the factors left out, likewise.
-        disturbance: The square of the part of that factor which acts as noise, `(*batch, 1)`.
-        unseen: The variance that is those factors themselves, over σ², `(*batch, 1)`.
+        widening: The factor on each entry's error for the next two together, likewise.
+        doubt: That for the noise in U and V, which the tangent space takes for signal, likewise.
+        unseen: The variance of the factors left out, over σ², `(*batch, 1)`.
     """
 
     design: Entries
@@ -50,7 +50,7 @@ class Tangent(Errors):
     index: Tensor
     linkage: Tensor | float = 1.0
     widening: Tensor | float = 1.0
-    disturbance: Tensor | float = 1.0
+    doubt: Tensor | float = 1.0
     unseen: Tensor | float = 0.0
 
     def __post_init__(self) -> None:
@@ -175,13 +175,12 @@ class Curved(Weighted):
         And a fit that falls short of a large entry has small factors, and so small variances. The
         chord to the null is tangent halfway along, so the covariance there counts if it is larger.
         """
-        mix, tangent = self.mix, replace(self.tangent, widening=1.0)
-        spread = self.spread * tangent.disturbance**0.5
+        mix, tangent = self.mix, replace(self.tangent, widening=self.tangent.doubt)
         normal = mix * tangent.normal_variance()[..., None, :] @ mix.T
 
         def under(space: Tangent) -> tuple[Tensor, Tensor, Tensor]:
             """The covariance, the noise that best explains the departure, and that one's size."""
-            loadings = space.combine(mix).weights * spread[..., None, :]
+            loadings = space.combine(mix).weights * self.spread[..., None, :]
             total = loadings @ loadings.mT + normal
             unit = or_one(root(total.diagonal(dim1=-2, dim2=-1)))
             correlation = total / unit[..., None] / unit[..., None, :]
@@ -190,7 +189,7 @@ class Curved(Weighted):
             return total, apply(loadings.mT, pull), (pull * departure).sum(-1)
 
         total, noise, size = under(tangent)
-        growth = size / or_one(under(tangent.moved(-noise * spread / 2))[2])
+        growth = size / or_one(under(tangent.moved(-noise * self.spread / 2))[2])
         return total * growth.clamp(1, _MOST_GROWTH)[..., None, None]
 
 

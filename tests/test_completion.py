@@ -1,0 +1,62 @@
+"""Completions from so few entries that least squares alone goes astray."""
+
+import numpy as np
+import torch
+from torch.autograd import gradcheck
+
+import torchgeo_inv as gi
+
+
+def sample(rng, rate, sigma, shape=(100, 100), rank=3, repeats=1):
+    left, right = (rng.standard_normal((size, rank)) for size in shape)
+    truth = torch.tensor(left @ right.T / rank**0.5)
+    X = gi.Entries(*(np.tile(v, repeats) for v in (rng.random(shape) < rate).nonzero()), shape)
+    return X, X(truth) + sigma * torch.tensor(rng.standard_normal(X.n)), truth
+
+
+def test_every_factor_is_found_and_the_largest_entries_are_covered():
+    # Long runs give 0.95. Least squares finds the rank in two draws of five, and covers 0.74.
+    rng, shares = np.random.default_rng(0), []
+    for _ in range(10):
+        X, y, truth = sample(rng, 0.1, 0.5)
+        inf = gi.Debias(gi.Nuclear())(X, y)
+        low, high = inf.conf_int()
+        largest = truth.abs()[inf.identified].topk(100).indices
+        shares.append(((low < truth) & (truth < high))[inf.identified][largest].double().mean())
+        assert inf.rank == 3 and 0.4 < inf.sigma < 0.6
+        assert (high - low)[inf.identified].median() < 5
+    assert np.mean(shares) > 0.89
+
+
+def test_a_thin_sample_without_noise_is_completed_exactly():
+    rng = np.random.default_rng(0)
+    for _ in range(3):
+        X, y, truth = sample(rng, 0.1, 0)
+        inf = gi.Debias(gi.Nuclear())(X, y)
+        assert inf.identified.double().mean() > 0.9
+        assert (inf.estimate - truth)[inf.identified].abs().max() < 1e-6
+
+
+def test_four_looks_at_each_entry_are_worth_one_at_half_the_noise():
+    X, y, _ = sample(np.random.default_rng(0), 0.12, 1.0, repeats=4)
+    cells = X.n // 4
+    once = gi.Entries(X.rows[:cells], X.cols[:cells], X.shape)
+    layer = gi.Debias(gi.Nuclear())
+    many, one = layer(X, y), layer(once, y.view(4, -1).mean(0))
+    known = many.identified & one.identified
+    assert many.rank == 3 and 0.95 < many.sigma < 1.05
+    assert ((many.estimate - one.estimate) / one.stderr)[known].abs().max() < 0.3
+    assert 0.8 < (many.stderr / one.stderr)[known].median() < 1.1
+
+
+def test_gradient_where_the_factors_are_weak():
+    X, y, _ = sample(np.random.default_rng(1), 0.35, 0.5, (30, 24), 2)
+    layer = gi.Debias(gi.Nuclear())
+
+    def outputs(y):
+        inf = layer(X, y)
+        return inf.estimate, inf.stderr[inf.identified], inf.sigma
+
+    assert gradcheck(outputs, y.requires_grad_(), eps=1e-4, atol=1e-4, fast_mode=True)
+    alone = outputs(y.detach())
+    assert all(torch.equal(a, b) for a, b in zip(outputs(y), alone, strict=True))
