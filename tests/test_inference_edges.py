@@ -185,3 +185,14 @@ def test_a_constant_response_and_two_rows_under_a_curved_norm(norm, robust):
     # Two centred rows make all columns multiples of one another.
     assert not gi.infer(X[:2], y[:2], norm, robust=robust).identified.any()
     assert (gi.Debias(norm, robust=robust)(X[:2], y[:2]).pvalues > 0.05).all()
+
+
+@pytest.mark.parametrize("p", [10, 90])
+def test_redundant_contrasts_count_once_however_they_reach_a_wald_test(p):
+    rng = np.random.default_rng(0)
+    X, V = rng.standard_normal((60, p)), np.eye(p)[[0, 1, 0]] - np.eye(p)[[1, 2, 2]]
+    y = X[:, 0] + rng.standard_normal(60)
+    inf = gi.infer(X, y)
+    for test in (inf.contrast(V).wald(), gi.infer(X, y, coords=V).wald()):
+        assert test.constraints == 2
+        assert_allclose(test.statistic, inf.wald(V).statistic)

@@ -77,3 +77,22 @@ def test_shuffled_dummies_of_five_rows_a_level_find_their_factors():
     found = other_levels(coded(torch.tensor(X.T[order])), torch.arange(len(order))).numpy()
     factor = order // 39
     assert ((factor[found] == factor[:, None]) & (found >= 0)).sum(1).min() == 38
+
+
+def test_a_score_does_not_depend_on_which_others_are_asked_for():
+    rng = np.random.default_rng(3)
+    X = (rng.random((100, 300)) < 0.05) * 1.0
+    y = X[:, :3].sum(1) + rng.standard_normal(100)
+    stderr = gi.infer(X, y).stderr
+    for coords in ([0, 1, 2], [5], [17, 40], [77]):
+        assert np.allclose(gi.infer(X, y, coords=coords).stderr, stderr[coords])
+
+
+def test_shuffled_dummies_with_a_dominant_reference_level():
+    # A score that is not free of its factor's other levels is biased by about half of its error.
+    rng, levels = np.random.default_rng(0), np.repeat(np.arange(5), [120, 20, 20, 20, 20])
+    X = np.hstack([np.eye(5)[rng.permutation(levels)][:, 1:] for _ in range(60)])
+    order = rng.permutation(240)
+    X, factor = torch.tensor((X - X.mean(0))[:, order]), order // 4
+    leaks = gi.Debias(gi.L1()).scores(X).rows.weights @ X - torch.eye(240)
+    assert leaks[factor[:, None] == factor].abs().max() < 1e-8

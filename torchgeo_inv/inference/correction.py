@@ -22,6 +22,7 @@ _ROUGHNESS = 2.0
 """The factor is 1 for a smooth pilot, and more for one that jumps. Set by simulation."""
 _LINKED = 3.5
 """The standard errors beyond which a correlation between two scores is not chance."""
+_PROJECTED = 1e-9
 
 
 @dataclass(frozen=True)
@@ -87,25 +88,29 @@ class Correction:
         assert self.mix is not None
         length = or_one(torch.linalg.vector_norm(scores, dim=-1, keepdim=True))
         unit = scores / length
-        gram = unit @ unit.mT
-        eye, linked = identity(gram.shape[-1], gram), _clusters(unit, self.mix)
-        chance = gram * (1 - linked) @ torch.linalg.pinv(gram * linked, rtol=1e-12, hermitian=True)
         # The error in a combination is spread over its entries in their own units.
         lengths = self.lengths[..., None, :]
         size = torch.linalg.vector_norm(self.mix / lengths, dim=-1, keepdim=True)
         shares = torch.linalg.pinv(self.mix / lengths / size).mT / size / lengths
         columns = self.columns.combine(shares).scores
+        gram, freed = unit @ unit.mT, (unit @ normalize(columns, dim=-1).mT).abs() < _PROJECTED
+        eye, linked = identity(gram.shape[-1], gram), _clusters(unit, self.mix, freed)
+        chance = gram * (1 - linked) @ torch.linalg.pinv(gram * linked, rtol=1e-12, hermitian=True)
         near = (scores @ columns.mT - eye) * linked * (linked.sum(-1, keepdim=True) > 1)
         return length * chance / length.mT + near
 
 
 @torch.no_grad()
-def _clusters(unit: Tensor, mix: Tensor) -> Tensor:
-    """1 where a chain of shared entries, or of correlations beyond chance, links two scores."""
+def _clusters(unit: Tensor, mix: Tensor, freed: Tensor) -> Tensor:
+    """1 where a chain links two scores.
+
+    A link is a shared entry, a correlation beyond chance, or one `freed` of the other's column.
+    """
     eye = identity(unit.shape[-2], unit)
     # Many twins are each other's weak correlates, and show only in the partial correlations.
     dual = normalize(torch.linalg.solve(unit @ unit.mT + 1e-10 * eye, unit), dim=-1)
-    linked = (_correlated(unit) | _correlated(dual)).to(unit) + (mix.abs() @ mix.abs().T).sign()
+    linked = _correlated(unit) | _correlated(dual) | freed | freed.mT
+    linked = linked.to(unit) + (mix.abs() @ mix.abs().T).sign()
     for _ in range(len(eye).bit_length()):
         linked = (linked @ linked).sign()
     return linked

@@ -22,6 +22,7 @@ class Estimates:
         sigma: The noise's standard deviation, `(*batch,)`.
         dof: The degrees of freedom of Student's law for them, `(*batch,)`.
         correction: How they differ from a pilot's, under the adjusted method.
+        mix: Their weights on entries of θ, `(k, entries)`, unless they are the entries.
     """
 
     value: Tensor
@@ -30,6 +31,7 @@ class Estimates:
     sigma: Tensor
     dof: Tensor
     correction: Correction | None = None
+    mix: Tensor | None = None
 
     def variance(self) -> Tensor:
         """`(*batch, k)`."""
@@ -44,4 +46,5 @@ class Estimates:
             errors=self.errors.combine(mix),
             identification=self.identification.combine(mix),
             correction=self.correction and self.correction.combine(mix),
+            mix=mix if self.mix is None else mix @ self.mix,
         )

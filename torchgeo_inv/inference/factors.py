@@ -40,8 +40,10 @@ def other_levels(codes: Tensor, targets: Tensor) -> Tensor:
     wanted, starts = np.isin(places, targets.cpu().numpy()), _runs(rows, places)
     factors = [np.flatnonzero(starts == start) for start in starts]
     marks = rows.astype(np.float32)
-    thorough = len(places) <= _MOST_SEARCHES and _often_apart(marks)
+    thorough = len(places) <= _MOST_SEARCHES and _often_apart(marks, [])
     _gather(marks, factors, wanted | thorough, _PATIENCE if thorough else _HASTE)
+    if thorough and _often_apart(marks, factors):
+        _suspect(marks, factors)
     others = {places[j]: places[factors[j][factors[j] != j]] for j in np.flatnonzero(wanted)}
     return pad_sequence([targets.new_tensor(others.get(j, [])) for j in targets.tolist()], True, -1)
 
@@ -57,11 +59,13 @@ def _runs(rows: NDArray[np.bool_], places: Index) -> Index:
     return starts
 
 
-def _often_apart(marks: Marks) -> bool:
-    """Whether more pairs are never high together than independent columns would have."""
+def _often_apart(marks: Marks, factors: list[Index]) -> bool:
+    """Whether more pairs are never high together than chance and the known `factors` explain."""
     sizes, kinds = np.unique(marks.sum(1).astype(int), return_inverse=True)
     chance = np.exp(_log_apart(marks.shape[1], sizes[:, None], sizes))[np.ix_(kinds, kinds)]
     excess, variance = (marks @ marks.T == 0) - chance, chance * (1 - chance)
+    for j, members in enumerate(factors):
+        excess[j, members] = 0
     return bool(np.triu(excess, 1).sum() > 2.5 * np.triu(variance, 1).sum() ** 0.5)
 
 
@@ -90,6 +94,18 @@ def _gather(marks: Marks, factors: list[Index], seeds: NDArray[np.bool_], patien
             misses *= bool(unsettled[j])
             for k in members:
                 factors[k] = max(factors[k], members, key=len)
+
+
+def _suspect(marks: Marks, factors: list[Index]) -> None:
+    """Give each column without a factor all that could be in it, or the commonest n/4 of those.
+
+    A factor whose reference level holds most rows cannot be told from chance.
+    """
+    sizes, n = marks.sum(1), marks.shape[1]
+    for j, apart in enumerate(marks @ marks.T == 0):
+        if apart.sum() <= n and not _beyond_chance(marks, factors[j]):
+            candidates = np.flatnonzero(apart)
+            factors[j] = candidates[np.argsort(-sizes[candidates], kind="stable")[: n // 4]]
 
 
 def _packing(marks: Marks, steps: int) -> list[int]:

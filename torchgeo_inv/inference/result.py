@@ -227,8 +227,7 @@ class Inference:
         joint = self._derive(targets, null)
         if not joint._identified().all():
             raise ValueError("coords holds a quantity that is not identified: see reasons()")
-        rank = int(torch.linalg.matrix_rank(torch.nn.functional.normalize(mix[:, mix.any(0)])))
-        statistic, pvalue = wald_test(joint._estimates, joint._null, rank)
+        statistic, rank, pvalue = wald_test(joint._estimates, joint._null)
         return WaldTest(self._output(statistic), rank, self._output(pvalue))
 
     def reasons(self, item: Item = ()) -> dict[Any, str]:

@@ -9,8 +9,8 @@ from torchgeo_inv.inference.student import on_host
 from torchgeo_inv.norms.base import or_one, root
 
 
-def wald_test(estimates: Estimates, null: Tensor | float, rank: int) -> tuple[Tensor, Tensor]:
-    """The statistic and p-value for combined `estimates`, of which `rank` are independent.
+def wald_test(estimates: Estimates, null: Tensor | float) -> tuple[Tensor, int, Tensor]:
+    """For combined `estimates`: the statistic, how many are independent, and the p-value.
 
     The scores' covariance is that of the noise they pick up. The pilot's error in one tested
     quantity also reaches the others, through the same chance overlaps, and so would count twice.
@@ -20,8 +20,9 @@ def wald_test(estimates: Estimates, null: Tensor | float, rank: int) -> tuple[Te
     """
     from scipy.special import fdtrc
 
-    errors, correction = estimates.errors, estimates.correction
-    assert isinstance(errors, Weighted)
+    errors, correction, mix = estimates.errors, estimates.correction, estimates.mix
+    assert isinstance(errors, Weighted) and mix is not None
+    rank = int(torch.linalg.matrix_rank(torch.nn.functional.normalize(mix[:, mix.any(0)])))
     departure = estimates.value - null
     covariance = errors.covariance(departure)
     if correction is not None:
@@ -50,4 +51,4 @@ def wald_test(estimates: Estimates, null: Tensor | float, rank: int) -> tuple[Te
         gain = (errors.n - rank + 1) / (errors.n - explained).clamp(min=1)
         statistic = size(departure + leaked) * gain.clamp(min=1)
     scale, dof = errors.reference(estimates.dof, rank)
-    return statistic, on_host(fdtrc, unit.new_tensor(rank), dof, scale * statistic / rank)
+    return statistic, rank, on_host(fdtrc, unit.new_tensor(rank), dof, scale * statistic / rank)

@@ -22,7 +22,7 @@ def forward_residuals(
         targets: `(k,)` positions among them.
         given: `(k, m)`, columns that are selected first, regardless, padded with −1.
         threshold: Between 0 and 1.
-        most: The most columns to select for one target, beyond the most given.
+        most: The most columns to select for one target, beyond those given.
     """
     overlaps = torch.no_grad()(design.rmatvec)
     result = residual = design.columns(targets[None], ())[0]
@@ -31,15 +31,20 @@ def forward_residuals(
     left = torch.ones_like(inner).scatter_(1, targets[:, None], torch.inf)
     active, first = torch.arange(len(targets), device=targets.device), targets
     basis = residual.new_zeros(len(targets), 0, design.n)
-    widest = given.shape[1]
+    # A target's selection must not depend on how far the other targets pad its given columns.
+    given, widest = given.gather(1, (given < 0).argsort(dim=1, stable=True)), given.shape[1]
+    allowed = (given >= 0).sum(1) + most
+    # Binary columns tie exactly. The first of them wins, and not the one that rounding favours.
+    tilt = torch.linspace(1, 1 - 1e-8, design.p, dtype=inner.dtype, device=inner.device)
     for step in range(widest + most):
-        gain, best = inner.square().div_(left).max(1)
+        gain, best = (inner * tilt).square_().div_(left).max(1)
         size = residual.detach().square().sum(1)
         if step < widest:
             due = given[active, step]
             best, gain = due.where(due >= 0, best), gain.masked_fill(due >= 0, torch.inf)
         first = best if step == 0 else first
-        going = ((gain > threshold * size) & (size > DEPENDENT)).nonzero()[:, 0]
+        useful = (gain > threshold * size) & (size > DEPENDENT)
+        going = (useful & (allowed[active] > step)).nonzero()[:, 0]
         if not len(going):
             break
         if len(going) < len(active):
