@@ -247,3 +247,17 @@ def test_wary_scores_are_kept_and_change_nothing():
     assert list(scores.spare) == ["adjusted"]
     again, fresh = (layer(X, y.requires_grad_(), scores=own).stderr for own in (scores, None))
     torch.testing.assert_close(*(torch.autograd.grad(v.sum(), y)[0] for v in (again, fresh)))
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_several_responses_with_a_dense_signal_on_many_factors(pooled):
+    # Long runs give 0.96, and 0.91 if the scores are those of a sparse pilot.
+    rng, shares = np.random.default_rng(0), []
+    for _ in range(4):
+        X = rng.standard_normal((200, 130)) @ rng.standard_normal((130, 500)) / 130**0.5
+        X = torch.tensor(X + 0.3 * rng.standard_normal(X.shape))
+        X = X.view(100, 2, 500) if pooled else X
+        theta = torch.tensor(0.2 * rng.standard_normal(500 if pooled else (500, 2)))
+        Y = X @ theta + torch.tensor(rng.standard_normal((len(X), 2)))
+        shares.append(covered(gi.infer(X, Y), theta).mean())
+    assert np.mean(shares) > 0.935

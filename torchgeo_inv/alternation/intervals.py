@@ -29,7 +29,7 @@ from torchgeo_inv.inference.identity import Identification
 from torchgeo_inv.inference.procedure import is_tall
 from torchgeo_inv.norms import L1
 from torchgeo_inv.norms.base import or_one
-from torchgeo_inv.operators import WORKSPACE, Kronecker, Mixed, Scaled, mix_rows
+from torchgeo_inv.operators import WORKSPACE, Kronecker, Mixed, Scaled, identity, mix_rows
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.randomness import gaussian
 
@@ -158,6 +158,14 @@ class Debiasing:
             residuals, dof = least_squares_residuals(white, m, rows.basis, apart)
         else:
             theta, left, dof = adjusted_pilot(white, m, procedure)
+            used = 1 - m * dof.mean(-1) / (n * m - white.spent)
+            crowded = procedure.crowded(white, scores, used)
+            if crowded.any():
+                # Whitening widens the spectrum too, and the errors allow for that already.
+                level = _levelled(white, m)
+                plain = procedure.scores(level, False, [0], self.labels)
+                crowded = crowded & procedure.crowded(level, plain, used)
+            rows = procedure.wary_rows(white, scores, crowded, partial(_kin, model))
             loudness = rows.loudness(left.flatten(-2), white.spent)[..., None]
             residuals = left * loudness * (n * m / (n * m - white.spent)) ** 0.5
         residuals = floored(residuals, white.y.unflatten(-1, (n, m)), rows.basis is not None)
@@ -214,6 +222,8 @@ class Debiasing:
                 theta, left, dof = (
                     v.movedim(0, -1) for v in (pilot.theta, pilot.residual, pilot.dof)
                 )
+                crowded = procedure.crowded(apart, scores, 1 - dof.amin(-1) / (n - apart.spent))
+                rows = procedure.wary_rows(apart, scores, crowded)
             else:
                 variances = self._covariance.diagonal(dim1=-2, dim2=-1)
                 white = model.whitened(variances.diag_embed(), model.has_units)
@@ -266,14 +276,28 @@ def _kin(model: Responses, index: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _effective_rows(problem: Problem, m: int) -> float:
-    """How many rows of equal weight are worth the whitened ones, which lean on a few directions."""
+def _moments(problem: Problem, m: int) -> Tensor:
+    """The second moments of a sample's m rows, up to a factor, `(*designs, m, m)`."""
     design = problem.design
     probes = gaussian((8, *[1] * len(design.batch_shape), design.p), problem.y)
     rows = design.matvec(probes).unflatten(-1, (-1, m))
-    moments = (rows.mT @ rows).sum(0)
+    return (rows.mT @ rows).sum(0)
+
+
+def _levelled(problem: Problem, m: int) -> Problem:
+    """`problem` with each sample's rows mixed so that they are uncorrelated and of one size."""
+    moments = _moments(problem, m)
+    ridge = 1e-8 * torch.linalg.matrix_norm(moments, keepdim=True) * identity(m, moments)
+    return replace(
+        problem, design=Mixed(problem.design, whitener(moments + ridge)[..., None, :, :])
+    )
+
+
+def _effective_rows(problem: Problem, m: int) -> float:
+    """How many rows of equal weight are worth the whitened ones, which lean on a few directions."""
+    moments = _moments(problem, m)
     spread = moments.diagonal(dim1=-2, dim2=-1).sum(-1) / or_one(torch.linalg.matrix_norm(moments))
-    return design.n / m * float(spread.amin()) ** 2
+    return problem.design.n / m * float(spread.amin()) ** 2
 
 
 def _by_entry(rows: Identification, row: Tensor, response: Tensor, m: int) -> Identification:

@@ -29,6 +29,7 @@ from torchgeo_inv.programs import Problem, program_named
 from torchgeo_inv.solvers import Solver, require_options
 
 Method = Literal["auto", "adjusted", "least_squares", "geometric"] | Geometric
+Kin = Callable[[Tensor], Tensor]
 
 _ENOUGH_RESIDUALS = 15
 _FEWEST_RESIDUALS = 10
@@ -120,7 +121,7 @@ class Procedure:
         has_lam: bool,
         coords: Coords,
         labels: Labels,
-        kin: Callable[[Tensor], Tensor] | None = None,
+        kin: Kin | None = None,
     ) -> Scores:
         """All that the inference for `coords` takes from the design alone.
 
@@ -175,13 +176,12 @@ class Procedure:
             return self._completion(problem, scores, lam)
         pilot = self.pilot(problem, scores, lam, trained)
         analysis = self._debiased(problem, scores, pilot, scale)
-        unsteered = lam is None and not self.names_program and isinstance(problem.norm, L1)
-        if not unsteered or scores.rows.graded is None:
+        if lam is not None or not self._unsteered(problem) or scores.rows.graded is None:
             return analysis
         design, rows = problem.design, problem.design.n - problem.spent
         roomy = self.method == "auto" and rows - design.p >= _FEWEST_RESIDUALS
         dense = (rows - pilot.dof > _DENSE * design.p) & roomy
-        crowded = (rows - pilot.dof > _CROWDED * rows) & scores.rows.graded & ~dense
+        crowded = self.crowded(problem, scores, (rows - pilot.dof) / rows) & ~dense
         for items, route in ((crowded, "adjusted"), (dense, "least_squares")):
             if not items.any():
                 continue
@@ -193,6 +193,29 @@ class Procedure:
             mixed = either(items, other.estimates, analysis.estimates)
             analysis = replace(analysis, estimates=mixed)
         return analysis
+
+    def crowded(self, problem: Problem, scores: Scores, used: Tensor) -> Tensor:
+        """Which items need wary scores, if their pilots have `used` this share of the rows."""
+        assert scores.rows is not None and scores.rows.graded is not None
+        return (used > _CROWDED) & scores.rows.graded & self._unsteered(problem)
+
+    def wary_rows(
+        self, problem: Problem, scores: Scores, items: Tensor, kin: Kin | None = None
+    ) -> Rows:
+        """The rows of `scores`, and wary ones for the `items`."""
+        rows = scores.rows
+        assert rows is not None
+        if not items.any():
+            return rows
+        index, labels = scores.targets.index, Labels(problem.design.shape)
+        wary = self._rows(problem, "adjusted", index, labels, kin and kin(index), wary=True)
+        assert wary is not None and wary.muted is not None and rows.muted is not None
+        each = items[..., None, None]
+        weights, muted = wary.weights.where(each, rows.weights), wary.muted.where(each, rows.muted)
+        return replace(rows, weights=weights, muted=muted)
+
+    def _unsteered(self, problem: Problem) -> bool:
+        return not self.names_program and isinstance(problem.norm, L1)
 
     def _spare(self, problem: Problem, scores: Scores, route: str) -> Rows | None:
         """The scores for a dense pilot. They are kept if those given are constant in X."""

@@ -22,8 +22,10 @@ _BLOCK = 2**20
 _WIDE = 2.0
 _MARGIN, _THIN = 3.0, 0.08
 _DAMPING = 3.0
-_GRADED, _WARY = 0.67, 0.5
-"""The flatness below which a filtered spectrum is graded, and a wary edge over the mean."""
+_STEEP, _GRADED = 0.6, 0.85
+"""The flatness of a filtered spectrum at which wary scores damp the most, and the least."""
+_WARY = (0.5, 2.5)
+"""Their edge over the mean eigenvalue, at those two ends."""
 _LEAK = 0.12
 _TWIN = 0.2
 
@@ -98,7 +100,7 @@ class Filter:
     Attributes:
         matrix: `(n, n)`.
         n: The number of rows that count.
-        graded: Whether the usual filter leaves a spectrum far wider than chance would make it.
+        graded: Whether the usual filter leaves a spectrum wider than chance would make it.
     """
 
     matrix: Tensor
@@ -116,9 +118,11 @@ class Filter:
         spectrum = torch.linalg.eigvalsh(gram)
         rank = max(1, int((spectrum > 1e-11 * spectrum[-1]).sum()))
         n, spectrum = rank if rank < min(n, p) - 1 else n, spectrum[-rank:]
-        edge, low = _factor_edge(spectrum, p / n), _WARY * spectrum.mean()
+        edge = _factor_edge(spectrum, p / n)
         damped = spectrum / (1 + _DAMPING * (spectrum / edge - 1).relu())
-        graded = (_flatness(damped, min(n / p, p / n)) < _GRADED) & (edge > low)
+        way = (_flatness(damped, min(n / p, p / n)) - _STEEP).relu() / (_GRADED - _STEEP)
+        low = (_WARY[0] + way * (_WARY[1] - _WARY[0])) * spectrum.mean()
+        graded = (way < 1) & (edge > low)
         edge = low.where(graded & wary, edge)
         excess = shrink(gram / edge, lambda values: values.new_ones(()))
         return cls(torch.linalg.inv(identity(len(gram), gram) + _DAMPING * excess), n, graded)
