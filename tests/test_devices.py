@@ -71,6 +71,10 @@ def test_operators(device, norm, form):
     follows(device, gi.Penalized(norm, 0.01), call, X, y)
 
 
+def test_a_large_support(device):
+    follows(device, gi.Dantzig(gi.L1(), 0.01), solved, *sparse_problem(60, 120, 10)[:2])
+
+
 def test_the_path(device):
     call = lambda layer, X, y: [layer.path(X, y, 0.05).at(0.1)]  # noqa: E731
     follows(device, gi.Dantzig(gi.L1()), call, *sparse_problem(20, 30)[:2], gradient=False)

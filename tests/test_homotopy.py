@@ -9,6 +9,7 @@ from structures import LAYERS
 from torch.testing import assert_close
 
 import torchgeo_inv as gi
+from torchgeo_inv.solvers.homotopy.search import Search
 
 SIZES = [(10, 25), (30, 70), (40, 12), (25, 25), (5, 60), (50, 110)]
 SHARES = [0.7, 0.3, 0.1, 0.03, 1e-2, 1e-4, 1e-7, 0.0]
@@ -63,6 +64,18 @@ def test_correlated_columns_at_a_hundredth_of_lam_max():
     lam = 0.01 * lam_max(X, y)
     size = gi.Dantzig(gi.L1(), lam)(X, y).abs().sum()
     assert float(size) == pytest.approx(dantzig_optimum(X, y, lam), rel=1e-8)
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "ar", "duplicates", "scaled", "blocks"])
+def test_splitting_steps_save_most_pivots_on_a_large_support(kind, monkeypatch):
+    X, y, _ = sparse_problem(100, 160, 12, kind, seed=2)
+    if kind == "blocks":
+        X = torch.block_diag(*X.view(5, 20, 160)[:, :, :32])
+    lam = 0.003
+    solution = gi.Dantzig(gi.L1(), lam).solve(X, y)
+    assert float(solution.theta.abs().sum()) == pytest.approx(dantzig_optimum(X, y, lam), rel=1e-8)
+    monkeypatch.setattr(Search, "_far", lambda self, items, faults, support: faults < 0)
+    assert 2 * solution.iterations < gi.Dantzig(gi.L1(), lam).solve(X, y).iterations
 
 
 @needs_data

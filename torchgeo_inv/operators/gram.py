@@ -198,6 +198,12 @@ class Gram:
             kept[item] = index, block
         return block
 
+    def forget(self) -> None:
+        """Drop the blocks that are kept for the `chosen` items, to make room for others."""
+        if self.cache.blocks and self.chosen is not None:
+            for item in self.chosen.tolist():
+                self.cache.blocks.pop((self.batch_shape, item), None)
+
     def _rows(self, new: Tensor, index: Tensor) -> Tensor:
         """Rows `new` of one item's block on `index`."""
         design = self.design

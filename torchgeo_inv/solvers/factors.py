@@ -7,13 +7,22 @@ _APART_FROM = 128
 
 
 def lu_factor(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """The factors and pivots of `(b, k, k)`. A singular matrix is not an error."""
-    if len(matrices) < 2 or matrices.shape[-1] < _APART_FROM or not matrices.is_cpu:
+    """The factors and pivots of `(b, m, k)`. A singular matrix is not an error."""
+    if len(matrices) < 2 or matrices.shape[-2] < _APART_FROM or not matrices.is_cpu:
         return torch.linalg.lu_factor_ex(matrices)[:2]
     # After torch.set_num_threads, MKL hangs or corrupts the pivots of a batch from k = 150 up:
     # https://github.com/pytorch/pytorch/issues/142815
     factors, pivots, _ = zip(*map(torch.linalg.lu_factor_ex, matrices), strict=True)
     return torch.stack([factor.mT for factor in factors]).mT, torch.stack(pivots)
+
+
+def pivot_rows(matrices: Tensor) -> Tensor:
+    """The k rows of each `(b, m, k)` on which elimination pivots, as a mask `(b, m)`."""
+    # The permutation comes as a square matrix in the dtype of the factors, whose values go unread.
+    blank = torch.empty_like(matrices, dtype=torch.uint8)
+    order = torch.lu_unpack(blank, lu_factor(matrices)[1], unpack_data=False)[0]
+    rows: Tensor = order[:, :, : matrices.shape[2]].amax(2) > 0
+    return rows
 
 
 def cholesky_solve(factor: Tensor, right: Tensor) -> Tensor:

@@ -1,13 +1,20 @@
 """The Lasso and the group Lasso on screened columns, by Newton's method."""
 
 from torchgeo_inv.solvers.active.penalty import Penalty
-from torchgeo_inv.solvers.active.search import precision, require_columns, room_for, search
+from torchgeo_inv.solvers.active.search import (
+    lowest_level,
+    precision,
+    require_columns,
+    room_for,
+    search,
+)
 from torchgeo_inv.solvers.active.slope import differentiable, response
 from torchgeo_inv.solvers.active.working_set import pieces
 
 __all__ = [
     "Penalty",
     "differentiable",
+    "lowest_level",
     "pieces",
     "precision",
     "require_columns",

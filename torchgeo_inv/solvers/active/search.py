@@ -43,6 +43,11 @@ def precision(program: Program) -> float:
     return max(1e-11, 4 * program.gram.eps)
 
 
+def lowest_level(program: Program) -> Tensor:
+    """λ, raised where it is too near zero for a Lasso fit to be a quick guess."""
+    return program.lam.maximum(_LOWEST_LEVEL * program.dual_norm(program.b))
+
+
 def require_columns(size: int) -> None:
     """Raise unless a working set of `size` columns can be held."""
     if size > _MOST_COLUMNS:

@@ -4,11 +4,10 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.programs import PenalizedProgram, Point, Program
-from torchgeo_inv.solvers.active import Penalty, search
+from torchgeo_inv.solvers.active import Penalty, lowest_level, search
 from torchgeo_inv.solvers.factors import cholesky_solve
 from torchgeo_inv.solvers.homotopy.working_set import Basis, WorkingSet, weights_of
 
-_LOWEST_LEVEL = 1e-3
 _PRUNINGS = 4
 _DEPENDENT = 3e-3
 
@@ -21,8 +20,7 @@ def screen(program: Program, start: Tensor | None) -> tuple[Tensor, Tensor, bool
     """
     penalty = Penalty.of(program)
     if start is None:
-        level = program.lam.maximum(_LOWEST_LEVEL * program.dual_norm(program.b))
-        lasso = PenalizedProgram(program.norm, program.gram, program.b, level)
+        lasso = PenalizedProgram(program.norm, program.gram, program.b, lowest_level(program))
         theta, residual, _, solved = search(lasso, penalty, None, 1e-6, 1e-3, guess=True)
         exact = bool(solved.all())
     else:
@@ -38,8 +36,7 @@ def independent_support(work: WorkingSet, theta: Tensor, rank: int) -> Basis:
     size, order = (theta / work.scale).abs().sort(dim=1, descending=True)
     k = min(rank, max(1, int((size > 0).any(0).sum())))
     order = order[:, :k]
-    block = work.gram.gather(1, order[:, :, None].expand(-1, -1, theta.shape[1]))
-    block = block.gather(2, order[:, None, :].expand(-1, k, -1))
+    block = work.block(order, order)
     block.diagonal(dim1=1, dim2=2).add_(1e-12)
     factor, failed = torch.linalg.cholesky_ex(block)
     kept = (factor.diagonal(dim1=1, dim2=2).square() > _DEPENDENT) & (failed == 0)[:, None]

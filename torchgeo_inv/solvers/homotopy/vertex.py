@@ -37,13 +37,12 @@ class Vertex:
         self.dual = self._solve(self.col_cost * self.s, adjoint=True)
 
     def _factorise(self, basis: Basis) -> None:
-        size, self.basis = basis.primal.shape[1], basis
+        self.basis = basis
         used, self.cols = basis.primal.abs().sort(dim=1, descending=True, stable=True)
         self.rows = basis.dual.abs().argsort(dim=1, descending=True, stable=True)
         self.s, self.z = basis.primal.gather(1, self.cols), basis.dual.gather(1, self.rows)
         self.used, self.k = used, max(1, int(used.any(0).sum()))
-        top = self.work.gram.gather(1, self.rows[:, : self.k, None].expand(-1, -1, size))
-        block = top.gather(2, self.cols[:, None, : self.k].expand(-1, self.k, -1))
+        block = self.work.block(self.rows[:, : self.k], self.cols[:, : self.k])
         head = used[:, : self.k]
         block.mul_(head[:, :, None]).mul_(head[:, None, :]).diagonal(dim1=1, dim2=2).add_(1 - head)
         self.lu, self.order = lu_factor(block)
@@ -64,8 +63,8 @@ class Vertex:
         point[:2] *= self.work.scale
         return point, misplaced
 
-    def faulty(self, precision: Tensor | float, linear: bool) -> Tensor:
-        """Whether each item breaks a sign or a constraint of the working set, `(b,)`."""
+    def faults(self, precision: Tensor | float, linear: bool) -> Tensor:
+        """How many signs and constraints of the working set each item breaks, `(b,)`."""
         work, sides = self.work, 1 + linear
         slots = torch.stack([self.cols, self.rows][:sides], 1)
         values = torch.stack([self.theta, self.dual][:sides], 1)
@@ -74,7 +73,7 @@ class Vertex:
         image[:, 0] -= work.b
         bound = torch.stack([work.lam * work.cost, work.cost][:sides], 1)
         signs = torch.stack([self.s, self.z][:sides], 1)
-        return (torch.maximum(image.abs_().sub_(bound), -values * signs) > noise).any((1, 2))
+        return (torch.maximum(image.abs_().sub_(bound), -values * signs) > noise).sum((1, 2))
 
     def slope(self) -> Slope:
         """G_TS⁻ᵀ as a map on `(b, p)`. It keeps only the factorisation alive."""
@@ -102,8 +101,7 @@ class Vertex:
         """The tableau of this basis, driving the primal. On the path, t is the distance in λ."""
         work, k = self.work, self.k
         size = self.used.shape[1]
-        gram = work.gram.gather(1, self.rows[:, :, None].expand(-1, -1, size))
-        gram = gram.gather(2, self.cols[:, None, :].expand(-1, size, -1))
+        gram = work.block(self.rows, self.cols)
         basic = self.used > 0
         residual = self.b - (self.theta[:, None] @ gram.mT)[:, 0]
         slope = (self.dual[:, None] @ gram)[:, 0]
@@ -133,11 +131,14 @@ class Vertex:
             rows.slack[:, 1] = pad(torch.stack([bound - rate, bound + rate], 1), (0, 1)).flatten(1)
             rows.width[:, 1, size:-1] = 2 * work.cost
         # The block form of k exchanges: A = G − (G_·S − I) G_TS⁻¹ (G_T· + I).
-        used = self.used[:, :k]
-        left, right = gram[:, :, :k] * used[:, None], gram[:, :k] * used[:, :, None]
-        left.diagonal(dim1=1, dim2=2).sub_(used)
+        # In the rows that are tight for every item, that is G_TS⁻¹ (G_T· + I) − I.
+        used, tight = self.used[:, :k], int(self.used.all(0).sum())
+        left, right = gram[:, tight:, :k] * used[:, None], gram[:, :k] * used[:, :, None]
+        left.diagonal(tight, dim1=1, dim2=2).sub_(used[:, tight:])
         right.diagonal(dim1=1, dim2=2).add_(used)
-        gram.baddbmm_(left, torch.linalg.lu_solve(self.lu, self.order, right), alpha=-1)
+        right = torch.linalg.lu_solve(self.lu, self.order, right)
+        gram[:, tight:].baddbmm_(left, right, alpha=-1)
+        gram[:, :tight].copy_(right[:, :tight]).diagonal(dim1=1, dim2=2).sub_(1)
         del left, right
         return Tableau(
             Matrix(pad(gram, (0, 1, 0, 1))), rows, cols, torch.zeros_like(self.rows[:, :1])

@@ -46,6 +46,11 @@ class WorkingSet(NamedTuple):
         b, cost = program.b.gather(1, index), weights_of(program)[index]
         return cls(index, scale, gram, b.mul_(scale), cost.mul_(scale), program.lam[:, None])
 
+    def block(self, rows: Tensor, cols: Tensor) -> Tensor:
+        """A copy of `gram` on `rows` and `cols`, each `(b, k)`."""
+        top = self.gram.gather(1, rows[:, :, None].expand(-1, -1, self.gram.shape[2]))
+        return top.gather(2, cols[:, None].expand(-1, rows.shape[1], -1))
+
     def restrict(self, basis: Basis) -> Basis:
         """A basis on all columns, as one on these."""
         return Basis(basis.primal.gather(1, self.members), basis.dual.gather(1, self.members))
