@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from problems import lam_max, pooled_problem, sparse_problem
+from problems import dantzig_optimum, lam_max, pooled_problem, sparse_problem
 from structures import LAYERS, STRUCTURES, gradients, relative_error, slopes
 from torch.testing import assert_close
 
@@ -86,6 +86,15 @@ def test_the_penalised_gradient_at_100_by_1000_equals_finite_differences(norm):
     A, b, _ = sparse_problem(100, 1000, 4)
     ours, differences = slopes(gi.Penalized(norm, tol=1e-10), A, b, b.new_tensor(0.2), 1e-4)
     assert ours == pytest.approx(differences, rel=1e-3)
+
+
+def test_newtons_method_finishes_a_nearly_polyhedral_batch():
+    A, b, _ = sparse_problem(100, 200, 8, seed=1)
+    lams = lam_max(A, b) * b.new_tensor([0.005, 0.01, 0.02, 0.5])
+    solution = gi.Dantzig(gi.KSupport(1)).solve(A, b, lams)
+    expected = [dantzig_optimum(A, b, lam) for lam in lams.tolist()]
+    assert solution.theta.abs().sum(1).tolist() == pytest.approx(expected, rel=1e-5)
+    assert solution.iterations.max() <= 320
 
 
 @pytest.mark.parametrize("name", STRUCTURES)

@@ -38,22 +38,22 @@ class Jacobian:
 class Restricted:
     """Direct solves with ∂F/∂z + damping·J, on the support of x, outside which J is zero."""
 
-    @classmethod
-    def of(
-        cls,
-        inclusion: Inclusion,
-        z: Tensor,
-        x: Tensor,
-        damping: Tensor | float = 0.0,
-        effort: int = 0,
-    ) -> Restricted | None:
-        """The factorisation at `z`, whose prox is `x`; None unless the support is small.
+    @staticmethod
+    def takes(x: Tensor, effort: int) -> Tensor:
+        """Which items have a support small enough for it.
 
         It may be larger once iterations have been spent in vain, of which `effort` is the number.
         """
+        return x.any(0).sum(1) <= max(_MOST_ACTIVE, effort)
+
+    @classmethod
+    def of(
+        cls, inclusion: Inclusion, z: Tensor, x: Tensor, damping: Tensor | float = 0.0
+    ) -> Restricted | None:
+        """The factorisation at `z`, whose prox is `x`; None if the norm or its size forbids it."""
         norm, support = inclusion.program.norm, x.any(0)
         size = max(1, int(support.sum(1).amax()))
-        if size > max(_MOST_ACTIVE, effort) or len(support) * size**2 > _ENTRIES:
+        if len(support) * size**2 > _ENTRIES:
             return None
         index = support.byte().topk(size, sorted=False).indices
         spread = index.expand(len(z), -1, -1)

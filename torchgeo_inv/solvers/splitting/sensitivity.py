@@ -1,5 +1,8 @@
 """Derivatives of a solution, for any norm."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -14,6 +17,9 @@ _SHORT_MEMORY, _SHORT_LIMIT = 5, 120
 _LONG_MEMORY, _LONG_LIMIT = 1000, 5000
 _HISTORY_ENTRIES = 2**23
 
+_Method = Callable[[Jacobian, Tensor, Tensor, float], tuple[Tensor, Tensor]]
+"""From a right-hand side, a start and a tolerance to a solution and each item's error."""
+
 
 def _solve(jacobian: Jacobian, right: Tensor, tol: float) -> tuple[Tensor, Tensor]:
     """(∂F/∂z)⁻ᵀ `right`, and each item's relative residual.
@@ -21,33 +27,33 @@ def _solve(jacobian: Jacobian, right: Tensor, tol: float) -> tuple[Tensor, Tenso
     A sparse solution has a direct solve. Otherwise a short Krylov memory is as good as a long one
     on most problems, and far cheaper; the items that it leaves unfinished go on with a long one.
     """
-    solved, error = _direct(jacobian, right, torch.zeros_like(right), tol, 0)
-    if error.any() and (budget := descent_budget(jacobian.inclusion.program)):
-        solved, error = _iterate(jacobian, right, solved, tol, budget, _SHORT_MEMORY, plain=True)
-    if (error > 2 * tol).any():
-        solved, error = _iterate(jacobian, right, solved, tol, _SHORT_LIMIT, _SHORT_MEMORY)
-    if (error > 2 * tol).any():
-        solved, missed = _direct(jacobian, right, solved, tol, _LONG_MEMORY)
-        error = error * missed
-    hard = (error > 2 * tol).nonzero()[:, 0]
-    if len(hard):
-        size = right[..., 0, :].numel()
-        memory = min(_LONG_MEMORY, size, max(20, _HISTORY_ENTRIES // size))
-        for items in hard.split(max(1, _HISTORY_ENTRIES // (memory * size))):
-            part, start = right[..., items, :], solved[..., items, :]
-            limit = min(_LONG_LIMIT, 2 * size)
-            solved[..., items, :], error[items] = _iterate(
-                jacobian.select(items), part, start, tol, limit, memory
-            )
-    singular = (~(error <= 100 * tol)).nonzero()[:, 0]
-    if len(singular):
-        solved[..., singular, :], error[singular] = _least_squares(
-            jacobian.select(singular), right[..., singular, :], tol
-        )
+    solved, error = torch.zeros_like(right), right.new_ones(right.shape[-2])
+
+    def attempt(method: _Method, wanted: Tensor, most: int = len(error)) -> None:
+        """Apply `method` to the `wanted` items, at `most` so many at a time."""
+        if wanted.any():
+            for items in wanted.nonzero()[:, 0].split(most):
+                part = jacobian if len(items) == len(error) else jacobian.select(items)
+                solved[..., items, :], error[items] = method(
+                    part, right[..., items, :], solved[..., items, :], tol
+                )
+
+    attempt(_direct, Restricted.takes(jacobian.x, 0))
+    if budget := descent_budget(jacobian.inclusion.program):
+        attempt(partial(_iterate, limit=budget, memory=_SHORT_MEMORY, plain=True), error > 0)
+    attempt(partial(_iterate, limit=_SHORT_LIMIT, memory=_SHORT_MEMORY), error > 2 * tol)
+    attempt(_direct, (error > 2 * tol) & Restricted.takes(jacobian.x, _LONG_MEMORY))
+    size = right[..., 0, :].numel()
+    memory = min(_LONG_MEMORY, size, max(20, _HISTORY_ENTRIES // size))
+    patient = partial(_iterate, limit=min(_LONG_LIMIT, 2 * size), memory=memory)
+    attempt(patient, error > 2 * tol, max(1, _HISTORY_ENTRIES // (memory * size)))
+    attempt(_least_squares, ~(error <= 100 * tol))
     return solved, error
 
 
-def _least_squares(jacobian: Jacobian, right: Tensor, tol: float) -> tuple[Tensor, Tensor]:
+def _least_squares(
+    jacobian: Jacobian, right: Tensor, start: Tensor, tol: float
+) -> tuple[Tensor, Tensor]:
     """The pseudo-inverse in place of the inverse, and 1 for each item that misses `tol`.
 
     A solution that is not unique is thereby held still along the directions in which it is free.
@@ -66,11 +72,9 @@ def _least_squares(jacobian: Jacobian, right: Tensor, tol: float) -> tuple[Tenso
     return precondition(inclusion.blocks(rows, right), True), missed
 
 
-def _direct(
-    jacobian: Jacobian, right: Tensor, other: Tensor, tol: float, effort: int
-) -> tuple[Tensor, Tensor]:
+def _direct(jacobian: Jacobian, right: Tensor, other: Tensor, tol: float) -> tuple[Tensor, Tensor]:
     """The direct solution where it is sound and `other` elsewhere; and 1 for each such item."""
-    restricted = Restricted.of(jacobian.inclusion, jacobian.z, jacobian.x, effort=effort)
+    restricted = Restricted.of(jacobian.inclusion, jacobian.z, jacobian.x)
     if restricted is None:
         return other, right.new_ones(right.shape[-2])
     direct = restricted.solve_transposed(right).nan_to_num_(0, 0, 0)
