@@ -13,9 +13,8 @@ from torch.nn.functional import pad
 
 from torchgeo_inv.implicit import Map
 from torchgeo_inv.norms.permutations import centred
-from torchgeo_inv.operators import identity, inner_products
+from torchgeo_inv.operators import identity, lower_products
 from torchgeo_inv.programs import Program
-from torchgeo_inv.solvers.factors import cholesky_solve
 from torchgeo_inv.solvers.interior.form import Form
 
 
@@ -62,24 +61,23 @@ class Assignment(Form):
         return torch.cat([theta - self.times_gram(covered), s, budget - covered @ self.lines.T], 1)
 
     def factorise(self, weight: Tensor, ridge: Tensor | float = 0.0) -> Map:
-        p = self.p
-        floor, covered, budget = weight.tensor_split([p, 2 * p], 1)
+        p, dtype = self.p, torch.float32 if self.rough else weight.dtype
+        floor, covered, budget = weight.to(dtype).tensor_split([p, 2 * p], 1)
         if self.linear:
-            matrix = inner_products(self.cover * covered.sqrt()[:, None])
+            rows = self.cover.to(dtype) * covered.sqrt()[:, None]
+            matrix = rows.new_zeros((*rows.shape[:2], rows.shape[1])).mT
+            lower_products(rows, matrix)
             matrix[:, p + 1 :, p + 1 :] += budget[:, :, None]
         else:
-            matrix = pad(self.gram.expand(len(weight), -1, -1), (0, 1, 0, 1))
+            matrix = pad(self.gram.to(dtype).expand(len(weight), -1, -1), (0, 1, 0, 1)).mT
         # The floor gives (I − QQᵀ)D(I − QQᵀ), where Q spans what centring removes. A multiple of
         # QQᵀ keeps that part of θ still.
-        rest = self.rest.expand(len(weight), -1, -1)
+        rest = self.rest.to(dtype).expand(len(weight), -1, -1)
         side = floor[:, :, None] * rest
         inner = rest @ (rest.mT @ side) + rest * floor.mean(1)[:, None, None]
         matrix[:, :p, :p].baddbmm_(
             torch.cat([inner - side, rest], 2), torch.cat([rest, -side], 2).mT
         )
         matrix[:, p, :p], matrix[:, p, p] = self._centred(floor), floor.sum(1)
-        diagonal = matrix.diagonal(dim1=1, dim2=2)
-        diagonal[:, :p] += floor + ridge
-        diagonal *= 1 + 1e-14
-        factor = torch.linalg.cholesky_ex(matrix)[0]
-        return lambda right: cholesky_solve(factor, right[:, :, None])[:, :, 0]
+        matrix.diagonal(dim1=1, dim2=2)[:, :p] += floor + ridge
+        return self._cholesky(matrix) or self.factorise(weight, ridge)

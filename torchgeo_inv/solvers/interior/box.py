@@ -15,12 +15,7 @@ from torch.nn.functional import pad
 from torchgeo_inv.implicit import Map
 from torchgeo_inv.operators import lower_products
 from torchgeo_inv.programs import Program
-from torchgeo_inv.solvers.factors import cholesky_solve
 from torchgeo_inv.solvers.interior.form import Form
-
-_SINGLE_FROM = 100
-_KEPT = 1e-4
-"""The share of a diagonal entry that elimination must leave, for float32 to do."""
 
 
 class Box(Form):
@@ -28,7 +23,6 @@ class Box(Form):
 
     def __init__(self, program: Program) -> None:
         super().__init__(program, program.gram.formed(program.b), program.b, 1)
-        self.rough = self.p >= _SINGLE_FROM
         self._room = self.gram.new_empty(2 * len(self.b) * (self.p + 1) ** 2)
         self.h = torch.zeros_like(self.b).repeat(1, 2)
         if self.linear:
@@ -111,14 +105,5 @@ class Box(Form):
             lower_products(rows.mT, matrix[:, :p, :p])
         matrix[:, p, :p] = bottom - top
         matrix[:, p, p] = (top + bottom).sum(1)
-        diagonal = matrix.diagonal(dim1=1, dim2=2)
-        diagonal[:, :p] += top + bottom + ridge
-        # Near the solution rounding alone can make the matrix indefinite.
-        before = diagonal.mul_(1 + 1e-14).clone()
-        _, failed = torch.linalg.cholesky_ex(
-            matrix, out=(matrix, top.new_empty(0, dtype=torch.int))
-        )
-        if self.rough and (failed.any() or not (diagonal**2 > _KEPT * before).all()):
-            self.rough = False
-            return self._head(top, bottom, ridge, terms)
-        return lambda right: cholesky_solve(matrix, right.to(matrix)[:, :, None])[:, :, 0].to(right)
+        matrix.diagonal(dim1=1, dim2=2)[:, :p] += top + bottom + ridge
+        return self._cholesky(matrix) or self._head(top, bottom, ridge, terms)

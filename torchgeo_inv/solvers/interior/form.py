@@ -9,6 +9,11 @@ from torch.nn.functional import pad
 from torchgeo_inv.implicit import Map
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.programs import DantzigProgram, Program
+from torchgeo_inv.solvers.factors import cholesky_solve
+
+_SINGLE_FROM = 100
+_KEPT = 1e-4
+"""The share of a diagonal entry that elimination must leave, for float32 to do."""
 
 
 class Form(ABC):
@@ -28,7 +33,7 @@ class Form(ABC):
     first_price: Tensor
 
     def __init__(self, program: Program, gram: Tensor, b: Tensor, height: int) -> None:
-        self.p, self.height, self.rough = b.shape[1], height, False
+        self.p, self.height, self.rough = b.shape[1], height, b.shape[1] >= _SINGLE_FROM
         self.linear = isinstance(program, DantzigProgram)
         size = gram.diagonal(dim1=1, dim2=2).mean(1, keepdim=True)
         self.curvature = or_one(size)
@@ -58,6 +63,20 @@ class Form(ABC):
     @abstractmethod
     def on_residual(self, y: Tensor) -> Tensor:
         """What the prices `y` charge for each entry of Dantzig's residual."""
+
+    def _cholesky(self, matrix: Tensor) -> Map | None:
+        """A solver for the lower triangle of `matrix`, which it overwrites.
+
+        None if float32 has lost too many digits. The form is then no longer `rough`.
+        """
+        diagonal, failed = matrix.diagonal(dim1=1, dim2=2), matrix.new_empty(0, dtype=torch.int)
+        # Near the solution rounding alone can make the matrix indefinite.
+        before = diagonal.mul_(1 + 1e-14).clone()
+        torch.linalg.cholesky_ex(matrix, out=(matrix, failed))
+        if self.rough and (failed.any() or not (diagonal**2 > _KEPT * before).all()):
+            self.rough = False
+            return None
+        return lambda right: cholesky_solve(matrix, right.to(matrix)[:, :, None])[:, :, 0].to(right)
 
     def times_gram(self, v: Tensor) -> Tensor:
         return v @ self.gram[0] if len(self.gram) == 1 else (v[:, None] @ self.gram)[:, 0]

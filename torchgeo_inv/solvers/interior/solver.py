@@ -21,6 +21,10 @@ _GOAL = 1e-10
 _NEAR, _ROUGH = 1e-6, 1e-5
 _SLACK, _FREE, _RIDGE = 1e-3, 1e6, 1e-7
 _FULL_RUN = 100
+_CORRECTORS, _UNKNOWNS_EACH = 4, 200
+"""A corrector costs p² and a step p³, so a larger problem affords more of them."""
+
+_FURTHER, _SPREAD = 0.3, 3.0
 
 
 class InteriorPoint(Solver):
@@ -108,28 +112,49 @@ def _mehrotra(program: Program, form: Form, limit: int) -> tuple[Tensor, ...]:
 
 
 def _step(form: Form, x: Tensor, slack: Tensor, price: Tensor, refine: bool) -> tuple[Tensor, ...]:
-    """The next x, slacks and prices: a predictor, and then a corrector."""
+    """The next x, slacks and prices: a predictor, and then correctors."""
     primal, dual = form.apply(x) + slack - form.h, form.q + form.curve(x) + form.adjoint(price)
-    weight, product = price / slack, slack * price
-    solve, target, mean = form.factorise(weight), product, product.mean(1, keepdim=True)
-    for corrected in (False, True):
+    weight, product, pair = price / slack, slack * price, torch.stack([slack, price])
+    solve, mean = form.factorise(weight), product.mean(1, keepdim=True)
+
+    def direction(target: Tensor) -> tuple[Tensor, Tensor]:
+        """The change in x, and in slacks and prices, that lowers their products by `target`."""
         pull = weight * primal - target / slack
         move = solve(-dual - form.adjoint(pull))
         image = form.apply(move)
-        d_slack, d_price = -primal - image, weight * image + pull
-        if corrected and refine:
-            # One round of refinement recovers what forming the normal equations lost.
-            fix = solve(-form.q - form.curve(x + move) - form.adjoint(price + d_price))
-            image = form.apply(fix)
-            move, d_slack, d_price = move + fix, d_slack - image, d_price + weight * image
-        speeds = torch.stack([-d_slack / slack, -d_price / price]).amax(2, keepdim=True)
+        return move, torch.stack([-primal - image, weight * image + pull])
+
+    def reach(change: Tensor, share: float = 0.999) -> Tensor:
+        """The primal and the dual length, at most 1, that go `share` of the way to a bound."""
+        speeds = (-change / pair).amax(2, keepdim=True)
         speeds = speeds if form.linear else speeds.amax(0).expand_as(speeds)
-        along, across = (speeds / (0.999 if corrected else 1)).clamp(min=1).reciprocal()
-        ahead = slack + along * d_slack, price + across * d_price
-        if not corrected:
-            centring = ((ahead[0] * ahead[1]).mean(1, keepdim=True) / mean) ** 3
-            target = product + d_slack * d_price - centring * mean
-    return x + along * move, *ahead
+        return (speeds / share).clamp(min=1).reciprocal()
+
+    _, change = direction(product)
+    ahead = pair.addcmul(reach(change, 1), change).prod(0).mean(1, keepdim=True)
+    centre = (ahead / mean) ** 3 * mean
+    target = product + change.prod(0) - centre
+    move, change = direction(target)
+    lengths = reach(change)
+    for _ in range(min(_CORRECTORS, form.p // _UNKNOWNS_EACH)):
+        # Gondzio's corrector evens out the products that would block a longer step.
+        trial = pair.addcmul((lengths + _FURTHER).clamp(max=1), change).prod(0)
+        low, high = centre / _SPREAD, centre * _SPREAD
+        other = target + (trial - trial.clamp(low, high)).minimum(high)
+        new_move, new_change = direction(other)
+        longer = reach(new_change)
+        better = longer.sum(0) > lengths.sum(0) + 0.01
+        if not better.any():
+            break
+        target, move = other.where(better, target), new_move.where(better, move)
+        change, lengths = new_change.where(better, change), longer.where(better, lengths)
+    if refine:
+        # One round of refinement recovers what forming the normal equations lost.
+        fix = solve(-form.q - form.curve(x + move) - form.adjoint(price + change[1]))
+        image = form.apply(fix)
+        move, change = move + fix, change + torch.stack([-image, weight * image])
+        lengths = reach(change)
+    return x + lengths[0] * move, *pair.addcmul(lengths, change)
 
 
 def _adjoint_state(form: Form, weight: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
