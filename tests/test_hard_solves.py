@@ -89,12 +89,12 @@ def test_the_penalised_gradient_at_100_by_1000_equals_finite_differences(norm):
 
 
 def test_newtons_method_finishes_a_nearly_polyhedral_batch():
-    A, b, _ = sparse_problem(100, 200, 8, seed=1)
+    A, b, _ = sparse_problem(100, 200, 8, "ar", seed=2)
     lams = lam_max(A, b) * b.new_tensor([0.005, 0.01, 0.02, 0.5])
     solution = gi.Dantzig(gi.KSupport(1)).solve(A, b, lams)
     expected = [dantzig_optimum(A, b, lam) for lam in lams.tolist()]
     assert solution.theta.abs().sum(1).tolist() == pytest.approx(expected, rel=1e-5)
-    assert solution.iterations.max() <= 320
+    assert solution.iterations.max() <= 160
 
 
 @pytest.mark.parametrize("name", STRUCTURES)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.operators.base import WORKSPACE, Items, Operator, identity, inner_products, pick
-from torchgeo_inv.operators.composed import Residualized, Scaled
+from torchgeo_inv.operators.composed import Composed, Residualized, Scaled
 from torchgeo_inv.operators.dense import Dense, multiply
 from torchgeo_inv.operators.kronecker import Kronecker
 from torchgeo_inv.operators.sparse import Sparse
@@ -244,10 +244,12 @@ class Gram:
             self._formed(like) if X is None else inner_products(X).div_(n)
         )
         values = values * (values > 1e-13 * values[..., -1:])
-        rows = vectors.mT
-        if X is not None:
-            rows = rows * (n * values).rsqrt().where(values > 0, 0.0)[..., None] @ X
-        self.cache.eigen = values, Dense(rows.contiguous(), 1)
+        if X is None:
+            basis = Dense(vectors.mT.contiguous(), 1)
+        else:
+            mix = vectors.mT * (n * values).rsqrt().where(values > 0, 0.0)[..., None]
+            basis = _mixed(mix, design, X)
+        self.cache.eigen = values, basis
         return self.cache.eigen
 
     def _left(self, design: Kronecker) -> Gram:
@@ -261,6 +263,14 @@ class Gram:
         flat = torch.arange(count, device=device) if self.chosen is None else self.chosen
         sizes = self.batch_shape
         return tuple(flat // sizes[i + 1 :].numel() % size for i, size in enumerate(sizes))
+
+
+def _mixed(mix: Tensor, design: Operator, X: Tensor) -> Operator:
+    """`mix` times `design`, whose array is X. A lift to more columns stays outside the product."""
+    if isinstance(design, Composed) and design.p > design.base.p and design.base.stored:
+        rows = Dense(mix @ design.base.dense(X), 1)
+        return Composed(rows, design.shape, design.inner, design.inner_adjoint)
+    return Dense(mix @ X, 1)
 
 
 def principal(matrices: Tensor, owners: Tensor, index: Tensor) -> Tensor:
