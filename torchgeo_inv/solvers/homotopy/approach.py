@@ -1,7 +1,7 @@
 """A basis close to the linear program's optimal one, by splitting steps on working sets.
 
 Between the Lasso's vertex and the Dantzig selector's lie about as many pivots as there are
-non-zeros, or ten times as many on correlated columns. Some 200 steps in float32 save most.
+non-zeros, or ten times as many on correlated columns. Some 200 steps save most of them.
 """
 
 import torch
@@ -17,6 +17,9 @@ from torchgeo_inv.solvers.homotopy.working_set import Basis, WorkingSet
 _ROUNDS, _RUNS, _STEPS = 8, 5, 30
 _GAIN = 2.0
 """The geometric mean of the primal and the dual step, on columns of unit length."""
+
+_STIFF = 6.0
+"""The length of a row of G from which float32 cannot hold the inverse, and the steps diverge."""
 
 _ADAPTATION = 0.3
 _LEAST_PIVOT = 1e-7
@@ -40,7 +43,9 @@ def approach(program: Program, point: Tensor, priority: Tensor) -> tuple[Tensor,
             break
         settled = missing <= held // 4 or attempt + 3 >= _ROUNDS
     signs = work.extend(_basis_near(work, sparse, ratio), p)
-    return signs, priority, signs[0].any(1)
+    # At the optimum θ and μ have as many non-zeros. Far from that, the steps have told nothing.
+    fewer, more = sparse.count_nonzero(2).aminmax(dim=0)
+    return signs, priority, (fewer > 0) & (more <= 16 + 1.5 * fewer)
 
 
 def _split(
@@ -54,20 +59,19 @@ def _split(
 
     Returns:
         θ and μ, `(2, b, m)`, after the prox and after the linear solve; and the adapted `ratio`.
-        An item that float32 cannot hold gets zeros.
+        An item that overflows gets zeros.
     """
-    gram = work.gram.float().mul_(_GAIN)
+    stiff = bool((work.gram.norm(dim=2) > _STIFF).any())
+    gram = work.gram.to(torch.float64 if stiff else torch.float32, copy=True).mul_(_GAIN)
     system = inner_products(gram)
     system.diagonal(dim1=1, dim2=2).add_(1)
-    factor, failed = torch.linalg.cholesky_ex(system)
-    factor.diagonal(dim1=1, dim2=2).masked_fill_(failed[:, None] > 0, torch.nan)
-    inverse = torch.cholesky_inverse(factor).mT
-    del system, factor
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky_ex(system).L).mT
+    del system
     # Blocks lie along the middle axis, in units that make their changes of size 1.
     unit = work.cost.amin(1, keepdim=True)[:, None] * torch.stack([ratio, ratio**0], 1)
-    x = (start.transpose(0, 1) / unit).float()
-    radius = (torch.stack([work.cost, work.lam * work.cost], 1) / unit.flip(1)).float()
-    offset = (torch.stack([0 * work.b, work.b], 1) / unit.flip(1)).float()
+    x = (start.transpose(0, 1) / unit).to(gram)
+    radius = (torch.stack([work.cost, work.lam * work.cost], 1) / unit.flip(1)).to(gram)
+    offset = (torch.stack([0 * work.b, work.b], 1) / unit.flip(1)).to(gram)
     turn, tilt = (
         1 - 2 * torch.arange(2, device=x.device)[:, None].to(x),
         torch.ones_like(x[..., :1]),
