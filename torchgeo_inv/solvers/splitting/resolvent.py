@@ -67,15 +67,27 @@ def eigenvalues(program: Program) -> Tensor:
 
 
 def curvature(program: Program, rough: bool = False) -> Tensor:
-    """A typical non-zero eigenvalue of G, `(b or 1, 1)`. A `rough` one takes a single product."""
+    """A typical non-zero eigenvalue of G, `(b or 1, 1)`. A `rough` one takes two products."""
     if spectrum_is_known(program) and not rough:
         values = eigenvalues(program)
         typical = values.where(values > 0, torch.nan).nanmedian(1, keepdim=True).values
     else:
-        probe = gaussian((program.b.shape[1],), program.b).expand_as(program.b)
-        image = program.gram(probe)
-        typical = image.square().sum(1, keepdim=True) / (probe * image).sum(1, keepdim=True)
+        # One large column, or a mean that all share, would swamp a probe. The first finds it.
+        first, second = gaussian((2, 1, program.b.shape[1]), program.b).expand(2, *program.b.shape)
+        top = program.gram(first)
+        second = _across(second, top)
+        rest = _across(program.gram(second), top)
+        whole, typical = _dot(top, top) / _dot(first, top), _dot(rest, rest) / _dot(second, rest)
+        typical = typical.where(typical > 1e6 * program.gram.eps * whole, whole)
     return typical.nan_to_num(1.0)
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum(1, keepdim=True)
+
+
+def _across(v: Tensor, direction: Tensor) -> Tensor:
+    return v - direction * (_dot(v, direction) / _dot(direction, direction)).nan_to_num_(0)
 
 
 class Resolvent:
