@@ -83,7 +83,7 @@ def search(
         found = Found(start, residual, none, (pull.nan_to_num_(0).abs_() <= rounding).all(1))
     floor, rough = lam.maximum(_LOWEST_LEVEL * top), guess and len(b) >= _MANY
     goal = _Goal(penalty, precision, tol, rounding.add_(lam), floor, rough)
-    return _rounds(program, goal, found, 1)
+    return _Rounds(program, goal, found, 1).run()
 
 
 class _Goal(NamedTuple):
@@ -100,62 +100,149 @@ class _Goal(NamedTuple):
     rough: bool
 
 
-def _rounds(program: PenalizedProgram, goal: _Goal, found: Found, effort: int) -> Found:
-    """Go on from `found`. Each failure of Newton's method raises the `effort` spent before it."""
-    (theta, residual, steps, solved), penalty, design = found, goal.penalty, program.gram.design
-    (count, p), size, settled, descended = theta.shape, _FIRST_SIZE, 0, effort > 1
-    for attempt in range(_ROUNDS):
-        urgency, selected = penalty.lengths(residual) / penalty.weights, penalty.lengths(theta) > 0
+class _Census(NamedTuple):
+    """Where the items stand before a round. The plain numbers cover those not yet solved.
+
+    Attributes:
+        urgency: The size of each column's residual, or infinity on the support, `(b, p)`.
+        support: The columns in use, `(b,)`, of which `held` is the most.
+        missing: The other columns that break their bound, `(b,)`, of which `lacking` is the most.
+        level: The λ of the next round, `(b, 1)`.
+        descending: Whether that is still above λ.
+        left: The number of items.
+    """
+
+    urgency: Tensor
+    support: Tensor
+    missing: Tensor
+    level: Tensor
+    held: int
+    lacking: int
+    descending: bool
+    left: int
+
+
+class _Rounds:
+    """The rounds that go on from `found`, on working sets of `size` columns.
+
+    Attributes:
+        effort: A factor on the steps before Newton's method. Each failure of it raises that.
+        settled: The size at which the last round reached λ itself, or 0.
+        descended: Whether gradient steps have had their one try.
+    """
+
+    def __init__(self, program: PenalizedProgram, goal: _Goal, found: Found, effort: int) -> None:
+        self.program, self.goal, self.found, self.effort = program, goal, found, effort
+        self.size, self.settled, self.descended = _FIRST_SIZE, 0, effort > 1
+        self.design, self.grouped = program.gram.design, goal.penalty.labels is not None
+
+    def run(self) -> Found:
+        """The fit, as far as this method takes it."""
+        for attempt in range(_ROUNDS):
+            census = self._census()
+            self._grow(census)
+            if not census.left or self._spent(attempt, census.held):
+                break
+            wide = max(self.size, census.lacking * self.design.matrix_free)
+            if not self.descended and _descends(self.program, self.goal.penalty, wide):
+                done = self._descend()
+            elif attempt and 2 * census.left <= len(self.program.b):
+                return self._without_the_solved()
+            else:
+                done = self._fit(census)
+            if done:
+                break
+        return self.found
+
+    def _census(self) -> _Census:
+        """It also withdraws the claim of any item that is solved only on its working set."""
+        (theta, residual, steps, solved), goal = self.found, self.goal
+        urgency = goal.penalty.lengths(residual) / goal.penalty.weights
+        selected = goal.penalty.lengths(theta) > 0
         support, missing = selected.sum(1), (urgency > goal.bound).logical_and_(~selected).sum(1)
         solved = (solved | (support == 0)) & (missing == 0)
+        self.found = Found(theta, residual, steps, solved)
         # Lowering λ by stages keeps each fit sparse.
         level = urgency.amax(1, keepdim=True).mul_(_DESCENT)
         above = level > 3 * goal.floor
-        counts = torch.stack([support, missing, above[:, 0]])
-        held, most_missing, descending = counts.mul_(~solved).amax(1).tolist()
-        left = count - int(solved.sum())
-        size = min(p, max(size, room_for(held) + min(most_missing, held) // 2))
-        size = p if 2.5 * size > p and design.n > p else size
-        spent = effort > _MOST_EFFORT
-        if penalty.labels is None and size <= _PIVOTABLE:
+        counts = torch.stack([support, missing, above[:, 0]]).mul_(~solved)
+        held, lacking, descending = counts.amax(1).tolist()
+        return _Census(
+            urgency.masked_fill_(selected, torch.inf),
+            support,
+            missing,
+            level.where(above, self.program.lam[:, None]),
+            held,
+            lacking,
+            bool(descending),
+            len(solved) - int(solved.sum()),
+        )
+
+    def _grow(self, census: _Census) -> None:
+        size = max(self.size, room_for(census.held) + min(census.lacking, census.held) // 2)
+        n, p = self.design.n, self.design.p
+        self.size = p if 2.5 * size > p and n > p else min(p, size)
+
+    def _spent(self, attempt: int, held: int) -> bool:
+        """Whether another solver would now finish sooner."""
+        if attempt + 1 == _ROUNDS:
+            return True
+        if not self.grouped and self.size <= _PIVOTABLE:
             # Pivots finish a small Lasso sooner than a second try, or steps on a singular support.
-            spent = effort > 1 or (attempt + goal.rough > 1 and held > _CROWDED * design.n)
+            return self.effort > 1 or (attempt + self.goal.rough > 1 and self._crowded(held))
         # Splitting factorises n rows, where Newton's method would take all these columns.
-        spent = spent or (descended and _sprawling(program, penalty, size))
-        if not left or spent or attempt + 1 == _ROUNDS:
-            break
-        wide = max(size, most_missing * design.matrix_free)
-        if not descended and _descends(program, penalty, wide):
-            before = theta, residual
-            theta, residual, taken = descend(program, theta, goal.tol / 2, _MOST_DESCENT)
-            met = program.judge(theta, residual).error <= goal.tol
-            steps, solved, descended = steps + taken, torch.zeros_like(solved), True
-            held = int(theta.count_nonzero(1).amax())
-            if met.all() and _descends(program, penalty, room_for(held)):
-                return Found(theta, residual, steps, met)
-            if penalty.labels is None and held > _CROWDED * design.n:
-                theta, residual = before
-        elif attempt and 2 * left <= count:
-            items, whole = (~solved).nonzero()[:, 0], Found(theta, residual, steps, solved)
-            part = goal._replace(bound=goal.bound[items], floor=goal.floor[items])
-            rest = _rounds(program.select(items), part, Found(*(v[items] for v in whole)), effort)
-            return Found(*(a.index_copy(0, items, b) for a, b in zip(whole, rest, strict=True)))
-        else:
-            # Only a round that may be the last is worth solving exactly.
-            hopeful = size in (p, settled) or size * size * count <= _SMALL
-            hopeful = hopeful or bool((missing - support // 8).median() <= 8)
-            last = hopeful and not descending
-            precision = goal.precision if last and not goal.rough else None
-            teams = _teams(program, urgency.masked_fill_(selected, torch.inf), size)
-            level = level.where(above, program.lam[:, None])
-            effort *= _LAST_EFFORT if last and goal.rough else 1
-            theta, solved, tries = _round(program, penalty, theta, level, teams, effort, precision)
-            residual, steps = program.residual(theta), steps + tries
-            if last and goal.rough:
-                break
-            settled = size * (not descending)
-            effort *= 1 if precision is None or solved.all() else 4
-    return Found(theta, residual, steps, solved)
+        sprawling = self.descended and _sprawling(self.program, self.goal.penalty, self.size)
+        return sprawling or self.effort > _MOST_EFFORT
+
+    def _crowded(self, held: int) -> bool:
+        """Whether a Lasso has far more non-zeros than its solution can have."""
+        return not self.grouped and held > _CROWDED * self.design.n
+
+    def _descend(self) -> bool:
+        """Take gradient steps on all columns, and say whether their answer stands."""
+        program, goal, found = self.program, self.goal, self.found
+        theta, residual, taken = descend(program, found.theta, goal.tol / 2, _MOST_DESCENT)
+        met, held = (
+            program.judge(theta, residual).error <= goal.tol,
+            int(theta.count_nonzero(1).amax()),
+        )
+        stands = bool(met.all()) and _descends(program, goal.penalty, room_for(held))
+        if not stands and self._crowded(held):
+            theta, residual = found.theta, found.residual
+        self.found, self.descended = Found(theta, residual, found.steps + taken, met & stands), True
+        return stands
+
+    def _without_the_solved(self) -> Found:
+        """Finish the other items as a batch of their own."""
+        goal, whole = self.goal, self.found
+        items = (~whole.solved).nonzero()[:, 0]
+        part = goal._replace(bound=goal.bound[items], floor=goal.floor[items])
+        start = Found(*(field[items] for field in whole))
+        rest = _Rounds(self.program.select(items), part, start, self.effort).run()
+        return Found(*(a.index_copy(0, items, b) for a, b in zip(whole, rest, strict=True)))
+
+    def _may_be_last(self, census: _Census) -> bool:
+        """Whether the next round may end the search. Only such a one is worth solving exactly."""
+        if census.descending:
+            return False
+        if self.size in (self.design.p, self.settled) or self.size**2 * len(census.level) <= _SMALL:
+            return True
+        return bool((census.missing - census.support // 8).median() <= 8)
+
+    def _fit(self, census: _Census) -> bool:
+        """Take a round on working sets, and say whether it has met a rough goal."""
+        program, goal, last = self.program, self.goal, self._may_be_last(census)
+        precision = goal.precision if last and not goal.rough else None
+        effort = self.effort * (_LAST_EFFORT if last and goal.rough else 1)
+        teams = _teams(program, census.urgency, self.size)
+        theta, solved, tries = _round(
+            program, goal.penalty, self.found.theta, census.level, teams, effort, precision
+        )
+        self.found = Found(theta, program.residual(theta), self.found.steps + tries, solved)
+        self.settled = 0 if census.descending else self.size
+        if precision is not None and not solved.all():
+            self.effort *= 4
+        return last and goal.rough
 
 
 def by_products(program: Program, size: int) -> bool:
