@@ -12,9 +12,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchgeo_inv.implicit import Map
+from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.norms.permutations import centred
 from torchgeo_inv.operators import identity, lower_products
 from torchgeo_inv.programs import Program
+from torchgeo_inv.solvers.factors import cholesky_solve
 from torchgeo_inv.solvers.interior.form import Form
 
 
@@ -81,3 +83,32 @@ class Assignment(Form):
         matrix[:, p, :p], matrix[:, p, p] = self._centred(floor), floor.sum(1)
         matrix.diagonal(dim1=1, dim2=2)[:, :p] += floor + ridge
         return self._cholesky(matrix) or self.factorise(weight, ridge)
+
+
+class StiffAssignment(Assignment):
+    """Dantzig's form for a G of which one direction is far above the rest.
+
+    Centring spreads a large column over all of them, so no scaling helps Newton's matrix. Its
+    factor comes from a QR factorisation of the constraints, which does not square their condition.
+    """
+
+    refinements = 4
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        # That direction sets the units, in which λ is tiny and the residual's prices are large.
+        self.first_price[:, self.p :] /= or_one(self.lam).clamp(max=1)
+
+    def factorise(self, weight: Tensor, ridge: Tensor | float = 0.0) -> Map:
+        p, prices, eye = self.p, len(self.lines), identity(self.p, weight)
+        floor, covered, budget = weight.sqrt()[:, :, None].tensor_split([p, 2 * p], 1)
+        rows = [
+            floor * pad(pad(self._centred(eye), (0, 1), value=1), (0, prices)),
+            covered * self.cover.mT,
+            budget * pad(weight.new_ones(prices), (p + 1, 0)),
+            floor.mean(1, keepdim=True) * pad(self.rest.T, (0, 1 + prices)),
+        ]
+        if isinstance(ridge, Tensor):
+            rows.append(ridge.sqrt()[:, :, None] * pad(eye, (0, 1 + prices)))
+        factor = torch.linalg.qr(torch.cat(rows, 1), mode="r").R.mT
+        return lambda right: cholesky_solve(factor, right[:, :, None])[:, :, 0]

@@ -25,12 +25,14 @@ class Form(ABC):
         q: The linear costs.
         h: The right-hand sides.
         first_price: The prices of the constraints at the start.
+        refinements: The rounds of iterative refinement that even an early step needs.
         rough: Whether factorisations are still in float32, where they keep enough digits.
     """
 
     q: Tensor
     h: Tensor
     first_price: Tensor
+    refinements = 0
 
     def __init__(self, program: Program, gram: Tensor, b: Tensor, height: int) -> None:
         self.p, self.height, self.rough = b.shape[1], height, b.shape[1] >= _SINGLE_FROM

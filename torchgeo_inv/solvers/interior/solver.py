@@ -9,7 +9,7 @@ from torchgeo_inv.norms.permutations import CentredPermutations
 from torchgeo_inv.programs import DantzigProgram, Point, Program
 from torchgeo_inv.solvers.base import Solver
 from torchgeo_inv.solvers.conic import Conic
-from torchgeo_inv.solvers.interior.assignment import Assignment
+from torchgeo_inv.solvers.interior.assignment import Assignment, StiffAssignment
 from torchgeo_inv.solvers.interior.box import Box
 from torchgeo_inv.solvers.interior.form import Form
 from torchgeo_inv.solvers.splitting import Splitting
@@ -25,6 +25,8 @@ _CORRECTORS, _UNKNOWNS_EACH = 4, 200
 """A corrector costs p² and a step p³, so a larger problem affords more of them."""
 
 _FURTHER, _SPREAD = 0.3, 3.0
+
+_Kind = type[Box] | type[Assignment]
 
 
 class InteriorPoint(Solver):
@@ -59,30 +61,29 @@ class InteriorPoint(Solver):
         if p > MOST_UNKNOWNS:
             raise ValueError(f"InteriorPoint takes p ≤ {MOST_UNKNOWNS}, not {p}: leave solver out")
         parts = torch.arange(count, device=program.b.device).split(max(1, _BATCH_ENTRIES // p**2))
-        points = [self._solve(program.select(items), tol) for items in parts]
+        kind = Box if isinstance(program.norm, LInf) else Assignment
+        points = [self._solve(kind, program.select(items), tol) for items in parts]
         return Point(*(torch.cat(field) for field in zip(*points, strict=True)))
 
-    def _solve(self, program: Program, tol: float) -> Point:
+    def _solve(self, kind: _Kind, program: Program, tol: float) -> Point:
         with torch.no_grad():
-            form = _form(program)
+            form = kind(program)
             x, slack, price, iterations, error = _mehrotra(program, form, self.max_iter)
             theta, dual = form.point(x, price)
         if program.tracked:
-            theta = _differentiable(program, theta, dual, (price / slack).clamp(max=1e10))
+            theta = _differentiable(kind, program, theta, dual, (price / slack).clamp(max=1e10))
         point = Point(theta, dual, iterations)
         # Newton's matrix has the condition of G², which can be past float64 when λ is near zero.
         lost = ((error > tol) & (self.max_iter >= _FULL_RUN)).nonzero()[:, 0]
         if not len(lost):
             return point
+        if kind is Assignment and form.linear:
+            return point.updated(lost, self._solve(StiffAssignment, program.select(lost), tol))
         other = Conic() if program.norm.conic_only else Splitting()
         return point.updated(lost, other(program.select(lost), tol, None))
 
     def extra_repr(self) -> str:
         return f"max_iter={self.max_iter}"
-
-
-def _form(program: Program) -> Form:
-    return Box(program) if isinstance(program.norm, LInf) else Assignment(program)
 
 
 def _mehrotra(program: Program, form: Form, limit: int) -> tuple[Tensor, ...]:
@@ -148,8 +149,8 @@ def _step(form: Form, x: Tensor, slack: Tensor, price: Tensor, refine: bool) -> 
             break
         target, move = other.where(better, target), new_move.where(better, move)
         change, lengths = new_change.where(better, change), longer.where(better, lengths)
-    if refine:
-        # One round of refinement recovers what forming the normal equations lost.
+    for _ in range(max(refine, form.refinements)):
+        # Refinement recovers what forming the normal equations lost.
         fix = solve(-form.q - form.curve(x + move) - form.adjoint(price + change[1]))
         image = form.apply(fix)
         move, change = move + fix, change + torch.stack([-image, weight * image])
@@ -193,14 +194,16 @@ def _adjoint_state(form: Form, weight: Tensor, right: Tensor) -> tuple[Tensor, T
     return held(move), change
 
 
-def _differentiable(program: Program, theta: Tensor, dual: Tensor, weight: Tensor) -> Tensor:
+def _differentiable(
+    kind: _Kind, program: Program, theta: Tensor, dual: Tensor, weight: Tensor
+) -> Tensor:
     """θ with the gradient of the optimality equations at the last point of the central path."""
     inputs = [program.b - program.gram(theta), program.lam]
     if isinstance(program, DantzigProgram):
         inputs.append(program.gram(dual))
 
     def pullback(grad: Tensor) -> list[Tensor]:
-        form = _form(program)
+        form = kind(program)
         form.rough, right = False, torch.zeros_like(form.q)
         right[:, : form.p] = form.theta(grad) * form.live
         return form.gradients(*_adjoint_state(form, weight, right))
