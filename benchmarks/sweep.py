@@ -1,6 +1,8 @@
 """Random problems across norms, scales, degeneracies and dtypes, against HiGHS, Clarabel or SCS.
 
-No answer that is marked converged may be wrong, none may hang, and 99.5% must be solved.
+`sweep_large` adds a tier of larger problems, which are judged by duality.
+No answer that is marked converged may be wrong, none may hang, and 99.5% must be solved, or
+98% of the large ones.
 """
 
 import argparse
@@ -20,6 +22,7 @@ import torch
 from problems import DESIGNS, design
 
 import torchgeo_inv as gi
+from benchmarks import sweep_large
 from benchmarks.measure import duration, header, row
 
 _PATIENCE = 120
@@ -195,16 +198,10 @@ def _hang(number, frame):
     raise TimeoutError
 
 
-def main():
-    """Print a line for each problem that is not solved, and a table by norm."""
-    parser = argparse.ArgumentParser(prog="scripts/sweep", description=__doc__)
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--count", type=int, default=5000)
-    options = parser.parse_args()
-    warnings.filterwarnings("ignore", "Solution may be inaccurate|invalid value")
-    signal.signal(signal.SIGALRM, _hang)
+def _tier(title, draw, judge, may_fail, seeds):
+    """Print a line for each problem that is not solved, and a table by norm. True if it passes."""
     counts, slowest = {name: Counter() for name in NORMS}, Counter()
-    for seed in range(options.first, options.first + options.count):
+    for seed in seeds:
         trial = draw(seed)
         signal.alarm(_PATIENCE)
         try:
@@ -220,11 +217,32 @@ def main():
         ("solved", "unchecked", "unsolved", "wrong", "hung"),
         sum(counts.values(), Counter()),
     )
-    header(f"{options.count:,} random problems", "norm", *outcomes, "slowest")
+    header(f"{len(seeds):,} {title} problems", "norm", *outcomes, "slowest")
     slowest["all"] = max(slowest.values())
     for name, count in (counts | {"all": total}).items():
         row(name, *(str(count[outcome]) for outcome in outcomes), duration(slowest[name]))
-    if total["wrong"] or total["hung"] or total["unsolved"] > 0.005 * options.count:
+    return not (total["wrong"] or total["hung"] or total["unsolved"] > may_fail * len(seeds))
+
+
+def main():
+    """Run the tiers that are asked for."""
+    tiers = {
+        "small": (draw, judge, 0.005, 5000),
+        "large": (sweep_large.draw, sweep_large.judge, 0.02, 660),
+    }
+    parser = argparse.ArgumentParser(prog="scripts/sweep", description=__doc__)
+    parser.add_argument("--tier", choices=list(tiers), help="by default, both")
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, help="by default, 5,000 small and 660 large problems")
+    options = parser.parse_args()
+    warnings.filterwarnings("ignore", "Solution may be inaccurate|invalid value")
+    signal.signal(signal.SIGALRM, _hang)
+    passed = [
+        _tier(title, *steps, range(options.first, options.first + (options.count or count)))
+        for title, (*steps, count) in tiers.items()
+        if options.tier in (None, title)
+    ]
+    if not all(passed):
         sys.exit("\nThe sweep misses its bounds.")
 
 
