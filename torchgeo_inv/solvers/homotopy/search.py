@@ -12,6 +12,8 @@ from torchgeo_inv.solvers.homotopy.vertex import Slope, Vertex, basis_of
 from torchgeo_inv.solvers.homotopy.working_set import Basis, WorkingSet
 
 _ROUNDS, _RETRIES = 200, 3
+_ALONE_FROM = 1024
+"""On so many columns lockstep saves no overhead, and a second item's arrays crowd the cache."""
 
 
 class Search:
@@ -54,7 +56,7 @@ class Search:
             held = int(priority.isinf().sum(1).amax())
             room = min(room_for(held), held + held // 8 + 96)
             wider = min(priority.shape[1], max(room, size + size // 16))
-            parts = pieces(items, wider)
+            parts = pieces(items, wider) if wider < _ALONE_FROM else items.split(1)
             if len(parts) > 1:
                 # Each part is finished while its blocks of G are still kept.
                 for part, ranks in zip(parts, priority.split(len(parts[0])), strict=True):
