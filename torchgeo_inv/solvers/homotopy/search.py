@@ -109,6 +109,8 @@ class Search:
         # A fault of the Lasso's vertex takes six pivots or more, and of an earlier solution's, one.
         excess = faults / (20 + support / 2 if self.warm else 8 + support / 40)
         excess *= ~self.approached[items] & self.linear
+        if self.max_iter is not None:
+            excess *= faults <= self.max_iter  # A limit on the pivots is one on the work.
         # Pivots in lockstep share their overhead, so the bar rises with the number above it.
         return excess.pow(3) >= (excess >= 1).sum().clamp(min=1)
 
