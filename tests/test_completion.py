@@ -60,3 +60,23 @@ def test_gradient_where_the_factors_are_weak():
     assert gradcheck(outputs, y.requires_grad_(), eps=1e-4, atol=1e-4, fast_mode=True)
     alone = outputs(y.detach())
     assert all(torch.equal(a, b) for a, b in zip(outputs(y), alone, strict=True))
+
+
+def test_large_observed_entries_are_no_worse_than_their_observations():
+    rng, errors = np.random.default_rng(0), []
+    for _ in range(3):
+        X, _, truth = sample(rng, 0.1, 0.5)
+        truth = truth * torch.tensor(np.outer(*np.exp(0.5 * rng.standard_normal((2, 100)))))
+        y = X(truth) + 0.5 * torch.tensor(rng.standard_normal(X.n))
+        errors.append(X(gi.Debias(gi.Nuclear())(X, y).estimate - truth)[X(truth).abs().topk(10)[1]])
+    assert torch.cat(errors).square().mean().sqrt() < 0.7
+
+
+def test_empty_lines_change_nothing_and_a_row_of_one_entry_keeps_gradients_finite():
+    X, y, _ = sample(np.random.default_rng(0), 0.15, 0.5, (150, 30), 2)
+    assert 1 in X.rows.bincount()
+    layer, padded = gi.Debias(gi.Nuclear()), gi.Entries(X.rows + 5, X.cols, (300, 60))
+    inf, wide = layer(X, y.requires_grad_()), layer(padded, y)
+    assert torch.allclose(inf.estimate, wide.estimate[5:155, :30])
+    assert torch.allclose(inf.stderr, wide.stderr[5:155, :30])
+    assert torch.autograd.grad(inf.stderr[inf.identified].mean(), y)[0].isfinite().all()

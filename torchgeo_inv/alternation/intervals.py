@@ -34,6 +34,8 @@ from torchgeo_inv.programs import Problem
 from torchgeo_inv.randomness import gaussian
 
 _FOLDS = 5
+_STEEP = 0.7
+"""Wary scores undo much of the whitening, which only a design so `graded` is worth."""
 
 
 @dataclass(frozen=True)
@@ -162,9 +164,9 @@ class Debiasing:
             crowded = procedure.crowded(white, scores, used)
             if crowded.any():
                 # Whitening widens the spectrum too, and the errors allow for that already.
-                level = _levelled(white, m)
+                level = _levelled(replace(white, design=model.problem.design), m)
                 plain = procedure.scores(level, False, [0], self.labels)
-                crowded = crowded & procedure.crowded(level, plain, used)
+                crowded = crowded & procedure.crowded(level, plain, used, _STEEP)
             rows = procedure.wary_rows(white, scores, crowded, partial(_kin, model))
             loudness = rows.loudness(left.flatten(-2), white.spent)[..., None]
             residuals = left * loudness * (n * m / (n * m - white.spent)) ** 0.5

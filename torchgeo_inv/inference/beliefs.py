@@ -15,9 +15,10 @@ from torch import Tensor
 from torchgeo_inv.boundary.trees import tensors_of, with_tensors
 from torchgeo_inv.implicit import attach, linearise
 from torchgeo_inv.inference.cells import Cells, Side
+from torchgeo_inv.norms.base import or_one
 
 _DAMPING = 0.2
-_QUIET = 1e-3
+_QUIET = 1e-4
 """The least σ over the size of y. Below it, rounding upsets the rows of few cells."""
 _PRIOR_KEPT = 0.1
 """The share of its own prior that a row keeps, so that one of few cells stays in bounds."""
@@ -116,6 +117,27 @@ class Posterior:
         """The expected noise in each observation, `(n,)`."""
         left = self.noise / cells.counts * self.errors / self.variances
         return y + (left - cells.means(y))[cells.cell]
+
+    def observed(
+        self, cells: Cells, y: Tensor, left: Tensor, right: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Each cell's estimate and its variance, if the `unshrunk` means are `left` and `right`.
+
+        Their product would overshoot, since the row and the column each move to fit the cell.
+        """
+        noise, rows, cols = self.noise / cells.counts, cells.rows.line, cells.cols.line
+        u, v = self.rows.mean[rows], self.cols.mean[cols]
+        by_row = torch.linalg.vecdot(left[rows] - u, v) / (noise + self.cols.doubt)
+        by_col = torch.linalg.vecdot(u, right[cols] - v) / (noise + self.rows.doubt)
+        errors = self.errors - self.variances * (by_row + by_col)
+        # Each side's doubt grows with the square of the other's size.
+        grown = [
+            (new.square().sum(1) / or_one(old.mean.square().sum(1))).clamp(min=1)
+            for new, old in ((left, self.rows), (right, self.cols))
+        ]
+        variances = self.variances + self.rows.doubt * (grown[1][cols] - 1)
+        trust = noise / (variances + self.cols.doubt * (grown[0][rows] - 1))
+        return cells.means(y) - trust * errors, self.share * noise * (1 - trust)
 
     def swept(self, cells: Cells, y: Tensor, anchor: Posterior | None = None) -> Posterior:
         """After one update of the rows, the columns and σ.

@@ -35,10 +35,11 @@ def complete(
         v.expand_as(y).reshape(-1, design.n) for v in (design.rows, design.cols, y)
     )
     designs = [Entries(*pair, design.shape) for pair in zip(rows, cols, strict=True)]
-    found = [
+    results = [
         fit_matrix(designs[i], values[i], given[i], robust)
         for i in tracked(range(len(given)), "fits", progress)
     ]
+    found = [item for item, _ in results]
     fits = [item.factors for item in found]
     most = max(1, *(fit.rank for fit in fits))
 
@@ -48,10 +49,10 @@ def complete(
     def padded(factors: list[Tensor]) -> Tensor:
         return stack([torch.nn.functional.pad(f, (0, most - f.shape[1])) for f in factors])
 
-    matrix, used = stack([fit.matrix for fit in fits]), stack([fit.sample.used for fit in fits])
+    matrix, used = stack([item.matrix for item in found]), stack([fit.sample.used for fit in fits])
     left = padded([torch.linalg.qr(fit.left).Q for fit in fits])
     right = padded([fit.right for fit in fits])
-    core = left.mT @ matrix @ right
+    core = left.mT @ stack([fit.matrix for fit in fits]) @ right
     dof = y.new_tensor([fit.sample.dof for fit in fits]).view(batch)
     residual, floor = stack([item.residual for item in found]), noise_floor(y)
     sigma = stack([item.spectrum.sigma for item in found])
@@ -64,13 +65,11 @@ def complete(
     if robust:
         spread = residual.abs() / (1 - design.matvec(leverage)).clamp(min=0.1)
         spread = spread.maximum(floor[..., None])
-    flaw = stack([_flaws(fit) for fit in fits]).flatten(-2)[..., index]
-    items = zip(designs, found, strict=True)
+    flaw = stack([_flaws(fit) for fit in fits]).flatten(-2)
+    known, flaw = flaw == 0, flaw[..., index]
     # A missing factor is an error in every entry, however small its leverage.
-    unseen = stack([f.spectrum.remainder(own, f.factors, f.residual) for own, f in items])[
-        ..., None
-    ]
-    unseen = unseen * leverage.median(-1, keepdim=True).values
+    unseen = stack([remainder for _, remainder in results])[..., None]
+    unseen = unseen * leverage.where(known, torch.nan).nanmedian(-1, True).values.nan_to_num()
     believed = stack([item.variance.flatten() for item in found]) / or_one(
         sigma[..., None].square()
     )

@@ -16,6 +16,7 @@ _OVERSHOOT, _WHOLENESS = 1.8, 0.3
 _STEPS, _MOST_STEPS, _PATIENCE, _HASTE = 100, 400, 128, 8
 """Levels of few rows need long searches. Those are cut short once so many in a row have missed."""
 _CHANCE = 0.01
+_HINT, _PROOF = 2.5, 4.0
 
 
 @torch.no_grad()
@@ -40,9 +41,9 @@ def other_levels(codes: Tensor, targets: Tensor) -> Tensor:
     wanted, starts = np.isin(places, targets.cpu().numpy()), _runs(rows, places)
     factors = [np.flatnonzero(starts == start) for start in starts]
     marks = rows.astype(np.float32)
-    thorough = len(places) <= _MOST_SEARCHES and _often_apart(marks, [])
+    thorough = len(places) <= _MOST_SEARCHES and _excess(marks, []) > _HINT
     _gather(marks, factors, wanted | thorough, _PATIENCE if thorough else _HASTE)
-    if thorough and _often_apart(marks, factors):
+    if thorough and _excess(marks, factors) > _PROOF:
         _suspect(marks, factors)
     others = {places[j]: places[factors[j][factors[j] != j]] for j in np.flatnonzero(wanted)}
     return pad_sequence([targets.new_tensor(others.get(j, [])) for j in targets.tolist()], True, -1)
@@ -59,14 +60,14 @@ def _runs(rows: NDArray[np.bool_], places: Index) -> Index:
     return starts
 
 
-def _often_apart(marks: Marks, factors: list[Index]) -> bool:
-    """Whether more pairs are never high together than chance and the known `factors` explain."""
+def _excess(marks: Marks, factors: list[Index]) -> float:
+    """The pairs that are never high together, beyond chance and known `factors`, as a z-score."""
     sizes, kinds = np.unique(marks.sum(1).astype(int), return_inverse=True)
     chance = np.exp(_log_apart(marks.shape[1], sizes[:, None], sizes))[np.ix_(kinds, kinds)]
     excess, variance = (marks @ marks.T == 0) - chance, chance * (1 - chance)
     for j, members in enumerate(factors):
         excess[j, members] = 0
-    return bool(np.triu(excess, 1).sum() > 2.5 * np.triu(variance, 1).sum() ** 0.5)
+    return float(np.triu(excess, 1).sum() / max(np.triu(variance, 1).sum(), 1e-12) ** 0.5)
 
 
 def _gather(marks: Marks, factors: list[Index], seeds: NDArray[np.bool_], patience: int) -> None:

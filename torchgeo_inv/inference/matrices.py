@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -41,22 +41,49 @@ class Completed:
     """A fitted matrix.
 
     Attributes:
-        factors: The fit.
+        matrix: The estimates.
+        variance: Each one's, by the beliefs about its row and column; 0 for least squares.
+        factors: A fit of low rank that equals `matrix` in the holes.
         residual: The noise that it finds in each observation that it used, `(n,)`.
         spectrum: Its singular values, and σ.
-        variance: Each entry's, by the beliefs about its row and column; 0 for least squares.
     """
 
+    matrix: Tensor
+    variance: Tensor
     factors: Factors
     residual: Tensor
     spectrum: Spectrum
-    variance: Tensor
 
 
-def fit_matrix(design: Entries, y: Tensor, limit: int | None, robust: bool) -> Completed:
+def fit_matrix(
+    design: Entries, y: Tensor, limit: int | None, robust: bool
+) -> tuple[Completed, Tensor]:
+    """A fit of a rank up to `limit`, and the `Spectrum.remainder` that it leaves.
+
+    Rows and columns that are never observed take no part, and get zeros.
+    """
+    (rows, row), (cols, col) = (v.unique(return_inverse=True) for v in (design.rows, design.cols))
+    compact = Entries(row, col, (len(rows), len(cols)))
+    fit = _fit(compact, y, limit, robust)
+    left, right = (
+        factor.new_zeros(size, fit.factors.rank).index_copy(0, lines, factor)
+        for size, lines, factor in zip(
+            design.shape, (rows, cols), (fit.factors.left, fit.factors.right), strict=True
+        )
+    )
+    matrix, variance, counts = (
+        y.new_zeros(design.shape).index_put((rows[:, None], cols), values)
+        for values in (fit.matrix, fit.variance, fit.factors.sample.counts)
+    )
+    factors = Factors(left, right, replace(fit.factors.sample, counts=counts))
+    remainder = fit.spectrum.remainder(compact, fit.factors, fit.residual)
+    return replace(fit, matrix=matrix, variance=variance, factors=factors), remainder
+
+
+def _fit(design: Entries, y: Tensor, limit: int | None, robust: bool) -> Completed:
     """Least squares, unless the sample is thin or the spectrum runs down to the noise.
 
-    There it would miss factors and shrink the largest entries. The rank is at most `limit`.
+    There it would miss factors and shrink the largest entries.
     """
     beliefs, lines = None, sum(design.shape)
     most = min(lines // _LINES, (min(design.shape) + 1) // 2)
@@ -82,7 +109,7 @@ def _plain(design: Entries, y: Tensor, fit: Factors) -> Completed:
     residual = fit.residual(design, y)
     sigma = (torch.linalg.vector_norm(residual) / fit.sample.dof**0.5).maximum(noise_floor(y))
     spectrum = Spectrum(torch.linalg.svdvals(fit.left), sigma, fit.sample)
-    return Completed(fit, residual, spectrum, y.new_zeros(design.shape))
+    return Completed(fit.matrix, y.new_zeros(design.shape), fit, residual, spectrum)
 
 
 def _unshrunk(design: Entries, cells: Cells, y: Tensor, fit: Posterior) -> Completed:
@@ -90,10 +117,9 @@ def _unshrunk(design: Entries, cells: Cells, y: Tensor, fit: Posterior) -> Compl
     left, by_row = fit.rows.unshrunk(fit.cols, fit.noise)
     right, by_col = fit.cols.unshrunk(fit.rows, fit.noise)
     variance = by_row.flatten(1) @ outer(right).T + outer(left) @ by_col.flatten(1).T
-    # An observed cell ties the errors of its row and its column together.
-    noise, seen = fit.noise / cells.counts, (cells.rows.line, cells.cols.line)
-    tie = 1 + 2 / (noise / fit.rows.doubt + noise / fit.cols.doubt)
-    variance = fit.share * variance.index_put(seen, variance[seen] / tie)
+    seen, (means, spread) = (cells.rows.line, cells.cols.line), fit.observed(cells, y, left, right)
+    matrix = (left @ right.T).index_put(seen, means)
+    variance = (fit.share * variance).index_put(seen, spread)
     one, other = (torch.linalg.cholesky(belief.prior) for belief in (fit.rows, fit.cols))
     values, sample = (
         torch.linalg.svdvals(one.T @ other) * design.p**0.5,
@@ -101,10 +127,11 @@ def _unshrunk(design: Entries, cells: Cells, y: Tensor, fit: Posterior) -> Compl
     )
     right, triangle = torch.linalg.qr(right)
     return Completed(
+        matrix,
+        variance,
         Factors(left @ triangle.T, right, sample),
         fit.residual(cells, y) * sample.used,
         Spectrum(values, fit.noise.sqrt(), sample),
-        variance,
     )
 
 

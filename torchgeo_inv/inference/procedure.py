@@ -194,10 +194,13 @@ class Procedure:
             analysis = replace(analysis, estimates=mixed)
         return analysis
 
-    def crowded(self, problem: Problem, scores: Scores, used: Tensor) -> Tensor:
-        """Which items need wary scores, if their pilots have `used` this share of the rows."""
+    def crowded(self, problem: Problem, scores: Scores, used: Tensor, least: float = 0) -> Tensor:
+        """Which items need wary scores, if their pilots have `used` this share of the rows.
+
+        Their design must be more `graded` than `least`.
+        """
         assert scores.rows is not None and scores.rows.graded is not None
-        return (used > _CROWDED) & scores.rows.graded & self._unsteered(problem)
+        return (used > _CROWDED) & (scores.rows.graded > least) & self._unsteered(problem)
 
     def wary_rows(
         self, problem: Problem, scores: Scores, items: Tensor, kin: Kin | None = None

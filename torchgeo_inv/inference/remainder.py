@@ -18,7 +18,8 @@ _LIMIT = 1.45
 """The strongest factor that goes unnoticed, over the one that noise hides. Set by simulation."""
 _NEAR, _CLEAR = 1.5, 2.5
 """Between these multiples of that limit, a next factor that was not found becomes implausible."""
-_DRAWS = 16
+_DRAWS, _ENTRIES = (16, 64), 2**20
+"""The fewest and most draws of the trace under noise, and the entries that they may share."""
 _SWEEPS = 8
 
 
@@ -79,19 +80,21 @@ def _trace(design: Entries, fit: Factors, residual: Tensor) -> Tensor:
         for _ in range(_SWEEPS):
             a = rows @ (design.adjoint(noise) @ right)[..., None]
             noise = noise - design(a[..., 0] @ right.T) * fit.sample.used
-            b = cols @ (design.adjoint(noise).T @ left)[..., None]
-            noise = noise - design(left @ b[..., 0].T) * fit.sample.used
+            b = cols @ (design.adjoint(noise).mT @ left)[..., None]
+            noise = noise - design(left @ b[..., 0].mT) * fit.sample.used
         return noise
 
-    draws = gaussian((_DRAWS, design.n), counts) * fit.sample.used
-    null = torch.stack([_cycles(balanced(design, fit.sample, remains(g))) for g in draws])
+    each = max(1, _ENTRIES // design.p)
+    draws = gaussian((min(max(_DRAWS[0], each), _DRAWS[1]), design.n), counts) * fit.sample.used
+    null = torch.cat([_cycles(balanced(design, fit.sample, remains(g))) for g in draws.split(each)])
     score = (_cycles(balanced(design, fit.sample, remains(residual))) - null.mean()) / null.std()
-    return (2 * score.nan_to_num(0, 0, 0)).round() / 2
+    return (8 * score.nan_to_num(0, 0, 0)).round() / 8
 
 
 def _cycles(matrix: Tensor) -> Tensor:
     """ΣMᵢⱼMᵢₗMₖₗMₖⱼ over i ≠ k and j ≠ l, for M of unit size: Σσ⁴, less what noise adds to it."""
     squares = matrix.square()
-    gram = matrix @ matrix.T if len(matrix) <= matrix.shape[1] else matrix.T @ matrix
-    repeats = squares.sum(0).square().sum() + squares.sum(1).square().sum() - squares.square().sum()
-    return (gram.square().sum() - repeats) / squares.sum().square()
+    gram = matrix @ matrix.mT if matrix.shape[-2] <= matrix.shape[-1] else matrix.mT @ matrix
+    lines = squares.sum(-2).square().sum(-1) + squares.sum(-1).square().sum(-1)
+    repeats = lines - squares.square().sum((-2, -1))
+    return (gram.square().sum((-2, -1)) - repeats) / squares.sum((-2, -1)).square()

@@ -31,7 +31,7 @@ class Rows:
         basis: An orthonormal basis of the columns, `(*designs, r, n)`, for least squares.
         muted: What the filter on factors takes from a vector of rows, `(*designs, r, n)`.
         columns: The coordinates' columns, `(*designs, k, n)`, for the adjusted method.
-        graded: Whether a wary filter would damp more, `(*designs,)`.
+        graded: How much more a wary filter would damp, from 0 to 1, `(*designs,)`.
     """
 
     weights: Tensor

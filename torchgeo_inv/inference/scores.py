@@ -100,7 +100,7 @@ class Filter:
     Attributes:
         matrix: `(n, n)`.
         n: The number of rows that count.
-        graded: Whether the usual filter leaves a spectrum wider than chance would make it.
+        graded: How much wider than chance the usual filter leaves the spectrum, from 0 to 1.
     """
 
     matrix: Tensor
@@ -122,8 +122,8 @@ class Filter:
         damped = spectrum / (1 + _DAMPING * (spectrum / edge - 1).relu())
         way = (_flatness(damped, min(n / p, p / n)) - _STEEP).relu() / (_GRADED - _STEEP)
         low = (_WARY[0] + way * (_WARY[1] - _WARY[0])) * spectrum.mean()
-        graded = (way < 1) & (edge > low)
-        edge = low.where(graded & wary, edge)
+        graded = (1 - way.detach()).relu() * (edge > low)
+        edge = low.where((graded > 0) & wary, edge)
         excess = shrink(gram / edge, lambda values: values.new_ones(()))
         return cls(torch.linalg.inv(identity(len(gram), gram) + _DAMPING * excess), n, graded)
 
