@@ -80,3 +80,12 @@ def test_empty_lines_change_nothing_and_a_row_of_one_entry_keeps_gradients_finit
     assert torch.allclose(inf.estimate, wide.estimate[5:155, :30])
     assert torch.allclose(inf.stderr, wide.stderr[5:155, :30])
     assert torch.autograd.grad(inf.stderr[inf.identified].mean(), y)[0].isfinite().all()
+
+
+def test_uneven_noise_does_not_raise_the_robust_rank_of_a_flat_matrix():
+    rng, ranks = np.random.default_rng(0), []
+    for _ in range(5):
+        X, _, truth = sample(rng, 1, 0, (10, 117))
+        y = X(truth) + (0.15 + 0.06 * X.rows) * torch.tensor(rng.standard_normal(X.n))
+        ranks.append(gi.Debias(gi.Nuclear(), robust=True)(X, y).rank)
+    assert np.median(ranks) == 3

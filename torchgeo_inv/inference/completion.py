@@ -23,6 +23,8 @@ from torchgeo_inv.operators import Entries
 
 _PROMPT = 12
 """Where so few sweeps do, a row and a column say all about their entry, to within 1% or so."""
+_FIRM = 70
+"""A link that takes more sweeps is so weak that least squares' ridge biases what crosses it."""
 
 
 def complete(
@@ -63,7 +65,8 @@ def complete(
     parts = zip(fits, local.view(-1, design.p), slow.flatten().tolist(), strict=True)
     leverage = stack([_leverage(fit, own) if thin else own for fit, own, thin in parts])
     if robust:
-        spread = residual.abs() / (1 - design.matvec(leverage)).clamp(min=0.1)
+        # Between HC2, which covers too rarely on a row's few residuals, and HC3, too often.
+        spread = residual.abs() / (1 - design.matvec(leverage)).clamp(min=0.1) ** 0.75
         spread = spread.maximum(floor[..., None])
     flaw = stack([_flaws(fit) for fit in fits]).flatten(-2)
     known, flaw = flaw == 0, flaw[..., index]
@@ -78,7 +81,10 @@ def complete(
     errors = replace(unit, spread=spread, index=index, linkage=leverage / or_one(local))
     errors = replace(errors, widening=widening, doubt=doubt.sqrt(), unseen=unseen)
     if slow.any():
-        flaw = flaw.where(flaw > 0, errors.loose() * Flaw.LOOSE)
+        loose, patient = errors.loose(_FIRM), believed.any(-1, True)
+        if (loose & patient).any():
+            loose = errors.loose().where(patient, loose)
+        flaw = flaw.where(flaw > 0, loose * Flaw.LOOSE)
     identification = Identification(flaw, torch.zeros_like(flaw))
     estimates = Estimates(matrix.flatten(-2)[..., index], errors, identification, sigma, dof)
     return estimates, index.new_tensor([fit.rank for fit in fits]).view(batch)

@@ -105,7 +105,8 @@ def rough_fits(
             break
         _, values, right = torch.linalg.svd(balanced(design, fit.sample, residual), False)
         # Noisy rows raise the top value too. Random signs keep them, and break up a factor.
-        if robust and values[0] <= _noise_edge(design, fit.sample, residual):
+        sizes = residual * (fit.sample.used.sum() / fit.sample.dof).sqrt()
+        if robust and values[0] <= _noise_edge(design, fit.sample, sizes):
             break
         sample, wider = Sample.of(design, fit.rank + 1, y), fit
         if sample.dof > 0:
