@@ -104,14 +104,15 @@ def rough_fits(
         if residual.norm() <= _EXACT * y.norm():
             break
         _, values, right = torch.linalg.svd(balanced(design, fit.sample, residual), False)
-        # Noisy rows raise the top value too. Random signs keep them, and break up a factor.
-        sizes = residual * (fit.sample.used.sum() / fit.sample.dof).sqrt()
-        if robust and values[0] <= _noise_edge(design, fit.sample, sizes):
-            break
+        if robust:
+            # Noisy rows raise the top value too. Random signs keep them, and break up a factor.
+            sizes = residual * (fit.sample.used.sum() / fit.sample.dof).sqrt()
+            if values[0] <= _noise_edge(design, fit.sample, sizes):
+                break
         sample, wider = Sample.of(design, fit.rank + 1, y), fit
         if sample.dof > 0:
-            start = Factors(fit.left, torch.cat([fit.right, right[:1].T], 1), sample)
-            wider = _alternate(design, y, start, residual, _ROUGH)[0]
+            guess = Factors(fit.left, torch.cat([fit.right, right[:1].T], 1), sample)
+            wider = _alternate(design, y, guess, residual, _ROUGH)[0]
         # The wider fit judges the noise, since a factor that is still missing inflates it.
         sigma = wider.residual(design, y).norm() / wider.sample.dof**0.5
         if values[0] <= edge * sigma:

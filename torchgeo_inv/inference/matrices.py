@@ -121,10 +121,8 @@ def _unshrunk(design: Entries, cells: Cells, y: Tensor, fit: Posterior) -> Compl
     matrix = (left @ right.T).index_put(seen, means)
     variance = (fit.share * variance).index_put(seen, spread)
     one, other = (torch.linalg.cholesky(belief.prior) for belief in (fit.rows, fit.cols))
-    values, sample = (
-        torch.linalg.svdvals(one.T @ other) * design.p**0.5,
-        Sample.of(design, fit.rank, y),
-    )
+    values = torch.linalg.svdvals(one.T @ other) * design.p**0.5
+    sample = Sample.of(design, fit.rank, y)
     right, triangle = torch.linalg.qr(right)
     return Completed(
         matrix,

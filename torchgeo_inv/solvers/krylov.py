@@ -13,16 +13,16 @@ _TINY = 1e-300
 def conjugate_gradients(apply: Map, right: Tensor, tol: float, limit: int) -> tuple[Tensor, Tensor]:
     """Solve a positive semidefinite system along the last axis; also say which items met `tol`."""
     solution, residual, direction = torch.zeros_like(right), right.clone(), right
-    size = _dot(right, right)
+    size = dot(right, right)
     goal = size * tol**2
     for _ in range(limit):
         if not (size > goal).any():
             break
         image = apply(direction)
-        step = (size / _dot(direction, image).clamp_(min=_TINY)).mul_(size > goal)
+        step = (size / dot(direction, image).clamp_(min=_TINY)).mul_(size > goal)
         solution.addcmul_(step, direction)
         residual.addcmul_(step, image, value=-1)
-        size, previous = _dot(residual, residual), size
+        size, previous = dot(residual, residual), size
         direction = residual.addcmul(size / previous.clamp(min=_TINY), direction)
     return solution, (size <= goal)[..., 0]
 
@@ -43,7 +43,7 @@ def shifted_lanczos(
         if not (left.abs() > goal).any():
             return solution, i
         image = apply(basis) - link * before
-        diagonal = _dot(basis, image).real
+        diagonal = dot(basis, image).real
         image -= diagonal * basis
         pivot = 1 + gain * diagonal - (gain * link).square() / pivot
         direction = (basis - gain * link * direction) / pivot
@@ -90,5 +90,6 @@ def conjugate_residuals(
     return solution[:, 0], (right - apply(solution[:, 0])).norm(dim=1) / unit
 
 
-def _dot(a: Tensor, b: Tensor) -> Tensor:
+def dot(a: Tensor, b: Tensor) -> Tensor:
+    """The inner product along the last axis, which stays with length 1."""
     return torch.linalg.vecdot(a, b)[..., None]

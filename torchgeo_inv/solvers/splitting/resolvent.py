@@ -6,7 +6,7 @@ from torch import Tensor
 from torchgeo_inv.operators import Gram, Kronecker, Operator
 from torchgeo_inv.programs import PenalizedProgram, Program
 from torchgeo_inv.randomness import gaussian
-from torchgeo_inv.solvers.krylov import shifted_lanczos
+from torchgeo_inv.solvers.krylov import dot, shifted_lanczos
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
 
 _FACTORISE_UP_TO = 4096
@@ -77,17 +77,13 @@ def curvature(program: Program, rough: bool = False) -> Tensor:
         top = program.gram(first)
         second = _across(second, top)
         rest = _across(program.gram(second), top)
-        whole, typical = _dot(top, top) / _dot(first, top), _dot(rest, rest) / _dot(second, rest)
+        whole, typical = dot(top, top) / dot(first, top), dot(rest, rest) / dot(second, rest)
         typical = typical.where(typical > 1e6 * program.gram.eps * whole, whole)
     return typical.nan_to_num(1.0)
 
 
-def _dot(a: Tensor, b: Tensor) -> Tensor:
-    return (a * b).sum(1, keepdim=True)
-
-
 def _across(v: Tensor, direction: Tensor) -> Tensor:
-    return v - direction * (_dot(v, direction) / _dot(direction, direction)).nan_to_num_(0)
+    return v - direction * (dot(v, direction) / dot(direction, direction)).nan_to_num_(0)
 
 
 class Resolvent:
