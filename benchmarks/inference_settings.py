@@ -53,6 +53,13 @@ def dummies(n, factors, levels):
     return design
 
 
+def shuffled(n, factors, levels, size):
+    """`dummies` in another order, and a θ that is `size` on the first factor."""
+    order = np.random.default_rng(0).permutation(factors * (levels - 1))
+    design = dummies(n, factors, levels)
+    return lambda rng: design(rng)[:, order], lambda rng, shape: size * (order < levels - 1.0) * 1.0
+
+
 def common_factors(n, p, factors):
     """Columns that are combinations of a few factors, and 8% noise of their own."""
 
@@ -256,6 +263,11 @@ HARD = [
     Setting("AR(0.9), 5 neighbours of +1", autoregressive(0.9), leading(5)),
     Setting("AR(0.9), 10 neighbours of +1", autoregressive(0.9), leading(10)),
     Setting("30 factors of 10 levels, one at +1", dummies(200, 30, 10), leading(9)),
+    *(
+        Setting(f"{name}, shuffled, one at +{size}", *shuffled(200, *counts, size), designs=50)
+        for name, counts in (("5 factors of 60 levels", (5, 60)), ("11 of 40", (11, 40)))
+        for size in (1, 3)
+    ),
     Setting("50 × 400, rows four times, s = 3", repeated(independent(50, (400,)), 4), sparse(3)),
     Setting("AR(0.9), s = 10 of ±0.5", autoregressive(0.9), sparse(10, 0.5)),
     Setting("equicorrelated 0.8, s = 10 of ±0.5", equicorrelated(0.8), sparse(10, 0.5)),
@@ -279,6 +291,8 @@ HARD = [
     _other("rank 2, entries of 0.1", independent(250, (20, 20)), low_rank(2, 0.1), gi.Nuclear),
     _completion("completion, 15% observed", observed(0.15, 0.15), low_rank(3)),
     _completion("completion, 10% observed", observed(0.1, 0.1), low_rank(3)),
+    _completion("completion, 7% observed", observed(0.07, 0.07), low_rank(3)),
+    _completion("completion, σ = 2", observed(0.4, 0.4), low_rank(3), 2.0),
     _completion("completion, rank 8", observed(0.4, 0.4), low_rank(8)),
     _completion("completion, two blocks that share 6 columns", two_blocks(6), low_rank(3)),
     _completion("completion, factors of weight 1/k", observed(0.4, 0.4), decaying),

@@ -89,3 +89,24 @@ def test_uneven_noise_does_not_raise_the_robust_rank_of_a_flat_matrix():
         y = X(truth) + (0.15 + 0.06 * X.rows) * torch.tensor(rng.standard_normal(X.n))
         ranks.append(gi.Debias(gi.Nuclear(), robust=True)(X, y).rank)
     assert np.median(ranks) == 3
+
+
+def test_the_largest_entries_are_covered_where_a_missed_factor_rivals_the_fit():
+    # Long runs give 0.97. An allowance for the mean entry alone gives 0.7.
+    rng, shares = np.random.default_rng(0), []
+    for _ in range(8):
+        X, y, truth = sample(rng, 0.5, 0.5, (60, 60), 20)
+        inf = gi.Debias(gi.Nuclear())(X, y)
+        low, high = inf.conf_int()
+        assert 0 < inf.rank < 10
+        shares.append(((low < truth) & (truth < high)).flatten()[truth.abs().flatten().topk(36)[1]])
+    assert torch.cat(shares).double().mean() > 0.88
+
+
+def test_a_factor_that_fades_during_the_search_is_not_kept():
+    rng = np.random.default_rng([13, 21])
+    X = gi.Entries(*(rng.random((100, 100)) < 0.2).nonzero(), (100, 100))
+    truth = torch.tensor(rng.standard_normal((100, 8)) @ rng.standard_normal((100, 8)).T / 8**0.5)
+    inf = gi.Debias(gi.Nuclear())(X, X(truth) + 0.5 * torch.tensor(rng.standard_normal(X.n)))
+    low, high = inf.conf_int()
+    assert 5 <= inf.rank <= 8 and ((low < truth) & (truth < high)).double().mean() > 0.93

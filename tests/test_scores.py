@@ -10,7 +10,7 @@ import torch
 from problems import design
 
 import torchgeo_inv as gi
-from torchgeo_inv.inference.factors import coded, other_levels
+from torchgeo_inv.inference.factors import coded, find_levels
 
 
 def coverage_and_length(X, theta, draws, rng):
@@ -74,7 +74,7 @@ def test_shuffled_dummies_of_five_rows_a_level_find_their_factors():
     rng = np.random.default_rng(2)
     codes = rng.permuted(np.tile(np.arange(200) % 40, (8, 1)), axis=1)
     X, order = np.hstack(np.eye(40)[codes][..., 1:]), rng.permutation(8 * 39)
-    found = other_levels(coded(torch.tensor(X.T[order])), torch.arange(len(order))).numpy()
+    found = find_levels(coded(torch.tensor(X.T[order])), torch.arange(len(order))).others.numpy()
     factor = order // 39
     assert ((factor[found] == factor[:, None]) & (found >= 0)).sum(1).min() == 38
 
@@ -96,3 +96,41 @@ def test_shuffled_dummies_with_a_dominant_reference_level():
     X, factor = torch.tensor((X - X.mean(0))[:, order]), order // 4
     leaks = gi.Debias(gi.L1()).scores(X).rows.weights @ X - torch.eye(240)
     assert leaks[factor[:, None] == factor].abs().max() < 1e-8
+
+
+def inseparable_dummies(rng):
+    """Eleven shuffled factors of 40 levels, and which columns are those of the first."""
+    codes = rng.permuted(np.tile(np.arange(200) % 40, (11, 1)), axis=1)
+    order = rng.permutation(11 * 39)
+    return np.hstack(np.eye(40)[codes][..., 1:])[:, order], order < 39
+
+
+@pytest.mark.parametrize("size", [1, 3, 8])
+def test_shuffled_dummies_that_no_search_separates_allow_for_their_reference_level(size):
+    # Long runs give at least 0.95, and without the allowance 0.58, 0.01 and 0.
+    rng = np.random.default_rng(size)
+    X, first = inseparable_dummies(rng)
+    X, theta = X - X.mean(0), size * first.astype(float)
+    inf = gi.Debias(gi.L1())(X, X @ theta + rng.standard_normal((40, 200)))
+    levels = np.flatnonzero(first)[:5]
+    assert ((inf.estimate - size).abs() < 1.97 * inf.stderr)[:, first].double().mean() > 0.85
+    assert (inf.wald(levels, size).pvalue > 0.05).double().mean() > 0.8
+    one = inf.contrast({int(levels[0]): 1.0}, size)
+    assert torch.allclose(one.stderr, inf.stderr[:, levels[0]])
+    assert torch.allclose(one.pvalues, one.wald().pvalue)
+
+
+def test_that_allowance_follows_the_units_and_serves_several_responses():
+    rng = np.random.default_rng(0)
+    X, first = inseparable_dummies(rng)
+    Y, units = (X @ first)[:, None] * [4, 0] + rng.standard_normal((200, 2)), 1 + np.arange(429)
+    single = np.stack([gi.infer(X, y).stderr for y in Y.T], 1)
+    assert np.allclose(gi.infer(X * units + 5, Y[:, 0]).stderr * units, single[:, 0], rtol=1e-4)
+    assert np.allclose(gi.infer(X, Y).stderr, single, rtol=0.05)
+
+
+def test_ordered_dummies_and_independent_rare_columns_need_no_allowance():
+    rng = np.random.default_rng(0)
+    codes = rng.permuted(np.tile(np.arange(200) % 60, (5, 1)), axis=1)
+    for X in (np.hstack(np.eye(60)[codes][..., 1:]), 1.0 * (rng.random((200, 300)) < 0.02)):
+        assert not find_levels(coded(torch.tensor(X.T)), torch.arange(5)).stray.any()

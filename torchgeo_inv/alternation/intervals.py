@@ -248,7 +248,10 @@ class Debiasing:
             own = rows.scaled_columns(scale)
             noise = or_one(torch.linalg.vector_norm(residuals, dim=-2))[..., response]
             lengths = torch.linalg.vector_norm(own, dim=-1)[..., row] / noise
-            correction = Correction.of(step, Separable(own, row, response, errors.noise), lengths)
+            slack = rows.slack(left.movedim(-1, 0), scale)
+            slack = None if slack is None else slack.movedim(0, -1)[..., row, response]
+            laid_out = Separable(own, row, response, errors.noise)
+            correction = Correction.of(step, laid_out, lengths, slack)
         theta, value = theta.flatten(-2), start + step
         return self._analysis(scores, theta, value, correction, errors, standing, dof)
 

@@ -17,7 +17,7 @@ from torchgeo_inv.implicit import attach, linearise
 from torchgeo_inv.inference.cells import Cells, Side
 from torchgeo_inv.norms.base import or_one
 
-_DAMPING = 0.2
+_DAMPING, _FADED = 0.2, 1e-3
 _QUIET = 1e-4
 """The least σ over the size of y. Below it, rounding upsets the rows of few cells."""
 _PRIOR_KEPT = 0.1
@@ -108,6 +108,18 @@ class Posterior:
     def share(self) -> float:
         """That of the entries of U and V which the matrix needs. The rest only trade U for V."""
         return 1 - self.rank / (len(self.rows.mean) + len(self.cols.mean))
+
+    def strengths(self) -> Tensor:
+        """Each factor's root mean square in an entry, by the priors; zeros if they broke down."""
+        (one, bad), (other, worse) = (
+            torch.linalg.cholesky_ex(belief.prior) for belief in (self.rows, self.cols)
+        )
+        values: Tensor = torch.linalg.svdvals((one.T @ other).nan_to_num(0, 0, 0))
+        return values * (bad + worse == 0)
+
+    def sound(self) -> bool:
+        """Whether no factor has faded away, which leaves the sweeps to rounding error."""
+        return bool((self.strengths() > _FADED * self.noise.sqrt()).all())
 
     def quiet(self, y: Tensor) -> bool:
         """Whether the noise in `y` is too faint for the beliefs to measure."""

@@ -23,6 +23,8 @@ _ROUGHNESS = 2.0
 _LINKED = 3.5
 """The standard errors beyond which a correlation between two scores is not chance."""
 _PROJECTED = 1e-9
+_SAME_FACTOR = 2 / 3
+"""The correlation of two dummies' slack. It serves sums in a factor and differences across two."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Correction:
         adjusted: Which items have a pilot at all, `(*batch, 1)`.
         columns: The entries' columns of X, laid out as the weights of their errors are.
         lengths: Those columns' lengths over their noise, `(*designs, entries)`.
-        mix: The quantities' weights on those entries, unless they are the entries.
+        slack: The entries' `Rows.slack`, if they have any.
     """
 
     step: Tensor
@@ -43,19 +45,19 @@ class Correction:
     adjusted: Tensor
     columns: Errors
     lengths: Tensor
-    mix: Tensor | None = None
+    slack: Tensor | None
 
     @classmethod
-    def of(cls, step: Tensor, columns: Errors, lengths: Tensor) -> Correction:
+    def of(cls, step: Tensor, columns: Errors, lengths: Tensor, slack: Tensor | None) -> Correction:
         """That of entries of θ."""
         adjusted = torch.ones_like(step[..., :1], dtype=torch.bool)
-        return cls(step, step.square(), adjusted, columns, or_one(lengths))
+        return cls(step, step.square(), adjusted, columns, or_one(lengths), slack)
 
     @classmethod
-    def on(cls, step: Tensor, columns: Tensor) -> Correction:
+    def on(cls, step: Tensor, columns: Tensor, slack: Tensor | None = None) -> Correction:
         """That of entries whose `columns`, `(*designs, k, n)`, meet noise of one level."""
         lengths = torch.linalg.vector_norm(columns, dim=-1)
-        return cls.of(step, Weighted(columns, step.new_ones(1)), lengths)
+        return cls.of(step, Weighted(columns, step.new_ones(1)), lengths, slack)
 
     def unless(self, items: Tensor, other: Correction | None) -> Correction:
         """With the `other` one, or none, for the `items`, `(*batch, 1)`."""
@@ -65,8 +67,7 @@ class Correction:
 
     def combine(self, mix: Tensor) -> Correction:
         """That of m linear combinations, with weights `(m, k)`."""
-        whole = mix if self.mix is None else mix @ self.mix
-        return replace(self, step=self.step @ mix.T, terms=self.terms @ mix.square().T, mix=whole)
+        return replace(self, step=self.step @ mix.T, terms=self.terms @ mix.square().T)
 
     def shared(self, variance: Tensor, dof: Tensor) -> Tensor:
         """The variance that shrinkage adds to quantities which sum it over several entries.
@@ -77,24 +78,43 @@ class Correction:
         agreement = self.step.square() - self.terms - _NOISE * variance
         return _ROUGHNESS * agreement.relu() / dof[..., None]
 
-    def crosstalk(self, scores: Tensor) -> Tensor:
-        """B, such that a pilot's error h in q combined quantities puts −Bh into their estimates.
+    def slack_variance(self, mix: Tensor | None) -> Tensor | float:
+        """What `slack` adds to the variance of each entry, or of their combinations `mix`."""
+        if self.slack is None:
+            return 0.0
+        slack = self.slack * self.adjusted
+        if mix is None:
+            return slack.square()
+        return (slack.square() @ mix.square().T).lerp((slack @ mix.T).square(), _SAME_FACTOR)
+
+    def covariance(self, variance: Tensor, dof: Tensor, mix: Tensor) -> Tensor:
+        """What `shared` and `slack` add to the covariance of the combinations `mix`."""
+        step = self.step
+        shared = self.shared(variance, dof) / or_one(step.square())
+        total = (shared.amax(-1, True) * step)[..., None] * step[..., None, :]
+        if self.slack is None:
+            return total
+        loadings = mix * (self.slack * self.adjusted)[..., None, :]
+        common = loadings.sum(-1, True)
+        return total + (loadings @ loadings.mT).lerp(common * common.mT, _SAME_FACTOR)
+
+    def crosstalk(self, scores: Tensor, mix: Tensor) -> Tensor:
+        """B, such that a pilot's error h in the q combinations `mix` puts −Bh into their estimates.
 
         `scores`, `(*batch, q, n)`, are orthogonal but for chance, except within clusters such as a
         column's neighbours. Within those, B is the scores' overlap with the columns, less I.
         Between them the columns would mislead, since an untested twin can cancel an error. There,
         with C the scores' Gram matrix and Γ its blocks on the clusters, B = CΓ⁻¹ − I.
         """
-        assert self.mix is not None
         length = or_one(torch.linalg.vector_norm(scores, dim=-1, keepdim=True))
         unit = scores / length
         # The error in a combination is spread over its entries in their own units.
         lengths = self.lengths[..., None, :]
-        size = torch.linalg.vector_norm(self.mix / lengths, dim=-1, keepdim=True)
-        shares = torch.linalg.pinv(self.mix / lengths / size).mT / size / lengths
+        size = torch.linalg.vector_norm(mix / lengths, dim=-1, keepdim=True)
+        shares = torch.linalg.pinv(mix / lengths / size).mT / size / lengths
         columns = self.columns.combine(shares).scores
         gram, freed = unit @ unit.mT, (unit @ normalize(columns, dim=-1).mT).abs() < _PROJECTED
-        eye, linked = identity(gram.shape[-1], gram), _clusters(unit, self.mix, freed)
+        eye, linked = identity(gram.shape[-1], gram), _clusters(unit, mix, freed)
         chance = gram * (1 - linked) @ torch.linalg.pinv(gram * linked, rtol=1e-12, hermitian=True)
         near = (scores @ columns.mT - eye) * linked * (linked.sum(-1, keepdim=True) > 1)
         return length * chance / length.mT + near

@@ -35,8 +35,10 @@ class Estimates:
 
     def variance(self) -> Tensor:
         """`(*batch, k)`."""
-        own = self.errors.variance()
-        return own if self.correction is None else own + self.correction.shared(own, self.dof)
+        own, correction = self.errors.variance(), self.correction
+        if correction is None:
+            return own
+        return own + correction.shared(own, self.dof) + correction.slack_variance(self.mix)
 
     def combine(self, mix: Tensor) -> Estimates:
         """The estimates of m linear combinations, with weights `(m, k)`."""

@@ -1,6 +1,7 @@
 """Dummy-coded factors: columns that explain one another only all together."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,8 +16,29 @@ _MOST_CANDIDATES, _MOST_SEARCHES = 512, 1024
 _OVERSHOOT, _WHOLENESS = 1.8, 0.3
 _STEPS, _MOST_STEPS, _PATIENCE, _HASTE = 100, 400, 128, 8
 """Levels of few rows need long searches. Those are cut short once so many in a row have missed."""
-_CHANCE = 0.01
+_CHANCE, _TINY = 0.01, 4
 _HINT, _PROOF = 2.5, 4.0
+
+
+class Levels(NamedTuple):
+    """What is known of the factors of k columns.
+
+    Attributes:
+        others: The other columns of each one's factor, `(k, most)`, padded with −1.
+        stray: For a column whose factor shows but cannot be found, the rows of a typical level,
+            and otherwise 0, `(k,)`.
+        lacking: The rows that may be such a factor's reference level, `(n,)`.
+    """
+
+    others: Tensor
+    stray: Tensor
+    lacking: Tensor
+
+    @classmethod
+    def none(cls, targets: Tensor, n: int) -> "Levels":
+        """Of `targets` that are no dummies."""
+        lacking = targets.new_zeros(n, dtype=torch.bool)
+        return cls(targets.new_zeros(len(targets), 0), torch.zeros_like(targets), lacking)
 
 
 @torch.no_grad()
@@ -27,26 +49,33 @@ def coded(columns: Tensor) -> Tensor:
     return ((columns > high - margin).byte() + (columns >= low + margin)).where(high > low, 1)
 
 
-def other_levels(codes: Tensor, targets: Tensor) -> Tensor:
-    """The other columns of each target's factor, `(k, most)`, padded with −1.
+def find_levels(codes: Tensor, targets: Tensor) -> Levels:
+    """The factors of the columns `targets`.
 
     A factor is a set of two-valued columns, given `coded`, of which at most one is high in any row.
     That survives centring and scaling. Its columns must be neighbours, or too many for chance.
     """
     on, binary = codes == 2, (codes != 1).all(1)
     if not binary[targets].any():
-        return targets.new_zeros(len(targets), 0)
+        return Levels.none(targets, codes.shape[1])
     # The searches take a few small steps for each column, which the host does best.
     places, rows = binary.nonzero()[:, 0].cpu().numpy(), on[binary].cpu().numpy()
     wanted, starts = np.isin(places, targets.cpu().numpy()), _runs(rows, places)
     factors = [np.flatnonzero(starts == start) for start in starts]
     marks = rows.astype(np.float32)
     thorough = len(places) <= _MOST_SEARCHES and _excess(marks, []) > _HINT
+    runs = list(factors)
     _gather(marks, factors, wanted | thorough, _PATIENCE if thorough else _HASTE)
+    # What a search from some columns finds must not change the answer for others.
+    stray, lacking = _strays(marks, factors if thorough else runs, starts)
     if thorough and _excess(marks, factors) > _PROOF:
         _suspect(marks, factors)
     others = {places[j]: places[factors[j][factors[j] != j]] for j in np.flatnonzero(wanted)}
-    return pad_sequence([targets.new_tensor(others.get(j, [])) for j in targets.tolist()], True, -1)
+    return Levels(
+        pad_sequence([targets.new_tensor(others.get(j, [])) for j in targets.tolist()], True, -1),
+        targets.new_zeros(len(codes)).masked_scatter(binary, targets.new_tensor(stray))[targets],
+        on.new_tensor(lacking),
+    )
 
 
 def _runs(rows: NDArray[np.bool_], places: Index) -> Index:
@@ -95,6 +124,26 @@ def _gather(marks: Marks, factors: list[Index], seeds: NDArray[np.bool_], patien
             misses *= bool(unsettled[j])
             for k in members:
                 factors[k] = max(factors[k], members, key=len)
+
+
+def _strays(marks: Marks, factors: list[Index], starts: Index) -> tuple[Index, NDArray[np.bool_]]:
+    """`Levels.stray` for every column, and `Levels.lacking`.
+
+    With fewer rows to a level than there are factors, no known search separates them. They still
+    show, since the sum of their runs varies less than that of independent ones would.
+    """
+    n, sizes = marks.shape[1], marks.sum(1)
+    loose = np.ones(len(marks), dtype=bool)
+    for members in map(np.array, {tuple(members) for members in factors if len(members) > 1}):
+        # A search mixes up tiny levels of different factors.
+        firm = np.ptp(starts[members]) == 0 or np.quantile(sizes[members], 0.25) > _TINY
+        loose[members] &= not (firm and _beyond_chance(marks, members))
+    shares, total = np.bincount(starts, loose * sizes / n), loose @ marks
+    if not total.var() < (shares * (1 - shares)).sum() * math.exp(-_PROOF * (2 / n) ** 0.5):
+        return np.zeros_like(starts), np.zeros(n, dtype=bool)
+    # A column that meets most others has few candidates, and `_suspect` takes them all.
+    many = loose.sum() * np.exp(-sizes * sizes[loose].mean() / n) > n / 4
+    return (loose & many) * int(np.median(sizes[loose])), total < total.max()
 
 
 def _suspect(marks: Marks, factors: list[Index]) -> None:

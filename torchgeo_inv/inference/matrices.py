@@ -120,8 +120,6 @@ def _unshrunk(design: Entries, cells: Cells, y: Tensor, fit: Posterior) -> Compl
     seen, (means, spread) = (cells.rows.line, cells.cols.line), fit.observed(cells, y, left, right)
     matrix = (left @ right.T).index_put(seen, means)
     variance = (fit.share * variance).index_put(seen, spread)
-    one, other = (torch.linalg.cholesky(belief.prior) for belief in (fit.rows, fit.cols))
-    values = torch.linalg.svdvals(one.T @ other) * design.p**0.5
     sample = Sample.of(design, fit.rank, y)
     right, triangle = torch.linalg.qr(right)
     return Completed(
@@ -129,7 +127,7 @@ def _unshrunk(design: Entries, cells: Cells, y: Tensor, fit: Posterior) -> Compl
         variance,
         Factors(left @ triangle.T, right, sample),
         fit.residual(cells, y) * sample.used,
-        Spectrum(values, fit.noise.sqrt(), sample),
+        Spectrum(fit.strengths() * design.p**0.5, fit.noise.sqrt(), sample),
     )
 
 
@@ -152,7 +150,7 @@ def _search(
         return None
     while fit.rank != limit and not fit.quiet(y) and Sample.of(design, fit.rank + 1, y).dof > 0:
         wider = begun(_one_more(design, fit, fit.residual(cells, y)), fit.noise)
-        if not wider.gain_over(fit) > least:
+        if not (wider.gain_over(fit) > least and wider.sound()):
             break
         if wider.rank == most:
             return None
@@ -166,7 +164,8 @@ def _search(
     if not fit.rank:
         return None
     fit, settled = fit.settled(cells, y, *_FINE, fit)
-    return fit if settled and (fit.errors.square() / fit.variances).mean() < _MISFIT else None
+    calibrated = (fit.errors.square() / fit.variances).mean() < _MISFIT
+    return fit if settled and calibrated and fit.sound() else None
 
 
 def _one_more(design: Entries, fit: Posterior, residual: Tensor) -> tuple[Tensor, Tensor]:

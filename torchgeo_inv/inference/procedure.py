@@ -242,7 +242,9 @@ class Procedure:
         step = apply(weights, pilot.residual)
         correction = None
         if scores.method == "adjusted":
-            correction = Correction.on(step, rows.scaled_columns(factor))
+            correction = Correction.on(
+                step, rows.scaled_columns(factor), rows.slack(pilot.residual, factor)
+            )
         estimates = Estimates(
             pilot.theta[..., index] * factor + step,
             Weighted(weights, pilot.spread * rows.loudness(pilot.residual, problem.spent)),

@@ -18,6 +18,8 @@ _LIMIT = 1.45
 """The strongest factor that goes unnoticed, over the one that noise hides. Set by simulation."""
 _NEAR, _CLEAR = 1.5, 2.5
 """Between these multiples of that limit, a next factor that was not found becomes implausible."""
+_MINOR, _MAJOR = 0.22, 260.0
+"""From this share of the fit's energy up, what may hide gains so many times the excess squared."""
 _DRAWS, _ENTRIES = (16, 64), 2**20
 """The fewest and most draws of the trace under noise, and the entries that they may share."""
 _SWEEPS = 8
@@ -36,7 +38,10 @@ class Spectrum:
         return not self.sigma > 0 or (len(self.values) > 0 and not self._next()[2] > 0)
 
     def remainder(self, design: Entries, fit: Factors, residual: Tensor) -> Tensor:
-        """The energy of the factors left out, as a share of that of the fit's error from noise."""
+        """The energy of the factors left out, as a share of that of the fit's error from noise.
+
+        If they may rival the fit, the largest entries are theirs, and the mean would miss those.
+        """
         if not fit.rank or self.ends_in_a_gap():
             return torch.zeros_like(self.sigma)
         (following, decay, belief), n, limit = self._next(), self.sample.counts.sum(), self._limit()
@@ -45,13 +50,19 @@ class Spectrum:
         hidden = following.minimum(limit) * ((fit.rank + 1) / places) ** decay.clamp(min=1)
         # Each factor at the limit raises the trace by about one standard deviation.
         most = (0.5 + _trace(design, fit, residual)).clamp(min=0) * limit.square()
-        return belief * hidden.square().sum().minimum(most).minimum(n) / (n - self.sample.dof)
+        energy, values = belief * hidden.square().sum().minimum(most).minimum(n), self._scaled()
+        fitted, one = values.square().sum(), belief * values[-1].minimum(limit).square()
+        share = (one + (energy - one).relu() / 2) / fitted
+        return (energy + _MAJOR * (share - _MINOR).relu().square() * fitted) / (n - self.sample.dof)
+
+    def _scaled(self) -> Tensor:
+        """The values, in units in which noise gives the fit an error of energy 1 per parameter."""
+        rate = self.sample.counts.sum() / math.prod(self._shape())
+        return self.values * rate.sqrt() / self.sigma
 
     def _next(self) -> tuple[Tensor, Tensor, Tensor]:
         """The next value by a power law, its exponent, and the belief that there is one."""
-        rank, n = len(self.values), self.sample.counts.sum()
-        # In these units, noise gives the fit an error of energy 1 for each of its parameters.
-        values = self.values / (self.sigma * (math.prod(self._shape()) / n).sqrt())
+        rank, values = len(self.values), self._scaled()
         middle, decay = (rank + 1) // 2, values.new_ones(())
         if rank > 1:
             decay = (values[middle - 1] / values[-1]).log() / math.log(rank / middle)

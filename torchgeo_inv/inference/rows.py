@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from operator import attrgetter
 
 import torch
@@ -13,11 +13,14 @@ from torch.nn.functional import normalize
 from torchgeo_inv.inference.errors import apply
 from torchgeo_inv.inference.identity import Identification
 from torchgeo_inv.inference.targets import Targets
+from torchgeo_inv.norms.base import or_one, root
 from torchgeo_inv.operators import Operator
 from torchgeo_inv.randomness import gaussian
 
 LARGEST = 2**28
 """The most entries of a design whose columns are read into memory."""
+_SLACK = 1 / 3
+"""Set by simulation."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Rows:
         muted: What the filter on factors takes from a vector of rows, `(*designs, r, n)`.
         columns: The coordinates' columns, `(*designs, k, n)`, for the adjusted method.
         graded: How much more a wary filter would damp, from 0 to 1, `(*designs,)`.
+        stray: `Levels.stray`, `(*designs, k)`.
+        lacking: `Levels.lacking`, `(*designs, n)`.
     """
 
     weights: Tensor
@@ -41,11 +46,31 @@ class Rows:
     muted: Tensor | None = None
     columns: Tensor | None = None
     graded: Tensor | None = None
+    stray: Tensor | None = None
+    lacking: Tensor | None = None
 
     def scaled_columns(self, factor: Tensor) -> Tensor:
         """The columns of the coordinates times `factor`, `(..., k)`."""
         assert self.columns is not None
         return self.columns / factor[..., None]
+
+    def slack(self, residual: Tensor, factor: Tensor) -> Tensor | None:
+        """The deviation to allow for the bias of `stray` dummies times `factor`, `(*batch, k)`.
+
+        Their scores miss how far the reference level lies from the others. Its rows then stand out
+        in `residual`, `(*batch, n)`, though by less the more the pilot has fitted them.
+        """
+        if self.stray is None or self.lacking is None or not self.stray.any():
+            return None
+        size = self.stray.amax(-1, True).clamp(min=1)
+        ordered = (residual * self.lacking).sort().values
+        first = torch.arange(residual.shape[-1], device=size.device) < size
+        low, high = ((ends * first).sum(-1, True) / size for ends in (ordered, ordered.flip(-1)))
+        level = or_one(root(residual.square().mean(-1, True)))
+        least, most = self.scaled_columns(factor).aminmax(dim=-1)
+        return (
+            _SLACK * high.maximum(-low).square() / level * (self.stray > 0) / or_one(most - least)
+        )
 
     def loudness(self, residual: Tensor, spent: int) -> Tensor:
         """The size of `residual`, `(*batch, n)`, where the scores lie, over its size everywhere.
@@ -131,5 +156,5 @@ def for_each_design(design: Operator, like: Tensor, scores: Callable[[Tensor], R
         stack(lambda part: part.identification.partner),
         optional(lambda part: part.identification.drift),
     )
-    extras = (optional(attrgetter(name)) for name in ("eta", "basis", "muted", "columns", "graded"))
+    extras = (optional(attrgetter(extra.name)) for extra in fields(Rows)[2:])
     return Rows(stack(lambda part: part.weights), identification, *extras)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from torchgeo_inv.inference.factors import coded, other_levels
+from torchgeo_inv.inference.factors import Levels, coded, find_levels
 from torchgeo_inv.inference.identity import Flaw, Identification
 from torchgeo_inv.inference.progress import tracked
 from torchgeo_inv.inference.rows import Rows
@@ -83,8 +83,8 @@ def projected_scores(
     inner = unit if frame is None else unit @ frame.T
     damping = Filter.of(inner.T @ inner, n, p, wary)
     filtered = Dense(normalize(inner @ damping.matrix).T, 1)
-    levels = other_levels(coded(unit), index)
-    levels = levels if kin is None else torch.cat([levels, kin], 1)
+    levels = find_levels(coded(unit), index)
+    levels = levels if kin is None else levels._replace(others=torch.cat([levels.others, kin], 1))
     # A column that belongs to one of several responses has only that one's share of the rows.
     damping = replace(damping, n=max(1, damping.n // responses))
     rows = selected_scores(inner[index], filtered, damping, index, levels, progress)
@@ -133,7 +133,7 @@ def selected_scores(
     filtered: Operator,
     damping: Filter,
     index: Tensor,
-    levels: Tensor,
+    levels: Levels,
     progress: bool,
 ) -> Rows:
     """The scores of the unit columns `own`, `(k, n)`, which stand at `index`.
@@ -143,7 +143,7 @@ def selected_scores(
         filtered: All columns times `damping`, at unit length.
         damping: The filter.
         index: `(k,)`.
-        levels: The other levels of each one's factor.
+        levels: Their factors.
         progress: Whether to show a bar.
     """
     # About one column in two gets a neighbour by chance alone.
@@ -155,7 +155,7 @@ def selected_scores(
         return score / or_one((score * own).sum(1, keepdim=True))
 
     parts, size, most = [], max(1, _BLOCK // filtered.p), max(1, damping.n // 4)
-    blocks = list(zip(*(values.split(size) for values in (index, levels, own)), strict=True))
+    blocks = list(zip(*(values.split(size) for values in (index, levels.others, own)), strict=True))
     for targets, factor, columns in tracked(blocks, "scores", progress):
         residual, partner = forward_residuals(filtered, targets, factor, threshold, most)
         left = residual.square().sum(1, keepdim=True)
@@ -169,7 +169,14 @@ def selected_scores(
     weights, collinear, partner = (torch.cat(field) for field in zip(*parts, strict=True))
     muted = identity(len(damping.matrix), own) - damping.matrix
     standing = _identification(own, collinear, partner)
-    return Rows(weights, standing, muted=muted, graded=damping.graded)
+    return Rows(
+        weights,
+        standing,
+        muted=muted,
+        graded=damping.graded,
+        stray=levels.stray,
+        lacking=levels.lacking,
+    )
 
 
 def _factor_edge(spectrum: Tensor, aspect: float) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from torchgeo_inv.inference.factors import coded, other_levels
+from torchgeo_inv.inference.factors import Levels, coded, find_levels
 from torchgeo_inv.inference.pilot import Pilot
 from torchgeo_inv.inference.rows import LARGEST, Rows
 from torchgeo_inv.inference.scores import Filter, identified_by_least_squares, selected_scores
@@ -54,9 +54,9 @@ def streamed_scores(
     filtered = Scaled(
         Mixed(unit, damping.matrix[None]), like.new_ones(design.n), 1 / or_one(root(squares))
     )
-    levels = index.new_zeros(len(index), 0)
+    levels = Levels.none(index, design.n)
     if (coded(own) != 1).all(1).any():
-        levels = other_levels(_codes(unit, like), index)
+        levels = find_levels(_codes(unit, like), index)
     rows = selected_scores(own, filtered, damping, index, levels, progress)
     size = length[index, None]
     return replace(rows, weights=rows.weights / size, columns=own * size)

@@ -6,7 +6,7 @@ from torch import Tensor
 from torchgeo_inv.inference.errors import Weighted, apply
 from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.student import on_host
-from torchgeo_inv.norms.base import or_one, root
+from torchgeo_inv.norms.base import root
 
 
 def wald_test(estimates: Estimates, null: Tensor | float) -> tuple[Tensor, int, Tensor]:
@@ -26,9 +26,7 @@ def wald_test(estimates: Estimates, null: Tensor | float) -> tuple[Tensor, int, 
     departure = estimates.value - null
     covariance = errors.covariance(departure)
     if correction is not None:
-        step = correction.step
-        shared = correction.shared(errors.variance(), estimates.dof) / or_one(step.square())
-        covariance = covariance + (shared.amax(-1, True) * step)[..., None] * step[..., None, :]
+        covariance = covariance + correction.covariance(errors.variance(), estimates.dof, mix)
     unit = root(covariance.diagonal(dim1=-2, dim2=-1)).clamp(min=1e-150)
     correlation = covariance / unit[..., None] / unit[..., None, :]
     inverse = torch.linalg.pinv(correlation, rtol=1e-12, hermitian=True)
@@ -44,7 +42,8 @@ def wald_test(estimates: Estimates, null: Tensor | float) -> tuple[Tensor, int, 
     if correction is None:
         statistic = size(departure)
     else:
-        leaked = apply(correction.crosstalk(errors.scores), departure - step) * correction.adjusted
+        step, crosstalk = correction.step, correction.crosstalk(errors.scores, mix)
+        leaked = apply(crosstalk, departure - step) * correction.adjusted
         # The noise's level leaves out what the scores explain of the residual, as a regression's
         # does. A single interval keeps it in, so one quantity's share stays.
         explained = size(step) * (rank - 1) / rank
