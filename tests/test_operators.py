@@ -9,6 +9,7 @@ from structures import LAYERS, STRUCTURES, relative_error
 from torch.testing import assert_close
 
 import torchgeo_inv as gi
+from torchgeo_inv.operators import Dense
 
 
 def matrix_free(X, adjoint=True):
@@ -180,3 +181,16 @@ def test_a_matrix_free_blur_gives_the_stored_answer_and_gradient(norm, solver):
         theta = layer(design, y)
         found.append(torch.cat([theta, *torch.autograd.grad(theta @ truth, y)]))
     assert (found[0] - found[1]).norm() < 1e-3 * found[0].norm()
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_large_products_in_any_layout(order, threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    rng = np.random.default_rng(0)
+    X = np.asarray(rng.standard_normal((701, 803)), order=order)
+    design, theta, residual = Dense(torch.from_numpy(X), 1), rng.random(803), rng.random((1, 701))
+    for v in (theta, theta * (theta > 0.99), 0 * theta):
+        np.testing.assert_allclose(design.matvec(torch.tensor(v)), X @ v, atol=1e-11)
+    np.testing.assert_allclose(design.rmatvec(torch.tensor(residual)), residual @ X, atol=1e-11)
+    np.testing.assert_array_equal(design.columns(torch.tensor([[5, 2]]), ())[0], X.T[[5, 2]])

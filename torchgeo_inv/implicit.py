@@ -5,6 +5,7 @@ autograd, and says how to solve with the transposed matrix. Autograd takes it fr
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -25,6 +26,15 @@ def tracked(*tensors: Tensor) -> bool:
 def transforming() -> bool:
     """Whether the call is inside a `torch.func` transform."""
     return torch._C._are_functorch_transforms_active()
+
+
+def unrecorded() -> AbstractContextManager[Any]:
+    """Inference mode, which makes small operations quicker, unless a transform rules it out.
+
+    Its tensors cannot enter a later graph, so call nothing in it that may keep one, such as a
+    user's operator or norm.
+    """
+    return torch.no_grad() if transforming() else torch.inference_mode()
 
 
 def linearise(function: Map, point: Tensor) -> tuple[Tensor, Map]:

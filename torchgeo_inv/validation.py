@@ -1,5 +1,6 @@
 """Checks on arguments, with errors that name the argument and the cause."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -69,7 +70,7 @@ def require_finite(values: Tensor, name: str) -> None:
         torch._assert_async(values.isfinite().all(), f"{name} must be finite")
         return
     # A sum reads the data once and allocates nothing. It can overflow, so look again if it fails.
-    if values.detach().sum().isfinite():
+    if math.isfinite(values.detach().sum()):
         return
     bad = ~values.isfinite()
     if bad.any():

@@ -104,7 +104,7 @@ class Operator(ABC):
         return self.matvec(units).movedim(0, -1)
 
     def columns(self, index: Tensor, items: Items) -> Tensor:
-        """Columns `index`, `(b, k)`, of the maps of `items`, as `(b, k, n)` in float64.
+        """Columns `index`, `(b, k)`, of the maps of `items`, as a new `(b, k, n)` in float64.
 
         The default multiplies unit vectors. A subclass that stores its columns reads them.
         """
@@ -137,6 +137,8 @@ class Operator(ABC):
 
 def broadcast(**shapes: torch.Size) -> torch.Size:
     """Batch shapes broadcast together, or an error that names their arguments."""
+    if not any(shapes.values()):
+        return torch.Size()
     if torch.compiler.is_compiling():
         return torch.broadcast_shapes(*shapes.values())
     try:

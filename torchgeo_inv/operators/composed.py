@@ -36,7 +36,7 @@ class Scaled(Derived):
     def columns(self, index: Tensor, items: Items) -> Tensor:
         cols = pick(self.cols, items, 1).expand(len(index), -1).gather(1, index)
         rows = pick(self.rows, items, 1)
-        return self.base.columns(index, items) * cols[:, :, None] * rows[:, None]
+        return self.base.columns(index, items).mul_(cols[:, :, None]).mul_(rows[:, None])
 
     def squares(self, weights: Tensor) -> Tensor:
         return self.cols.square() * self.base.squares(weights * self.rows.square())
@@ -65,7 +65,9 @@ class Residualized(Derived):
 
     def columns(self, index: Tensor, items: Items) -> Tensor:
         columns, basis = self.base.columns(index, items), pick(self.basis, items, 2)
-        return columns.baddbmm(columns @ basis.mT, basis.expand(len(index), -1, -1), alpha=-1)
+        loadings = columns @ basis.mT
+        result = columns.clone() if loadings.requires_grad else columns
+        return result.baddbmm_(loadings, basis.expand(len(index), -1, -1), alpha=-1)
 
     def squares(self, weights: Tensor) -> Tensor:
         if not self.sharded:

@@ -7,7 +7,7 @@ from torchgeo_inv.implicit import tracked
 from torchgeo_inv.operators.base import Items, Operator, locate
 
 _WIDEN_UP_TO = 2**24
-_SKIP_ZEROS_FROM = 2**19
+_LARGE = 2**19
 
 
 class Dense(Operator):
@@ -29,10 +29,10 @@ class Dense(Operator):
 
     def matvec(self, theta: Tensor) -> Tensor:
         matrix = self.matrix
-        if matrix.numel() >= _SKIP_ZEROS_FROM and not tracked(theta, matrix):
+        if matrix.numel() >= _LARGE and not tracked(theta, matrix):
             used = theta.reshape(-1, self.p).any(0).nonzero()[:, 0]
-            if 32 * len(used) < self.p:
-                matrix, theta = matrix.index_select(-1, used), theta.index_select(-1, used)
+            if (8 if _by_columns(matrix) else 32) * len(used) < self.p:
+                matrix, theta = take_columns(matrix, used), theta.index_select(-1, used)
         return multiply(theta, matrix.mT)
 
     def rmatvec(self, residual: Tensor) -> Tensor:
@@ -54,8 +54,8 @@ class Dense(Operator):
         return self.matrix.to(like)
 
     def columns(self, index: Tensor, items: Items) -> Tensor:
-        if len(index) == 1 and self.matrix.ndim == 2 and 16 * index.numel() > self.p:
-            return self.matrix.gather(1, index.expand(self.n, -1)).T[None].double()
+        if len(index) == 1 and self.matrix.ndim == 2:
+            return take_columns(self.matrix, index[0]).T[None].double()
         own = locate(items, self.batch_shape)
         return self.matrix.mT[*(i[:, None] for i in own), index].double()
 
@@ -63,10 +63,39 @@ class Dense(Operator):
         return multiply(weights, self.matrix.square())
 
 
+def _by_columns(matrix: Tensor) -> bool:
+    """Whether columns lie together in memory, as a data frame's do."""
+    return not torch.compiler.is_compiling() and matrix.stride(-2) < matrix.stride(-1)
+
+
+def take_columns(matrix: Tensor, index: Tensor) -> Tensor:
+    """`matrix[..., index]`, by the route that is quick for its layout."""
+    if _by_columns(matrix):
+        return matrix.mT.index_select(-2, index).mT
+    return matrix.gather(-1, index.expand(*matrix.shape[:-1], -1))
+
+
 def multiply(vectors: Tensor, matrix: Tensor) -> Tensor:
     """Row vectors `(..., i)` times matrices `(..., i, j)`, in the precision of the matrices."""
     cast = vectors.to(matrix.dtype)
-    if matrix.ndim == 2:
-        return (cast @ matrix).to(vectors.dtype)
-    # einsum folds broadcast axes into one product, where matmul would copy the matrix along them.
-    return torch.einsum("...i,...ij->...j", cast, matrix).to(vectors.dtype)
+    if matrix.ndim > 2:
+        # einsum folds broadcast axes into one product, where matmul would copy the matrix.
+        return torch.einsum("...i,...ij->...j", cast, matrix).to(vectors.dtype)
+    single = matrix.numel() >= _LARGE and cast.numel() == len(matrix)
+    if single and not (tracked(cast, matrix) or torch.compiler.is_compiling()):
+        return _in_strips(cast.flatten(), matrix).view(*cast.shape[:-1], -1).to(vectors.dtype)
+    return (cast @ matrix).to(vectors.dtype)
+
+
+def _in_strips(vector: Tensor, matrix: Tensor) -> Tensor:
+    """`vector` times `matrix`, as a batch with a strip for each thread: MKL may use just one."""
+    by_columns = _by_columns(matrix)
+    lines = matrix.T if by_columns else matrix
+    count = min(torch.get_num_threads(), len(lines))
+    end = len(lines) // count * count
+    strips = lines[:end].unflatten(0, (count, -1))
+    if by_columns:
+        images = torch.bmm(vector.expand(count, 1, -1), strips.mT)
+        return torch.cat([images.flatten(), lines[end:] @ vector])
+    images = torch.bmm(vector[:end].view(count, 1, -1), strips)
+    return images.sum((0, 1)).addmv_(lines[end:].T, vector[end:])

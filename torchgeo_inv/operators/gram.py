@@ -10,12 +10,13 @@ from torch import Tensor
 
 from torchgeo_inv.operators.base import WORKSPACE, Items, Operator, identity, inner_products, pick
 from torchgeo_inv.operators.composed import Composed, Residualized, Scaled
-from torchgeo_inv.operators.dense import Dense, multiply
+from torchgeo_inv.operators.dense import Dense, multiply, take_columns
 from torchgeo_inv.operators.kronecker import Kronecker
 from torchgeo_inv.operators.sparse import Sparse
 
 _WORTH_KEEPING = 2**26
 _KEPT_ENTRIES = 2**24
+_FEW_ENTRIES = 2**12
 
 
 @dataclass
@@ -192,7 +193,7 @@ class Gram:
         if known is None:
             block = rows
         else:
-            block = known[slot.clamp(min=0)].index_select(1, slot.clamp(min=0))
+            block = take_columns(known.index_select(0, slot.clamp(min=0)), slot.clamp(min=0))
             block[new], block[:, new] = rows, rows.T
         if block.numel() + sum(other.numel() for _, other in kept.values()) <= _KEPT_ENTRIES:
             kept[item] = index, block
@@ -211,8 +212,9 @@ class Gram:
             return index.new_zeros((0, len(index)), dtype=torch.float64)
         if not design.matrix_free:
             columns = self.columns(index[None])[0]
-            whole = len(new) == len(index)
-            return (inner_products(columns) if whole else columns[new] @ columns.T).div_(design.n)
+            if len(new) == len(index):
+                return inner_products(columns).div_(design.n)
+            return (take_columns(columns.T, new).T @ columns.T).div_(design.n)
         # Two products give a whole row, where each column of `index` would take one.
         parts = index[new].split(max(1, WORKSPACE // 16 // max(design.n, design.p)))
         images = (self.rmatvec(self.columns(part[None]).transpose(0, 1)) for part in parts)
@@ -275,6 +277,9 @@ def _mixed(mix: Tensor, design: Operator, X: Tensor) -> Operator:
 
 def principal(matrices: Tensor, owners: Tensor, index: Tensor) -> Tensor:
     """Rows and columns `index`, `(b, k)`, of those `(..., p, p)` numbered `owners`, `(b or 1,)`."""
+    if index.numel() * index.shape[1] <= _FEW_ENTRIES:
+        stack = matrices.reshape(-1, *matrices.shape[-2:])
+        return stack[owners.view(-1, 1, 1), index.unsqueeze(2), index.unsqueeze(1)]
     # Short positions halve the memory that is read, and `index_select` is the quickest gather.
     p, index = matrices.shape[-1], index.int() if matrices.numel() < 2**31 else index
     first = owners.to(index.dtype)[:, None] * p

@@ -64,6 +64,10 @@ class Penalty(NamedTuple):
         """For each coordinate, the length of `v` on its group."""
         return v.abs() if self.labels is None else self.totals(v.square()).sqrt_()
 
+    def directions(self, v: Tensor, lengths: Tensor) -> Tensor:
+        """`v` over its `lengths`, and zero where they are."""
+        return v.sign() if self.labels is None else (v / lengths).nan_to_num_(0, 0, 0)
+
     def prox(self, like: Tensor) -> Map:
         """The map that shortens each group by its weight, for vectors like `like`."""
         high, low = self.weights, -self.weights
@@ -81,21 +85,22 @@ class Penalty(NamedTuple):
         """The Cholesky factor of the objective's Hessian on a support; NaN if it is singular.
 
         Args:
-            block: G there, `(b, k, k)`, with a diagonal near 1. It is overwritten.
-            lengths: Of θ's groups, `(b, k)`. Where one is zero, solutions are too, to 1e-60.
+            block: G there, `(..., k, k)`, with a diagonal near 1. It is overwritten.
+            lengths: Of θ's groups, `(..., k)`. Where one is zero, solutions are too, to 1e-60.
             directions: θ over those lengths.
         """
-        bend: Tensor | float = 0.0
+        diagonal = block.diagonal(dim1=-2, dim2=-1)
         if self.labels is not None:
             bend = (self.weights / lengths).nan_to_num_(0, 0, 0)
-            together = self.labels[:, :, None] == self.labels[:, None]
-            block.addcmul_(
-                (bend * directions)[:, :, None], directions[:, None] * together, value=-1
+            along = directions.unsqueeze(-2) * (
+                self.labels.unsqueeze(-1) == self.labels.unsqueeze(-2)
             )
-        block.diagonal(dim1=1, dim2=2).add_(bend).masked_fill_(lengths == 0, 1e60)
+            block.addcmul_((bend * directions).unsqueeze(-1), along, value=-1)
+            diagonal += bend
+        diagonal.masked_fill_(lengths.logical_not(), 1e60)
         factor, failed = torch.linalg.cholesky_ex(block)
-        pivots = factor.diagonal(dim1=1, dim2=2)
-        pivots.masked_fill_((pivots < _DEPENDENT).logical_or_(failed[:, None]), torch.nan)
+        pivots = factor.diagonal(dim1=-2, dim2=-1)
+        pivots.masked_fill_((pivots < _DEPENDENT).logical_or_(failed.unsqueeze(-1)), torch.nan)
         return factor
 
     def balance(self, diagonal: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchgeo_inv.implicit import unrecorded
 from torchgeo_inv.programs import PenalizedProgram, Program
 from torchgeo_inv.solvers.active.penalty import Penalty
 from torchgeo_inv.solvers.active.working_set import WorkingSet, pieces
@@ -43,9 +44,10 @@ def precision(program: Program) -> float:
     return max(1e-11, 4 * program.gram.eps)
 
 
-def lowest_level(program: Program) -> Tensor:
+def lowest_level(program: Program, lam_max: Tensor | None = None) -> Tensor:
     """λ, raised where it is too near zero for a Lasso fit to be a quick guess."""
-    return program.lam.maximum(_LOWEST_LEVEL * program.dual_norm(program.b))
+    lam_max = program.dual_norm(program.b) if lam_max is None else lam_max
+    return program.lam.maximum(_LOWEST_LEVEL * lam_max)
 
 
 def require_columns(size: int) -> None:
@@ -81,13 +83,13 @@ def search(
         residual = program.residual(start)
         pull = (start / penalty.lengths(start)).mul_(lam).sub_(residual / penalty.weights)
         found = Found(start, residual, none, (pull.nan_to_num_(0).abs_() <= rounding).all(1))
-    floor, rough = lam.maximum(_LOWEST_LEVEL * top), guess and len(b) >= _MANY
+    floor, rough = lowest_level(program, top[:, 0])[:, None].mul_(3), guess and len(b) >= _MANY
     goal = _Goal(penalty, precision, tol, rounding.add_(lam), floor, rough)
     return _Rounds(program, goal, found, 1).run()
 
 
 class _Goal(NamedTuple):
-    """With the `bound` on each column's residual, and the `floor` from which λ is taken at once.
+    """With the `bound` on each column's residual, and the `floor` up to which a stage is λ itself.
 
     A `rough` goal takes no Newton steps.
     """
@@ -139,9 +141,10 @@ class _Rounds:
     def run(self) -> Found:
         """The fit, as far as this method takes it."""
         for attempt in range(_ROUNDS):
-            census = self._census()
+            if (census := self._census()) is None:
+                break
             self._grow(census)
-            if not census.left or self._spent(attempt, census.held):
+            if self._spent(attempt, census.held):
                 break
             wide = max(self.size, census.lacking * self.design.matrix_free)
             if not self.descended and _descends(self.program, self.goal.penalty, wide):
@@ -154,29 +157,24 @@ class _Rounds:
                 break
         return self.found
 
-    def _census(self) -> _Census:
-        """It also withdraws the claim of any item that is solved only on its working set."""
+    def _census(self) -> _Census | None:
+        """None if all is solved. An item solved only on its working set loses that claim."""
         (theta, residual, steps, solved), goal = self.found, self.goal
-        urgency = goal.penalty.lengths(residual) / goal.penalty.weights
-        selected = goal.penalty.lengths(theta) > 0
-        support, missing = selected.sum(1), (urgency > goal.bound).logical_and_(~selected).sum(1)
-        solved = (solved | (support == 0)) & (missing == 0)
-        self.found = Found(theta, residual, steps, solved)
+        urgency = goal.penalty.lengths(residual).div_(goal.penalty.weights)
+        selected = goal.penalty.totals(theta.abs()).bool()
+        support, missing = selected.sum(1), (urgency > goal.bound).masked_fill_(selected, 0).sum(1)
+        waiting = missing.logical_or(support.masked_fill(solved, 0))
+        self.found, left = Found(theta, residual, steps, ~waiting), int(waiting.sum())
+        if not left:
+            return None
         # Lowering λ by stages keeps each fit sparse.
         level = urgency.amax(1, keepdim=True).mul_(_DESCENT)
-        above = level > 3 * goal.floor
-        counts = torch.stack([support, missing, above[:, 0]]).mul_(~solved)
+        above = level > goal.floor
+        counts = torch.stack([support, missing, above.view(-1)]).mul_(waiting)
         held, lacking, descending = counts.amax(1).tolist()
-        return _Census(
-            urgency.masked_fill_(selected, torch.inf),
-            support,
-            missing,
-            level.where(above, self.program.lam[:, None]),
-            held,
-            lacking,
-            bool(descending),
-            len(solved) - int(solved.sum()),
-        )
+        urgency.masked_fill_(selected, torch.inf)
+        level = level.where(above, self.program.lam.unsqueeze(1))
+        return _Census(urgency, support, missing, level, held, lacking, bool(descending), left)
 
     def _grow(self, census: _Census) -> None:
         size = max(self.size, room_for(census.held) + min(census.lacking, census.held) // 2)
@@ -225,7 +223,9 @@ class _Rounds:
         """Whether the next round may end the search. Only such a one is worth solving exactly."""
         if census.descending:
             return False
-        if self.size in (self.design.p, self.settled) or self.size**2 * len(census.level) <= _SMALL:
+        small = self.size**2 * len(census.level) <= _SMALL
+        hopeful = census.lacking * (4 + census.held) <= 32 * self.size
+        if (small and hopeful) or self.size in (self.design.p, self.settled):
             return True
         return bool((census.missing - census.support // 8).median() <= 8)
 
@@ -296,19 +296,21 @@ def _round(
     solved = steps < 0
     for items, members in zip(pieces(teams[0], m), pieces(teams[1], m), strict=True):
         gram = program.gram if len(items) == count else program.gram.select(items[:, 0])
-        block, members, items = gram.block(members), members[:, None], items[:, :, None]
-        own, places = penalty.on(members), members.add(items, alpha=p)
-        scale = own.balance(block.diagonal(dim1=1, dim2=2)[:, None])
-        work = WorkingSet(
-            block.mul_(scale).mul_(scale.mT),
-            program.b.take(places).mul_(scale),
-            Penalty(level.take(items) * own.weights.mul_(scale), own.labels),
-            program.gram.design.n,
-        )
-        tol = (_ROUGH if precision is None else _FINE) / effort
-        fit = work.approach(theta.take(places).div_(scale), effort * (4 + m // 4), tol)
-        if precision is not None:
-            fit, optimal, taken = work.finish(fit, precision)
-            solved[items], steps[items] = optimal, taken
-        result.view(-1)[places] = fit.mul_(scale)
+        block = gram.block(members)
+        with unrecorded():
+            members, items = members[:, None], items[:, :, None]
+            own, places = penalty.on(members), members.add(items, alpha=p)
+            scale = own.balance(block.diagonal(dim1=1, dim2=2)[:, None])
+            work = WorkingSet(
+                block.mul_(scale).mul_(scale.mT),
+                program.b.take(places).mul_(scale),
+                Penalty(level.take(items) * own.weights.mul_(scale), own.labels),
+                program.gram.design.n,
+            )
+            tol = (_ROUGH if precision is None else _FINE) / effort
+            fit = work.approach(theta.take(places).div_(scale), effort * (4 + m // 4), tol)
+            if precision is not None:
+                fit, optimal, taken = work.finish(fit, precision)
+                solved[items], steps[items] = optimal, taken
+            result.view(-1)[places] = fit.mul_(scale)
     return result, solved, steps

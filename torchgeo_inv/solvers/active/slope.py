@@ -37,7 +37,7 @@ def response(program: Program, theta: Tensor, directions: Tensor, tol: float) ->
         factor = own.factorise(
             block.mul_(scale[:, None]).mul_(scale[:, :, None]),
             size / scale,
-            (theta[places] / size).nan_to_num_(0, 0, 0),
+            own.directions(theta[places], size),
         )
         scale *= size.sign()
         solved = cholesky_solve(factor, (directions[:, *places] * scale).permute(1, 2, 0))
@@ -84,6 +84,6 @@ def _least_squares(hessian: Map, right: Tensor, tol: float) -> Tensor:
 def differentiable(program: Program, theta: Tensor, tol: float) -> Tensor:
     """θ with the gradient of b − Gθ = λ·weights·(θ's directions), on its support."""
     penalty = Penalty.of(program)
-    directions = (theta / penalty.lengths(theta)).nan_to_num_(0, 0, 0)
+    directions = penalty.directions(theta, penalty.lengths(theta))
     residual = program.residual(theta) - program.lam[:, None] * penalty.weights * directions
     return attach(theta, [residual], lambda grad: [response(program, theta, grad[None], tol)[0]])

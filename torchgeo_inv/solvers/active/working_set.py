@@ -13,6 +13,8 @@ from torchgeo_inv.solvers.factors import cholesky_solve
 
 _NEWTON_STEPS, _BOLD_STEPS, _CHECK_EVERY = 24, 8, 8
 _DAMPING, _NEAR = 0.04, 1e-3
+_UNGATHERED = 112**2
+"""Up to so many entries of G, masking the columns off the support is quicker than gathering."""
 
 
 def pieces(items: Tensor, size: int) -> tuple[Tensor, ...]:
@@ -74,7 +76,7 @@ class WorkingSet(NamedTuple):
             fitted, damped = self._step(theta, waiting, i >= _BOLD_STEPS)
             moved = prox(torch.baddbmm(b, fitted, self.gram, alpha=-1).add_(fitted))
             error = (moved - fitted).abs_().amax(2, keepdim=True)
-            waiting = (error > noise).logical_or_(damped).logical_and_(waiting)
+            waiting &= error > noise if damped is None else (error > noise).logical_or_(damped)
             if not waiting.any():
                 break
             kept = fitted * (penalty.totals(fitted * theta) > 0)
@@ -84,33 +86,47 @@ class WorkingSet(NamedTuple):
         solved = (error <= noise).logical_and_(~waiting)
         return fitted.where(solved, start), solved, steps
 
-    def _step(self, theta: Tensor, waiting: Tensor, careful: bool) -> tuple[Tensor, Tensor]:
-        """The Newton point of each item that is `waiting`, and whether its step was damped.
-
-        Near the rank of G an undamped step swings wildly. The damping fades with the gradient.
-        """
+    def _step(self, theta: Tensor, waiting: Tensor, careful: bool) -> tuple[Tensor, Tensor | None]:
+        """The Newton point of each item that is `waiting`, and whether its step was damped."""
         (_, team, m), (weights, labels) = theta.shape, self.penalty
-        lengths = self.penalty.lengths(theta).where(waiting, 0.0).view(-1, m)
+        lengths, crowd = self.penalty.lengths(theta), m if labels is not None else 0.7 * self.rank
+        if theta.numel() * m <= _UNGATHERED and m <= crowd:
+            block = self.gram[:, None].repeat(1, team, 1, 1)
+            solved, damped = _newton(block, self.b, self.penalty, theta, lengths, careful)
+            return solved.where(waiting, theta), damped
+        lengths = lengths.where(waiting, 0.0).view(-1, m)
         k = max(1, int(lengths.count_nonzero(1).amax()))
         result, damped = theta.masked_fill(waiting, 0.0), torch.zeros_like(waiting)
         for items in pieces(waiting.view(-1).nonzero(), k):
             size, index = lengths.index_select(0, items[:, 0]).topk(k, sorted=False)
             places, teams = index.add(items, alpha=m), items // team
-            block = principal(self.gram, teams[:, 0], index)
             groups = None if labels is None else labels.take(index.add(teams, alpha=m))
-            own = Penalty(weights.take(places), groups)
-            point = theta.take(places)
-            directions, used = (point / size).nan_to_num_(0, 0, 0), size.sign()
-            right = self.b.take(places).addcmul_(own.weights, directions, value=-1)
-            if careful or (labels is None and k > 0.7 * self.rank):
-                slope = (right - torch.bmm(point[:, None], block)[:, 0]).mul_(used)
-                ratio = slope.abs_().amax(1, keepdim=True) / own.weights.amax(1, keepdim=True)
-                damping = (
-                    (ratio * _DAMPING).clamp_(max=1).where(ratio.isfinite() & (ratio > _NEAR), 0.0)
-                )
-                block.diagonal(dim1=1, dim2=2).add_(damping)
-                right.addcmul_(damping, point)
-                damped.view(-1)[items] = damping > 0
-            solved = cholesky_solve(own.factorise(block, size, directions), right[:, :, None])
-            result.view(-1)[places] = solved[:, :, 0].mul_(used)
+            block, own = (
+                principal(self.gram, teams[:, 0], index),
+                Penalty(weights.take(places), groups),
+            )
+            b, point = self.b.take(places), theta.take(places)
+            solved, slowed = _newton(block, b, own, point, size, careful or k > crowd)
+            result.view(-1)[places] = solved
+            if slowed is not None:
+                damped.view(-1)[items] = slowed
         return result, damped
+
+
+def _newton(
+    block: Tensor, b: Tensor, penalty: Penalty, theta: Tensor, lengths: Tensor, careful: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The Newton point from `theta`, `(..., k)`, and if `careful`, whether it was damped.
+
+    Near the rank of G an undamped step swings wildly. The damping fades with the gradient.
+    """
+    directions, used, damped = penalty.directions(theta, lengths), lengths.sign(), None
+    right = b.addcmul(penalty.weights, directions, value=-1)
+    if careful:
+        slope = (right - (theta.unsqueeze(-2) @ block).squeeze(-2)).mul_(used)
+        ratio = slope.abs_().amax(-1, keepdim=True) / penalty.weights.amax(-1, keepdim=True)
+        damping = (ratio * _DAMPING).clamp_(max=1).where(ratio.isfinite() & (ratio > _NEAR), 0.0)
+        block.diagonal(dim1=-2, dim2=-1).add_(damping)
+        right, damped = right.addcmul_(damping, theta), damping > 0
+    solved = cholesky_solve(penalty.factorise(block, lengths, directions), right.unsqueeze(-1))
+    return solved.squeeze(-1).mul_(used), damped

@@ -7,6 +7,7 @@ non-zeros, or ten times as many on correlated columns. Some 200 steps save most 
 import torch
 from torch import Tensor
 
+from torchgeo_inv.implicit import unrecorded
 from torchgeo_inv.operators import inner_products
 from torchgeo_inv.programs import Program
 from torchgeo_inv.solvers.active import lowest_level
@@ -33,7 +34,8 @@ def approach(program: Program, point: Tensor, priority: Tensor) -> tuple[Tensor,
         held = int(priority.isinf().sum(1).amax())
         work = WorkingSet.of(program, priority, held + held // 8 + 32 + min(missing, held // 2))
         start = point.gather(2, work.members.expand(2, -1, -1)) / work.scale
-        sparse, smooth, ratio = _split(work, start, ratio, _RUNS if settled else 1)
+        with unrecorded():
+            sparse, smooth, ratio = _split(work, start, ratio, _RUNS if settled else 1)
         point = work.extend(sparse * work.scale, p)
         # What the prox cuts off would show in every correlated column as a broken constraint.
         smooth = work.extend(smooth * work.scale, p)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchgeo_inv.implicit import unrecorded
 from torchgeo_inv.programs import DantzigProgram, Point, Program
 from torchgeo_inv.solvers.active import pieces, precision, room_for
 from torchgeo_inv.solvers.homotopy.approach import approach
@@ -76,18 +77,18 @@ class Search:
         program, linear = self.program, self.linear
         part = program if len(items) == len(program.b) else program.select(items)
         work, before = WorkingSet.of(part, priority, size), self.state[:, items]
-        if self.rough and not attempt:
-            guess = before[0].gather(1, work.members)
-            basis = independent_support(work, guess, program.gram.design.n)
-        else:
-            basis = work.restrict(Basis(*before[2:]))
-        vertex, fine = Vertex(work, basis), precision(program) * 30 ** self.strikes[items, None]
-        faults = vertex.faults(fine, linear)
-        far = self._far(items, faults, vertex.used.sum(1))
-        vertex, used = _optimise(
-            vertex, (faults > 0) & ~far, linear, fine, self._limit(items, size)
-        )
-        values, misplaced = vertex.point(fine)
+        fine, limit = precision(program) * 30 ** self.strikes[items, None], self._limit(items, size)
+        with unrecorded():
+            if self.rough and not attempt:
+                guess = before[0].gather(1, work.members)
+                basis = independent_support(work, guess, program.gram.design.n)
+            else:
+                basis = work.restrict(Basis(*before[2:]))
+            vertex = Vertex(work, basis)
+            faults = vertex.faults(fine, linear)
+            far = self._far(items, faults, vertex.used.sum(1))
+            vertex, used = _optimise(vertex, (faults > 0) & ~far, linear, fine, limit)
+            values, misplaced = vertex.point(fine)
         self.state[:, items] = found = work.extend(values, priority.shape[1])
         self.pivots[items] += used
         ranks, broken = priorities(part, found[:2], Basis(*found[2:]), linear, fine)

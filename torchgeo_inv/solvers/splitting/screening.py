@@ -36,7 +36,7 @@ def guess(program: Program) -> Point:
     penalty = Penalty.of(program)
     theta, _, _, solved = search(lasso, penalty, None, 1e-5, _ROUGH)
     exact = theta * solved[:, None]
-    pull = (exact / penalty.lengths(exact)).nan_to_num_(0).mul_(penalty.weights)
+    pull = penalty.directions(exact, penalty.lengths(exact)).mul_(penalty.weights)
     return Point(theta, response(lasso, exact, pull[None], _ROUGH)[0], level)
 
 
