@@ -25,8 +25,6 @@ from torchgeo_inv.inference import (
     Procedure,
 )
 from torchgeo_inv.inference.errors import Weighted
-from torchgeo_inv.inference.rows import each_matrix
-from torchgeo_inv.inference.scores import least_squares_scores
 from torchgeo_inv.norms import L1, Norm
 from torchgeo_inv.operators import Design, Kronecker, identity
 from torchgeo_inv.precision import full_precision
@@ -189,14 +187,19 @@ def _intercept(raw: Problem, whole: Standardized, analysis: Analysis) -> Interce
         # Observed entries are not centred, so their estimates are departures from the mean of y.
         variance = Weighted(whole.average.T, pilot.spread).variance()
         return Intercept(float(whole.average.T @ raw.y), float(variance.sqrt()))
-    columns = next(each_matrix(raw.design, raw.y)) * whole.units[:, None]
-    last = torch.tensor([len(columns)], device=columns.device)
-    rows = least_squares_scores(torch.cat([columns, torch.ones_like(columns[:1])]), last)
-    if not rows.identification.flaw.any():
-        variance = Weighted(rows.weights, pilot.spread).variance()
-        return Intercept(float(rows.weights @ raw.y), float(variance.sqrt()))
-    # Of the many intercepts that fit equally well, this one goes with the reported estimates.
-    every = torch.arange(len(columns), device=columns.device)
-    centred = next(each_matrix(whole.problem.design, raw.y))
-    theta = least_squares_scores(centred, every).weights @ whole.problem.y
-    return Intercept(float(whole.coefficients(theta.view(raw.design.shape))[1]), torch.inf)
+    scores, every = analysis.scores, torch.arange(raw.design.p, device=raw.y.device)
+    if not scores.targets.index.equal(every):
+        scores = Procedure("least_squares").scores(
+            whole.problem, False, None, Labels(raw.design.shape)
+        )
+    assert scores.rows is not None
+    weights, average = scores.rows.weights, whole.average.T
+    means = raw.design.rmatvec(average) * whole.units
+    # A centred column's mean is rounding error, and does not tie the intercept to its coefficient.
+    length = torch.linalg.vector_norm(weights, dim=1)
+    means *= (means.abs() * length > 1e-9 * average.norm()) | (length == 0)
+    stderr = Weighted(average - means @ weights, pilot.spread).variance().sqrt()
+    stderr = stderr.where(scores.rows.identification.combine(means).flaw == 0, torch.inf)
+    # If many intercepts fit equally well, this one goes with the reported estimates.
+    theta = (weights @ whole.problem.y).view(raw.design.shape)
+    return Intercept(float(whole.coefficients(theta)[1]), float(stderr))

@@ -63,7 +63,7 @@ class Weighted(Errors):
 
     def variance(self) -> Tensor:
         if self.spread.shape[-1] == 1:
-            return self.weights.square().sum(-1) * self.spread.square()
+            return (torch.linalg.vector_norm(self.weights, dim=-1) * self.spread).square()
         return apply(self.weights.square(), self.spread.square())
 
     def simulate(self, noise: Tensor) -> Tensor:

@@ -38,11 +38,14 @@ def unit_columns(columns: Tensor) -> tuple[Tensor, Tensor]:
 
 def least_squares_scores(columns: Tensor, index: Tensor) -> Rows:
     """The rows `index` of a generalised inverse of X, which make the estimates least squares."""
-    unit, length = unit_columns(columns)
-    span = Span.of(unit)
+    span, none = Span.of(columns), torch.zeros_like(index)
     weights = span.inverse[index] @ span.basis
-    standing = identified_by_least_squares(weights.detach() @ unit.T, index, unit[index], length)
-    return Rows(weights / length[index, None], standing, basis=span.basis)
+    standing = Identification(none, none, weights.new_zeros(len(index), len(columns)))
+    if span.rank < len(columns):
+        unit, length = unit_columns(columns.detach())
+        seen = weights.detach() @ unit.T * length[index, None]
+        standing = identified_by_least_squares(seen, index, unit[index], length)
+    return Rows(weights, standing, basis=span.basis)
 
 
 @torch.no_grad()

@@ -38,6 +38,10 @@ class Scaled(Derived):
         rows = pick(self.rows, items, 1)
         return self.base.columns(index, items).mul_(cols[:, :, None]).mul_(rows[:, None])
 
+    def dense(self, like: Tensor) -> Tensor:
+        matrix = self.base.dense(like) * self.rows[..., :, None].to(like)
+        return matrix * self.cols[..., None, :].to(like)
+
     def squares(self, weights: Tensor) -> Tensor:
         return self.cols.square() * self.base.squares(weights * self.rows.square())
 
@@ -68,6 +72,10 @@ class Residualized(Derived):
         loadings = columns @ basis.mT
         result = columns.clone() if loadings.requires_grad else columns
         return result.baddbmm_(loadings, basis.expand(len(index), -1, -1), alpha=-1)
+
+    def dense(self, like: Tensor) -> Tensor:
+        matrix, basis = self.base.dense(like), self.basis.to(like)
+        return (basis.mT @ -(basis @ matrix)).add_(matrix)
 
     def squares(self, weights: Tensor) -> Tensor:
         if not self.sharded:

@@ -1,5 +1,7 @@
 """A design stored as an array."""
 
+from functools import reduce
+
 import torch
 from torch import Tensor
 
@@ -21,6 +23,8 @@ class Dense(Operator):
     def __init__(self, X: Tensor, ndim: int) -> None:
         keep = X.dtype == torch.float32 and X.numel() > _WIDEN_UP_TO
         self.matrix = X.flatten(-ndim) if keep else X.flatten(-ndim).double()
+        if not torch.compiler.is_compiling() and 1 not in self.matrix.stride()[-2:]:
+            self.matrix = self.matrix.contiguous()  # Each product would make this copy.
         self.n = X.shape[-ndim - 1]
         self.shape = X.shape[-ndim:]
         self.batch_shape = X.shape[: -ndim - 1]
@@ -60,7 +64,9 @@ class Dense(Operator):
         return self.matrix.mT[*(i[:, None] for i in own), index].double()
 
     def squares(self, weights: Tensor) -> Tensor:
-        return multiply(weights, self.matrix.square())
+        size = max(1, _LARGE * self.n // max(1, self.matrix.numel()))
+        parts = zip(weights.split(size, -1), self.matrix.split(size, -2), strict=True)
+        return reduce(torch.add, (multiply(own, rows.square()) for own, rows in parts))
 
 
 def _by_columns(matrix: Tensor) -> bool:
