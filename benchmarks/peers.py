@@ -1,8 +1,10 @@
 """`Penalized` and `gi.fit` beside compiled solvers of the same programs, at the same accuracy."""
 
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ import scipy.sparse
 import torch
 from celer import celer_path
 from sklearn.linear_model import LassoCV, lasso_path
+from statsmodels.api import OLS, add_constant
 
 import torchgeo_inv as gi
 from benchmarks.cases import SIGMA, Case, sparse
@@ -66,6 +69,21 @@ def designs(folder: Path, block: int, seed: int) -> Iterator[tuple[str, Any, Any
         yield name, X, y, 0.3
 
 
+def _tall() -> Iterator[tuple[str, Any, Any, float]]:
+    """As `designs`, with more rows than columns."""
+    sizes = [(100, 10, 0), (1000, 300, 0), (1000, 300, 0.9), (2000, 1000, 0), (200_000, 20, 0)]
+    for n, p, correlation in sizes:
+        drawn = Case("l1", n, sparse(p, 2 + p // 20), correlation).draw(_SEED)
+        name = f"{n:,} × {p}" + f", AR({correlation})" * bool(correlation)
+        yield name, drawn.X.numpy(), drawn.y.numpy(), 1.0
+
+
+def _rested(function: Callable[[Any, Any], Any], X: Any, y: Any) -> float:
+    """The other library's threads spin for a while after its last call."""
+    time.sleep(0.25)
+    return seconds_of(partial(function, X, y), 0.3)
+
+
 def _fastest(
     peers: dict[str, Peer], norm: gi.Norm, X: Any, y: Any, lam: float
 ) -> tuple[float, str]:
@@ -101,7 +119,11 @@ def rows(folder: Path) -> None:
             ours = timed(partial(gi.Penalized(norm, lam), X, y), 0.3)[0]
             _row(name, ours, *_fastest(peers, norm, X, y, lam))
     header("Five-fold cross-validation", "design", "`gi.fit`", "peer", "ours over it")
-    for name, X, y, _ in designs(folder, 1, _SEED):
+    for name, X, y, _ in chain(designs(folder, 1, _SEED), _tall()):
         if "λ" not in name:
-            ours = seconds_of(partial(gi.fit, X, y), 0.3)
-            _row(name, ours, seconds_of(partial(LassoCV().fit, X, y), 0.3), "`LassoCV`")
+            _row(name, _rested(gi.fit, X, y), _rested(LassoCV().fit, X, y), "`LassoCV`")
+    header("Intervals by least squares", "design", "`gi.infer`", "peer", "ours over it")
+    for name, X, y, _ in _tall():
+        ours = _rested(lambda X, y: gi.infer(X, y).conf_int(), X, y)
+        theirs = _rested(lambda X, y: OLS(y, add_constant(X)).fit().conf_int(), X, y)
+        _row(name, ours, theirs, "statsmodels")

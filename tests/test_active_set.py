@@ -139,3 +139,17 @@ def test_other_programs_are_refused():
         layer.solver = gi.ActiveSet()
         with pytest.raises(TypeError, match="ActiveSet needs"):
             layer(X, y)
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "ar"])
+@pytest.mark.parametrize("size", [1, 4])
+def test_a_loose_tolerance_is_met_on_a_large_support(kind, size):
+    X, y, _ = sparse_problem(500, 400, 200, kind)
+    layer = gi.Penalized(gi.L1() if size == 1 else gi.GroupL2(size), tol=1e-3)
+    lams = layer.lam_max(X, y) * torch.tensor([0.03, 0.01, 0.003], dtype=X.dtype)
+    thetas = layer(X, y, lams)
+    assert thetas[-1].count_nonzero() > 128
+    for lam, theta in zip(lams, thetas, strict=True):
+        pull = ((y - X @ theta) @ X / (500 * lam)).view(-1, size)
+        assert pull.norm(dim=1).max() < 1.005
+        assert pull.flatten() @ theta > 0.995 * theta.view(-1, size).norm(dim=1).sum()

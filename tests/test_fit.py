@@ -229,3 +229,23 @@ def test_cross_validation_finds_a_contrast_that_enters_after_a_rise(p, apart):
         X[:, 1] = X[:, 0] + apart * X[:, 1]
         # Without the contrast, the error is above 1.
         assert np.mean((gi.fit(X[:100], y[:100]).predict(X[100:]) - y[100:]) ** 2) < 0.4
+
+
+def test_a_curve_with_large_supports_is_right_to_the_folds_tolerance():
+    A, y, _ = (t.numpy() for t in sparse_problem(600, 240, 150))
+    weights, folds = np.random.default_rng(0).random(600), KFold(3)
+    fit = gi.fit(np.asfortranarray(A + 3), y, cv=folds, sample_weight=weights, standardize=False)
+    assert np.count_nonzero(fit.coef) > 150
+    for i in (20, fit.cv.errors.argmin(), -1):
+        model = Lasso(fit.cv.lams[i], tol=1e-12, max_iter=100_000)
+        held = cross_val_predict(model, A, y, cv=folds, params={"sample_weight": weights})
+        close(fit.cv.errors[i], np.average((held - y) ** 2, weights=weights), rtol=1e-3)
+    close(fit.coef, Lasso(fit.lam, tol=1e-13).fit(A, y, weights).coef_, atol=1e-8)
+
+
+def test_an_outlier_in_one_fold_costs_the_others_no_digits():
+    A, folds = X.copy(), KFold(3)
+    A[0, 0] = 1e6
+    fit = gi.fit(A, Y, cv=folds)
+    model = make_pipeline(StandardScaler(), Lasso(fit.cv.lams[-1], tol=1e-12, max_iter=100_000))
+    close(fit.cv.errors[-1], np.mean((cross_val_predict(model, A, Y, cv=folds) - Y) ** 2), 1e-5)

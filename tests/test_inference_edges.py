@@ -196,3 +196,30 @@ def test_redundant_contrasts_count_once_however_they_reach_a_wald_test(p):
     for test in (inf.contrast(V).wald(), gi.infer(X, y, coords=V).wald()):
         assert test.constraints == 2
         assert_allclose(test.statistic, inf.wald(V).statistic)
+
+
+@pytest.mark.parametrize("gap", [1, 0.2, 1e-2, 1e-6])
+@pytest.mark.parametrize("coords", [None, [3, 0]])
+def test_least_squares_keeps_its_digits_on_close_columns_with_large_means(gap, coords):
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((80, 1)) + gap * rng.standard_normal((80, 5)) + 100
+    y, ones = X[:, 0] + rng.standard_normal(80), np.c_[X, np.ones(80)]
+    q, r = np.linalg.qr(ones)
+    coef, inverse = np.linalg.solve(r, q.T @ y), np.linalg.inv(r)
+    stderr = np.linalg.norm(inverse, axis=1) * np.linalg.norm(y - ones @ coef) / 74**0.5
+    inf, index = gi.infer(X, y, coords=coords), [*(coords or range(5)), 5]
+    assert_allclose(np.r_[inf.estimate, inf.intercept], coef[index], rtol=1e-11 / gap)
+    assert_allclose(np.r_[inf.stderr, inf.intercept_stderr], stderr[index], rtol=1e-11 / gap)
+
+
+def test_dependent_columns_spoil_the_intercept_only_through_their_means():
+    rng = np.random.default_rng(0)
+    X, y = rng.standard_normal((50, 3)), rng.standard_normal(50)
+    X = np.c_[X, X[:, 0] + X[:, 1]]
+    for A, known in (
+        (X, True),
+        (X - X.mean(0), True),
+        (X + 1, False),
+        (np.c_[X, 0 * y + 2], False),
+    ):
+        assert np.isfinite(gi.infer(A, y).intercept_stderr) == known

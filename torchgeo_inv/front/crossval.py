@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _LOWEST, _SHRUNKEN, _GAIN, _CLEAR_RISE = 1e-6, 1 / 8, 0.999, 1.1
+_TOL, _PROBE_TOL = 1e-3, 1e-2
 _SINGULAR = 1e-4
 """Below this share of λ_max, a fold that cannot be solved just ends the search."""
 
@@ -74,26 +74,31 @@ def cross_validate(
     exact = isinstance(problem.lift.norm, L1) and solver is None
     exact = exact and not (kind is PenalizedProgram and isinstance(problem.reduced, Kronecker))
     # The search ends when λ has fallen by `patience` without a real gain. An ℓ1 curve is rough.
-    ratio, tol, patience = (0.9, None, 4) if exact else (0.7, 1e-3, 2)
-    used = solver or default_solver(problem.program(kind, lam_max), tol or 0)
-    errors_of, errors, last = _held_out(folds, test), [], None
+    ratio, patience = (0.9, 4) if exact else (0.7, 2)
+    program = problem.program(kind, lam_max)
+    used = solver or default_solver(program, _TOL)
+    program.gram.prepare(lam_max)
+    errors_of, errors, last = _held_out(folds, test), list[float](), None
     gained_at, record = 1.0, math.inf
-    batches = _batches(problem, ratio, isinstance(used, ActiveSet))
+    size, stride = _batches(problem, ratio, isinstance(used, ActiveSet))
     # With about as many rows as columns, a contrast of close columns can enter after a long rise.
     probes = (
         _PROBES if problem.norm.rescalable and problem.design.p <= 1.5 * problem.design.n else ()
     )
 
-    def tried(shares: list[float], start: Solution | None) -> tuple[list[_Trial], Solution]:
+    def tried(shares: list[float], tol: float) -> tuple[list[_Trial], Solution]:
         lams = lam_max * lam_max.new_tensor(shares)[:, None]
-        solution = solve(kind, problem, lams, solver=solver, tol=tol, strict=False, start=start)
+        solution = solve(kind, problem, lams, solver=solver, tol=tol, strict=False, start=last)
         found = errors_of(refit(problem, solution)[0] if refitted else solution.theta)
         sound = solution.converged.all(1) | (not used.exact)
         trials = list(zip(shares, found.tolist(), sound.tolist(), strict=True))
         return trials, replace(solution, latent=solution.latent[-1], dual=solution.dual[-1])
 
     while True:
-        trials, last = tried(next(batches), last)
+        # A batch stops where the search would, unless it gains on the way.
+        needed = math.ceil(math.log(min(gained_at, _SHRUNKEN) / patience, ratio)) - len(errors)
+        places = range(len(errors), len(errors) + max(1, min(size, needed)))
+        (trials, last), size = tried([ratio**k for k in places], _TOL), stride
         for share, error, solved in trials:
             if not solved and share > _SINGULAR and gained_at * ratio < share * 1.01:
                 raise ConvergenceError(
@@ -106,22 +111,21 @@ def cross_validate(
                 gained_at, record = min(gained_at, share), min(record, error)
             reach = share * ratio * (2 if error > _CLEAR_RISE * record else patience)
             if solved and reach <= gained_at and (deeper := [v for v in probes if v < share / 2]):
-                gains = [v for v, e, met in tried(deeper, last)[0] if met and e < _GAIN * record]
+                gains = [
+                    v for v, e, met in tried(deeper, _PROBE_TOL)[0] if met and e < _GAIN * record
+                ]
                 gained_at, probes = max(gains, default=gained_at), ()
             if not solved or reach <= gained_at or share * ratio <= _LOWEST:
                 counts = torch.arange(len(errors), dtype=lam_max.dtype, device=lam_max.device)
                 return lam_max * ratio**counts, lam_max.new_tensor(errors)
 
 
-def _batches(problem: Problem, ratio: float, shared: bool) -> Iterator[list[float]]:
-    """λ over λ_max, several at once where they share their columns or a solve is all overhead."""
-    n, p, done = problem.design.n, problem.design.p, 0
-    size = stride = _STRIDE if n * p <= _SMALL else 1
-    if shared and problem.batch_shape.numel() * max(n, p) <= _SMALL:
-        size, stride = (round(math.log(fall, ratio)) for fall in (_SHRUNKEN, 0.5))
-    while True:
-        yield [ratio**k for k in range(done, done + size)]
-        done, size = done + size, stride
+def _batches(problem: Problem, ratio: float, shared: bool) -> tuple[int, int]:
+    """How many λ go first, and then at once: several if they share columns or are all overhead."""
+    n, p = problem.design.n, problem.design.p
+    if shared and problem.batch_shape.numel() * max(n * (p > n), p) <= _SMALL:
+        return round(math.log(_SHRUNKEN, ratio)), round(math.log(0.5, ratio))
+    return (_STRIDE, _STRIDE) if n * p <= _SMALL else (1, 1)
 
 
 def _held_out(folds: Standardized, test: Tensor) -> Map:
@@ -136,8 +140,9 @@ def _held_out(folds: Standardized, test: Tensor) -> Map:
 
     def errors(theta: Tensor) -> Tensor:
         coef = theta.flatten(2) * folds.units
-        shifts = torch.einsum("kfp,mfp->kfm", coef, centres).take_along_dim(index[None] % m, 2)
-        residual = targets + shifts - rows.matvec(coef)
-        return (weights * residual.square()).sum((1, 2)) / weights.sum()
+        shifts = torch.einsum("kfp,mfp->kfm", coef, centres)
+        shifts = shifts if m == 1 else shifts.take_along_dim(index[None] % m, 2)
+        squares = rows.matvec(coef).sub_(targets).sub_(shifts).square_()
+        return squares.mul_(weights).sum((1, 2)) / weights.sum()
 
     return errors

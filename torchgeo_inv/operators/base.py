@@ -124,6 +124,10 @@ class Operator(ABC):
         """The inner products of those `columns` with one another, `(b, k, k)`."""
         return inner_products(self.columns(index, items))
 
+    def normal(self, like: Tensor) -> Tensor | None:
+        """XᵀX, `(*batch_shape, p, p)` without gradient, if there is a shortcut to it."""
+        return None
+
     def squares(self, weights: Tensor) -> Tensor:
         """Σᵢ weightsᵢ Xᵢⱼ², from `(..., n)` to `(..., p)`. The default takes n products."""
         total = weights.new_zeros(())

@@ -117,25 +117,32 @@ class Gram:
         return self.own(self._formed(like), 2)
 
     def _formed(self, like: Tensor) -> Tensor:
-        design = self.design
-        if self.cache.matrix is None and design.sharded:
-            units = identity(design.p, like)
-            parts = units[:, *[None] * len(design.batch_shape)].split(max(1, WORKSPACE // design.n))
-            rows = torch.cat([design.rmatvec(design.matvec(part)) for part in parts])
-            self.cache.matrix = rows.movedim(0, -2) / design.n
-        elif (
-            self.cache.matrix is None
-            and isinstance(design, Scaled | Residualized)
-            and design.stored
-        ):
-            # Column by column, a batch of designs that are derived from one is never held whole.
-            batch, p = design.batch_shape, design.p
-            index = torch.arange(p, device=like.device).expand(batch.numel(), p)
-            self.cache.matrix = Gram(design, batch)._computed(index).view(*batch, p, p)
-        elif self.cache.matrix is None:
-            X = design.dense(like)
-            self.cache.matrix = inner_products(X.mT).div_(design.n)
+        if self.cache.matrix is None:
+            self.cache.matrix = self._whole(like)
         return self.cache.matrix
+
+    def _whole(self, like: Tensor) -> Tensor:
+        design, batch, p = self.design, self.design.batch_shape, self.design.p
+        if design.sharded:
+            parts = identity(p, like)[:, *[None] * len(batch)].split(max(1, WORKSPACE // design.n))
+            rows = torch.cat([design.rmatvec(design.matvec(part)) for part in parts])
+            return rows.movedim(0, -2) / design.n
+        if (normal := design.normal(like)) is not None:
+            return normal.div_(design.n)
+        if isinstance(design, Scaled | Residualized) and design.stored:
+            # Column by column, a batch of designs that are derived from one is never held whole.
+            index = torch.arange(p, device=like.device).expand(batch.numel(), p)
+            return Gram(design, batch)._computed(index).view(*batch, p, p)
+        return inner_products(design.dense(like).mT).div_(design.n)
+
+    @torch.no_grad()
+    def prepare(self, like: Tensor) -> None:
+        """Ahead of many solves, form G if that is quick and its products are quicker than X's."""
+        design = self.design
+        entries = design.batch_shape.numel() * design.p**2
+        if self.cache.matrix is None and design.p < 2 * design.n and entries <= _KEPT_ENTRIES:
+            normal = design.normal(like)
+            self.cache.matrix = None if normal is None else normal.div_(design.n)
 
     @torch.no_grad()
     def block(self, index: Tensor) -> Tensor:

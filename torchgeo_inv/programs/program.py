@@ -97,8 +97,11 @@ class Program(ABC):
         """The prox of step·R at `(..., p)`."""
         return self.norm.prox(v.unflatten(-1, self.shape), step).flatten(-len(self.shape))
 
-    def _unit(self, lam_max: Tensor) -> Tensor:
-        """One large column can put R°(b) so far above λ that a share of it would hide any error."""
+    def unit(self, lam_max: Tensor) -> Tensor:
+        """What the certificate measures a violation against.
+
+        One large column can put R°(b) so far above λ that a share of it would hide any error.
+        """
         most = _SHARE * lam_max
         extra = (_MOST_LAMS * self.lam).maximum(_LEAST_SHARE * self.gram.eps * lam_max)
         return self.lam + extra.minimum(most).where(self.lam > 0, most)
@@ -121,7 +124,7 @@ class DantzigProgram(Program):
         gap = (primal - gain + self.lam * size / shrink).abs()
         return Certificate(
             _ratio(gap, primal + _SHARE * gain.abs()),
-            _ratio((reach - self.lam).clamp(min=0), self._unit(lam_max)),
+            _ratio((reach - self.lam).clamp(min=0), self.unit(lam_max)),
         )
 
 
@@ -138,7 +141,7 @@ class PenalizedProgram(Program):
         """The certificate of θ, for a solver that has just computed its `residual`."""
         reach, lam_max = self.dual_norm(torch.stack([residual, self.b]))
         size = self.value(theta)
-        unit = self._unit(lam_max)
+        unit = self.unit(lam_max)
         gap = (self.lam * size - torch.linalg.vecdot(theta, residual)).abs()
         return Certificate(_ratio(gap, unit * size), _ratio((reach - self.lam).clamp(min=0), unit))
 

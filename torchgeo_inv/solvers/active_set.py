@@ -9,6 +9,8 @@ from torchgeo_inv.solvers.base import Solver
 from torchgeo_inv.solvers.homotopy import Homotopy
 from torchgeo_inv.solvers.splitting import Splitting
 
+_LOOSE = 1e-3
+
 
 class ActiveSet(Solver):
     """Newton's method on screened columns: the default for `Penalized` with `L1` and `GroupL2`.
@@ -36,9 +38,9 @@ class ActiveSet(Solver):
             penalty = Penalty.of(program)
             grouped = penalty.labels is not None
             fine = max(precision(program), 1e-3 * tol * grouped)
-            found = search(program, penalty, None if start is None else start.theta, fine, tol)
-            theta, residual, steps, solved = found
-            if grouped:
+            first, loose = None if start is None else start.theta, tol >= _LOOSE
+            theta, residual, steps, solved = search(program, penalty, first, fine, tol, loose=loose)
+            if grouped or loose:
                 solved &= program.judge(theta, residual).error <= tol
         everywhere, point = bool(solved.all()), Point(theta, residual, steps.long())
         if program.tracked:

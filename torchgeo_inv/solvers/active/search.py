@@ -20,6 +20,8 @@ _DESCENT, _CROWDED = 0.15, 1.5
 _LOWEST_LEVEL = 1e-3
 _FIRST_SIZE, _SMALL = 48, 128**2
 _ROUGH, _FINE = 5e-2, 1e-2
+_DEAR = 128
+"""The support from which a Newton step costs as much as all the gradient steps of a loose fit."""
 _MANY, _LAST_EFFORT = 32, 3
 _SHARING = 3
 """Items on one design share a working set if that is at most so many times their own."""
@@ -67,10 +69,12 @@ def search(
     tol: float,
     *,
     guess: bool = False,
+    loose: bool = False,
 ) -> Found:
     """The fit to `precision`, or to `tol` where products are far cheaper than its many columns.
 
     A `guess` for many items is only approached, since Newton's steps go at the worst one's pace.
+    A `loose` fit with a large support stands once it meets `tol`.
     """
     b, lam = program.b, program.lam[:, None]
     own, none = penalty.lengths(b) / penalty.weights, torch.zeros_like(program.lam)
@@ -84,14 +88,16 @@ def search(
         pull = (start / penalty.lengths(start)).mul_(lam).sub_(residual / penalty.weights)
         found = Found(start, residual, none, (pull.nan_to_num_(0).abs_() <= rounding).all(1))
     floor, rough = lowest_level(program, top[:, 0])[:, None].mul_(3), guess and len(b) >= _MANY
-    goal = _Goal(penalty, precision, tol, rounding.add_(lam), floor, rough)
+    slack = program.unit(top[:, 0])[:, None] * (tol / 2) if loose else None
+    goal = _Goal(penalty, precision, tol, rounding.add_(lam), floor, rough, slack)
     return _Rounds(program, goal, found, 1).run()
 
 
 class _Goal(NamedTuple):
     """With the `bound` on each column's residual, and the `floor` up to which a stage is λ itself.
 
-    A `rough` goal takes no Newton steps.
+    A `rough` goal takes no Newton steps. Nor does a large support whose residual is right to within
+    the `slack`, `(b, 1)`.
     """
 
     penalty: Penalty
@@ -100,6 +106,7 @@ class _Goal(NamedTuple):
     bound: Tensor
     floor: Tensor
     rough: bool
+    slack: Tensor | None
 
 
 class _Census(NamedTuple):
@@ -131,11 +138,13 @@ class _Rounds:
         effort: A factor on the steps before Newton's method. Each failure of it raises that.
         settled: The size at which the last round reached λ itself, or 0.
         descended: Whether gradient steps have had their one try.
+        slack: The goal's, if the last round had it.
     """
 
     def __init__(self, program: PenalizedProgram, goal: _Goal, found: Found, effort: int) -> None:
         self.program, self.goal, self.found, self.effort = program, goal, found, effort
         self.size, self.settled, self.descended = _FIRST_SIZE, 0, effort > 1
+        self.slack: Tensor | None = None
         self.design, self.grouped = program.gram.design, goal.penalty.labels is not None
 
     def run(self) -> Found:
@@ -162,7 +171,8 @@ class _Rounds:
         (theta, residual, steps, solved), goal = self.found, self.goal
         urgency = goal.penalty.lengths(residual).div_(goal.penalty.weights)
         selected = goal.penalty.totals(theta.abs()).bool()
-        support, missing = selected.sum(1), (urgency > goal.bound).masked_fill_(selected, 0).sum(1)
+        bound = goal.bound if self.slack is None else goal.bound + self.slack
+        support, missing = selected.sum(1), (urgency > bound).masked_fill_(selected, 0).sum(1)
         waiting = missing.logical_or(support.masked_fill(solved, 0))
         self.found, left = Found(theta, residual, steps, ~waiting), int(waiting.sum())
         if not left:
@@ -215,6 +225,7 @@ class _Rounds:
         goal, whole = self.goal, self.found
         items = (~whole.solved).nonzero()[:, 0]
         part = goal._replace(bound=goal.bound[items], floor=goal.floor[items])
+        part = part if goal.slack is None else part._replace(slack=goal.slack[items])
         start = Found(*(field[items] for field in whole))
         rest = _Rounds(self.program.select(items), part, start, self.effort).run()
         return Found(*(a.index_copy(0, items, b) for a, b in zip(whole, rest, strict=True)))
@@ -235,8 +246,17 @@ class _Rounds:
         precision = goal.precision if last and not goal.rough else None
         effort = self.effort * (_LAST_EFFORT if last and goal.rough else 1)
         teams = _teams(program, census.urgency, self.size)
+        dear = min(self.size, census.held + census.lacking // 4) > _DEAR
+        self.slack = goal.slack if last and dear else None
         theta, solved, tries = _round(
-            program, goal.penalty, self.found.theta, census.level, teams, effort, precision
+            program,
+            goal.penalty,
+            self.found.theta,
+            census.level,
+            teams,
+            effort,
+            precision,
+            self.slack,
         )
         self.found = Found(theta, program.residual(theta), self.found.steps + tries, solved)
         self.settled = 0 if census.descending else self.size
@@ -286,6 +306,7 @@ def _round(
     teams: tuple[Tensor, Tensor],
     effort: int,
     precision: float | None,
+    slack: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """θ at λ = `level` on the teams' columns, whether it is optimal there, and the Newton steps.
 
@@ -306,6 +327,7 @@ def _round(
                 program.b.take(places).mul_(scale),
                 Penalty(level.take(items) * own.weights.mul_(scale), own.labels),
                 program.gram.design.n,
+                None if slack is None else slack.take(items) * own.weights,
             )
             tol = (_ROUGH if precision is None else _FINE) / effort
             fit = work.approach(theta.take(places).div_(scale), effort * (4 + m // 4), tol)

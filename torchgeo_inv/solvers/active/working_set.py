@@ -12,14 +12,15 @@ from torchgeo_inv.solvers.active.penalty import Penalty
 from torchgeo_inv.solvers.factors import cholesky_solve
 
 _NEWTON_STEPS, _BOLD_STEPS, _CHECK_EVERY = 24, 8, 8
+_FINISHING_STEPS = 200
 _DAMPING, _NEAR = 0.04, 1e-3
 _UNGATHERED = 112**2
 """Up to so many entries of G, masking the columns off the support is quicker than gathering."""
 
 
 def pieces(items: Tensor, size: int) -> tuple[Tensor, ...]:
-    """`items` in parts whose square arrays of side `size` fit in a bounded memory."""
-    most = max(1, 2**23 // size**2)
+    """`items` in parts whose square arrays of side `size` fit a CPU's cache, or a GPU."""
+    most = max(1, (2**21 if items.is_cpu else 2**23) // size**2)
     return (items,) if len(items) <= most else items.split(most)
 
 
@@ -31,12 +32,14 @@ class WorkingSet(NamedTuple):
         b: `(d, r, m)`.
         penalty: With weights `(d, r, m)` that include λ.
         rank: A bound on the rank of G.
+        slack: The error that each column's optimality may keep, if gradient steps are to finish.
     """
 
     gram: Tensor
     b: Tensor
     penalty: Penalty
     rank: int
+    slack: Tensor | None
 
     def approach(self, theta: Tensor, steps: int, tol: float) -> Tensor:
         """`theta` after accelerated proximal steps in float32, until optimal to `tol` times λ."""
@@ -53,24 +56,38 @@ class WorkingSet(NamedTuple):
         offset, prox = b * step, Penalty(weights * step, self.penalty.labels).prox(b)
         fit = ahead = start
         enough = weights.amax(2, keepdim=True).add_(1e-3).mul_(step * tol)
+        if self.slack is not None:
+            enough, steps = (self.slack / unit).float().mul_(step / 2), steps + _FINISHING_STEPS
         for i in range(steps):
             moved = prox(torch.baddbmm(offset, ahead, gram))
             if i % _CHECK_EVERY == _CHECK_EVERY - 1 and not ((moved - ahead).abs_() > enough).any():
                 fit = moved
                 break
-            fit, ahead = moved, fit.lerp(moved, 1 + i / (i + 3))
+            if self.slack is None:
+                fit, ahead = moved, fit.lerp(moved, 1 + i / (i + 3))
+                continue
+            # Full momentum, dropped on going uphill, is quicker but takes more operations.
+            move = moved - fit
+            onwards = (moved - ahead).mul_(move).sum(2, keepdim=True) >= 0
+            fit, ahead = moved, move.mul_(onwards).add_(moved)
         return (fit * unit).nan_to_num_(0, 0, 0)
 
     def finish(self, start: Tensor, precision: float) -> tuple[Tensor, Tensor, Tensor]:
         """Newton's method from `start`: θ, and for each item whether it is optimal and its steps.
 
         A step solves on the support with the directions held. The groups that it turns round then
-        leave, and those whose constraint it breaks enter. An item that fails keeps its start.
+        leave, and those whose constraint it breaks enter. An item that fails keeps its start, and
+        so does one that is within the `slack`.
         """
         b, penalty, theta = self.b, self.penalty, start
         noise = b.abs().amax(2, keepdim=True).mul_(precision)
         waiting, steps = torch.ones_like(noise, dtype=torch.bool), torch.zeros_like(noise)
         prox = Penalty(penalty.weights.add(noise, alpha=0.5), penalty.labels).prox(b)
+        if self.slack is not None:
+            moved = prox(torch.baddbmm(b, theta, self.gram, alpha=-1).add_(theta))
+            waiting = ~((moved - theta).abs_() <= self.slack).all(2, keepdim=True)
+            if not waiting.any():
+                return start, ~waiting, steps
         for i in range(_NEWTON_STEPS):
             steps += waiting
             fitted, damped = self._step(theta, waiting, i >= _BOLD_STEPS)
@@ -83,7 +100,7 @@ class WorkingSet(NamedTuple):
             theta = kept.where(penalty.lengths(fitted) > 0, moved).where(waiting, fitted)
         # A degenerate solution has coefficients that are zero but for rounding.
         fitted *= penalty.lengths(fitted) > noise / 10
-        solved = (error <= noise).logical_and_(~waiting)
+        solved = (error <= noise).logical_and_(~waiting).logical_or_(steps == 0)
         return fitted.where(solved, start), solved, steps
 
     def _step(self, theta: Tensor, waiting: Tensor, careful: bool) -> tuple[Tensor, Tensor | None]:
