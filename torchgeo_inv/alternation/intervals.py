@@ -19,8 +19,9 @@ from torch.nn.functional import normalize
 from torchgeo_inv.alternation.errors import Joint, SampleNoise, Separable, floored
 from torchgeo_inv.alternation.pilots import adjusted_pilot, least_squares_residuals
 from torchgeo_inv.alternation.responses import Responses, whitener
-from torchgeo_inv.alternation.rounds import Noise, Round
+from torchgeo_inv.alternation.rounds import Noise, Round, estimate_noise
 from torchgeo_inv.calibration import estimate_sigma
+from torchgeo_inv.covariance import Covariance
 from torchgeo_inv.inference import Analysis, Coords, Labels, Procedure, Scores, Targets
 from torchgeo_inv.inference.correction import Correction
 from torchgeo_inv.inference.errors import Errors, apply
@@ -46,6 +47,7 @@ class Debiasing:
         alternate: From a model to the last round of the alternation on it.
         labels: The names of θ's entries.
         scale: Results are for θ times this, `(p,)`.
+        estimator: The alternation's Σ step, if it has one.
     """
 
     procedure: Procedure
@@ -53,6 +55,7 @@ class Debiasing:
     alternate: Callable[[Responses], Round]
     labels: Labels
     scale: Tensor
+    estimator: Covariance | None
 
     def __call__(self, coords: Coords) -> Analysis:
         """The estimates for `coords`."""
@@ -63,9 +66,10 @@ class Debiasing:
             analysis = self._on_one_design(design, coords)
         else:
             analysis = self._stacked(coords)
-        sigma = self._covariance.diagonal(dim1=-2, dim2=-1).mean(-1).sqrt()
+        covariance = self._covariance if analysis.covariance is None else analysis.covariance
+        sigma = covariance.diagonal(dim1=-2, dim2=-1).mean(-1).sqrt()
         estimates = replace(analysis.estimates, sigma=sigma.expand_as(analysis.estimates.dof))
-        return replace(analysis, estimates=estimates, covariance=self._covariance)
+        return replace(analysis, estimates=estimates, covariance=covariance)
 
     @cached_property
     def _last(self) -> Round:
@@ -253,7 +257,11 @@ class Debiasing:
             laid_out = Separable(own, row, response, errors.noise)
             correction = Correction.of(step, laid_out, lengths, slack)
         theta, value = theta.flatten(-2), start + step
-        return self._analysis(scores, theta, value, correction, errors, standing, dof)
+        analysis = self._analysis(scores, theta, value, correction, errors, standing, dof)
+        if rows.basis is None or self.estimator is None:
+            return analysis
+        # Least squares on one design needs no whitening, and so no alternation.
+        return replace(analysis, covariance=estimate_noise(self.estimator, residuals, Y).covariance)
 
 
 @torch.no_grad()

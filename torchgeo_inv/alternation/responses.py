@@ -146,7 +146,8 @@ class Responses:
         unit = torch.linalg.vector_norm(mix, dim=-2).reciprocal()
         units = unit[..., self.owner] if rescale else unit.new_ones(())
         if isinstance(design, Kronecker):
-            design = Kronecker(design.left, self.m, mix * unit[..., None, :] if rescale else mix)
+            right = mix * unit[..., None, :] if rescale else mix
+            design = Kronecker(design.left, self.m, right, design.kept)
         else:
             design = Mixed(design, mix[..., None, :, :])
             design = Scaled(design, mix.new_ones(design.n), units) if rescale else design

@@ -1,9 +1,11 @@
 """The size of pure noise in the dual norm, by simulation."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
-from torchgeo_inv.operators import WORKSPACE, Mixed
+from torchgeo_inv.operators import WORKSPACE, Kronecker, Mixed, Operator
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.randomness import gaussian
 
@@ -19,14 +21,33 @@ def noise_level(
 
     With `colour`, `(*batch, m, m)`, each sample's m noise terms are that matrix times normal ones.
     """
-    design = (
-        problem.reduced if colour is None else Mixed(problem.reduced, colour.mT[..., None, :, :])
-    )
-    noise = gaussian((draws, *[1] * len(design.batch_shape), design.n), problem.y, seed)
-    each = max(1, design.batch_shape.numel()) * max(design.p, design.n)
-    sizes = [
-        problem.lift.norm.dual(design.adjoint(part))
-        for part in noise.split(max(1, WORKSPACE // each))
-    ]
-    sample = torch.cat(sizes) / design.n
+    design = problem.reduced
+    if isinstance(design, Kronecker) and design.p <= design.n:
+        pulls = iter([_mixed_pulls(design, colour, draws, seed, problem.y)])
+    else:
+        design = design if colour is None else Mixed(design, colour.mT[..., None, :, :])
+        pulls = _pulls(design, draws, seed, problem.y)
+    sample = torch.cat([problem.lift.norm.dual(part) for part in pulls]) / design.n
     return sample.mean(0) if quantile is None else sample.quantile(quantile, dim=0)
+
+
+def _pulls(design: Operator, draws: int, seed: int, like: Tensor) -> Iterator[Tensor]:
+    """Xᵀg, a few draws at a time."""
+    noise = gaussian((draws, *[1] * len(design.batch_shape), design.n), like, seed)
+    each = max(1, design.batch_shape.numel()) * max(design.p, design.n)
+    return map(design.adjoint, noise.split(max(1, WORKSPACE // each)))
+
+
+def _mixed_pulls(
+    design: Kronecker, colour: Tensor | None, draws: int, seed: int, like: Tensor
+) -> Tensor:
+    """The same on one design, where the responses can be mixed after the product with X."""
+    key = draws, seed, torch.is_grad_enabled()
+    if key not in design.kept:
+        plain = Kronecker(design.left, design.responses)
+        design.kept[key] = torch.cat(list(_pulls(plain, draws, seed, like)))
+    pulls: Tensor = design.kept[key]
+    for mix in (None if colour is None else colour.mT, design.right):
+        if mix is not None:
+            pulls = pulls[:, *[None] * (mix.ndim + 1 - pulls.ndim)] @ mix
+    return pulls

@@ -96,8 +96,10 @@ def infer(
             raise ValueError("lam is for one response: with several, the pilot tunes itself")
         ready = Standardized.of(raw, data.weights, intercept, standardize)
         model = replace(data.responses, problem=ready.problem)
-        last = partial(alternate, noise=read_noise(noise, raw.y, model.m), solver=None)
-        debiasing = Debiasing(procedure, model, last, labels, ready.units)
+        given = read_noise(noise, raw.y, model.m)
+        last = partial(alternate, noise=given, solver=None)
+        estimator = None if isinstance(given, Tensor) else given
+        debiasing = Debiasing(procedure, model, last, labels, ready.units, estimator)
         analysis = debiasing(
             _by_column(coords, labels) if isinstance(raw.design, Kronecker) else coords
         )

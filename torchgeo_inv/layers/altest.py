@@ -191,7 +191,7 @@ class AltEst(Layer):
             return self._alternate(part, None, self.strict, guarded=True)[0][-1]
 
         labels, units = Labels(problem.design.shape), problem.y.new_ones(problem.design.p)
-        analysis = Debiasing(procedure, model, last, labels, units)(coords)
+        analysis = Debiasing(procedure, model, last, labels, units, self.covariance)(coords)
         return analysis.result(labels, partial(cast, dtype=problem.dtype))
 
     def _alternate(

@@ -125,7 +125,7 @@ class Operator(ABC):
         return inner_products(self.columns(index, items))
 
     def normal(self, like: Tensor) -> Tensor | None:
-        """XᵀX, `(*batch_shape, p, p)` without gradient, if there is a shortcut to it."""
+        """A new XᵀX, `(*batch_shape, p, p)`, without gradient, if there is a shortcut to it."""
         return None
 
     def squares(self, weights: Tensor) -> Tensor:

@@ -50,22 +50,21 @@ class Scaled(Derived):
         """Rows that all items weigh in one proportion, as those of a fold, are multiplied once."""
         if not isinstance(self.base, Dense) or self.base.batch_shape:
             return None
-        weights = self.rows.square().reshape(-1, self.n)
+        weights = self.rows.square().expand(*self.batch_shape, -1).reshape(-1, self.n)
         top = weights.amax(0)
         shares = weights / top.where(top > 0, 1.0)
         keys = (gaussian((len(shares),), shares) @ shares).round(decimals=13)
         kinds, counts = keys.unique(return_inverse=True, return_counts=True)[1:]
         if len(counts) > 2 * len(shares):
             return None
-        total = like.new_zeros(len(shares), self.p * self.p)
+        total = like.new_zeros(*self.batch_shape, self.p, self.p)
         for members in kinds.argsort(stable=True).split(counts.tolist()):
-            product = like.new_zeros(self.p, self.p)
             for part in members.split(max(self.p, _ROWS)):
-                rows = take_columns(self.base.matrix.T, part).to(like)
-                product += inner_products(rows.mul_(top[part].sqrt()))
-            total.addr_(shares[:, members[0]], product.flatten())
-        total = total.view(*self.rows.shape[:-1], self.p, self.p)
-        return (total * self.cols[..., :, None]).mul_(self.cols[..., None, :])
+                rows = take_columns(self.base.matrix.T, part).to(like).mul_(top[part].sqrt())
+                total.view(len(shares), -1).addr_(
+                    shares[:, part[0]], inner_products(rows).flatten()
+                )
+        return total.mul_(self.cols[..., :, None]).mul_(self.cols[..., None, :])
 
     def squares(self, weights: Tensor) -> Tensor:
         return self.cols.square() * self.base.squares(weights * self.rows.square())
@@ -103,14 +102,16 @@ class Residualized(Derived):
         return (basis.mT @ -(basis @ matrix)).add_(matrix)
 
     def normal(self, like: Tensor) -> Tensor | None:
-        if not isinstance(self.base, Scaled) or (whole := self.base.normal(like)) is None:
+        if self.base.batch_shape != self.batch_shape or (whole := self.base.normal(like)) is None:
             return None
-        missing = [None] * (len(self.batch_shape) + 2 - self.basis.ndim)
-        loadings = self.base.rmatvec(self.basis[*missing].movedim(-2, 0)).movedim(0, -2)
+        basis = self.basis.expand(*self.batch_shape, -1, -1)
+        loadings = self.base.rmatvec(basis.movedim(-2, 0)).movedim(0, -2)
         # Of a column that lies mostly in the span, the difference would keep too few digits.
         if (loadings.square().sum(-2) > 0.9 * whole.diagonal(dim1=-2, dim2=-1)).any():
             return None
-        return (loadings.mT @ -loadings).add_(whole)
+        loadings = loadings.reshape(-1, *loadings.shape[-2:])
+        whole.view(-1, self.p, self.p).baddbmm_(loadings.mT, loadings, alpha=-1)
+        return whole
 
     def squares(self, weights: Tensor) -> Tensor:
         if not self.sharded:

@@ -25,7 +25,6 @@ class GramCache:
 
     matrix: Tensor | None = None
     eigen: tuple[Tensor, Operator] | None = None
-    left: GramCache | None = None
     spent: int = 0
     lanczos_steps: int = 0
     blocks: dict[tuple[torch.Size, int], tuple[Tensor, Tensor]] = field(default_factory=dict)
@@ -263,8 +262,7 @@ class Gram:
 
     def _left(self, design: Kronecker) -> Gram:
         """G is the Kronecker product of this with RᵀR/m."""
-        self.cache.left = self.cache.left or GramCache()
-        return replace(self, design=design.left, cache=self.cache.left)
+        return replace(self, design=design.left, cache=design.kept.setdefault("gram", GramCache()))
 
     def _items(self, count: int, device: torch.device) -> Items:
         if not self.design.batch_shape:

@@ -1,5 +1,7 @@
 """One design for several responses, held as two small factors."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,11 +11,19 @@ from torchgeo_inv.operators.base import Items, Operator, broadcast, pick
 class Kronecker(Operator):
     """Θ ↦ XΘRᵀ, for the design `left`, X, and a matrix `right`, R, of shape `(*batch, m, m)`.
 
-    Θ is `(p, m)`. Without `right`, R is the identity.
+    Θ is `(p, m)`. Without `right`, R is the identity. `kept` holds what has been computed from X
+    alone, for all the whitenings that one call goes through.
     """
 
-    def __init__(self, left: Operator, m: int, right: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        left: Operator,
+        m: int,
+        right: Tensor | None = None,
+        kept: dict[Any, Any] | None = None,
+    ) -> None:
         self.left, self.right, self.responses = left, right, m
+        self.kept = {} if kept is None else kept
         self.n, self.shape = left.n * m, torch.Size([left.p, m])
         own = torch.Size() if right is None else right.shape[:-2]
         self.batch_shape = broadcast(X=left.batch_shape, covariance=own)

@@ -23,7 +23,7 @@ from torchgeo_inv.solvers.splitting import Splitting
 from torchgeo_inv.validation import first_index
 
 _ACTIVE_SET, _HOMOTOPY = ActiveSet(), Homotopy()
-_LARGE = 1024
+_FEW, _LARGE = 256, 1024
 
 
 def default_solver(program: Program, tol: float) -> Solver:
@@ -31,8 +31,8 @@ def default_solver(program: Program, tol: float) -> Solver:
     norm = program.norm
     if ActiveSet.fits(program):
         # The supports of many responses are large together, and their G is quick to invert.
-        rough = tol >= 1e-4 and isinstance(program.gram.design, Kronecker)
-        return Splitting() if rough else _ACTIVE_SET
+        many = isinstance(program.gram.design, Kronecker) and program.b.shape[1] > _FEW
+        return Splitting() if many and tol >= 1e-4 else _ACTIVE_SET
     if isinstance(norm, L1):
         return _HOMOTOPY
     if isinstance(norm, LInf):

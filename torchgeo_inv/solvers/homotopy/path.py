@@ -5,11 +5,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from torchgeo_inv.implicit import unrecorded
 from torchgeo_inv.programs import ConvergenceError, DantzigProgram, Path, Problem, Program
 from torchgeo_inv.solvers.active import precision, room_for
 from torchgeo_inv.solvers.homotopy.screening import priorities
 from torchgeo_inv.solvers.homotopy.solver import require_l1
-from torchgeo_inv.solvers.homotopy.tableau import linear_step, quadratic_step
+from torchgeo_inv.solvers.homotopy.tableau import Side, linear_step, quadratic_step
 from torchgeo_inv.solvers.homotopy.vertex import Vertex, basis_of
 from torchgeo_inv.solvers.homotopy.working_set import (
     Basis,
@@ -68,7 +69,8 @@ def _knots(program: Program) -> tuple[Tensor, Tensor]:
     while unfinished.any():
         size = min(p, max(size, room_for(int(priority.isinf().sum(1).amax()) + _STRETCH)))
         work = WorkingSet.of(program, priority, size)
-        knots, points, bases = _stretch(work, work.restrict(basis), lam, linear, fine)
+        with unrecorded():
+            knots, points, bases = _stretch(work, work.restrict(basis), lam, linear, fine)
         points, bases = work.extend(points * work.scale, p), work.extend(bases, p)
         ends = replace(program, lam=knots)
         ranks, broken = priorities(ends, points, Basis(*bases), linear, slack)
@@ -98,23 +100,28 @@ def _stretch(
     """The next k knots `(k, b)`, and θ and μ there with their signs, both `(2, k, b, m)`."""
     tableau = Vertex(work, basis).tableau(fine, along_path=True)
     tableau.cols.hold()
-    rows, cols, size = tableau.rows, tableau.cols, work.members.shape[1]
-    knots, points, bases = [], [], []
+    size, trail = work.members.shape[1], []
     for _ in range(_STRETCH):
-        time, hit = rows.first_to_break()
+        time, hit = tableau.rows.first_to_break()
         moving = time < 0
-        # The knot is where the slack is exactly zero, without the tolerance.
-        slack, rate = rows.slack[:, 0], rows.slack[:, 1]
-        exact = -slack.gather(1, hit) / rate.gather(1, hit).abs()
-        height = exact.where(moving, 0.0).minimum(lam[:, None] - work.lam)
-        # Pivots at one λ, up to rounding, make one knot.
-        knot = (work.lam + height)[:, 0]
-        lam = lam.where(moving[:, 0] & (knot > lam * (1 - 10 * fine)), torch.minimum(lam, knot))
-        theta = rows.coefficients(slack + height * rate)[:, :size]
-        knots.append(lam)
-        points.append(torch.stack([theta, cols.coefficients(cols.slack[:, 0])[:, size:-1]]))
-        bases.append(torch.stack(basis_of(tableau, linear)))
+        trail.append([moving, hit, *(v.clone() for side in tableau[1:3] for v in side[:2])])
         if not moving.any():
             break
         (linear_step if linear else quadratic_step)(tableau, time, hit.where(moving, size))
-    return torch.stack(knots), torch.stack(points, 1), torch.stack(bases, 1)
+    # All steps are read at once, as one batch.
+    count, (moving, hit, *states) = len(trail), map(torch.cat, zip(*trail, strict=True))
+    rows, cols = (
+        Side(states[i], states[i + 1], side.width.repeat(count, 1, 1), side.tol)
+        for i, side in ((0, tableau.rows), (2, tableau.cols))
+    )
+    # The knot is where the slack is exactly zero, without the tolerance.
+    slack, rate = rows.slack.unbind(1)
+    exact = (-slack.gather(1, hit) / rate.gather(1, hit).abs()).where(moving, 0.0).view(count, -1)
+    knots = torch.cat([lam[None], work.lam.T + exact]).cummin(0).values
+    theta = rows.coefficients(slack + (knots[1:] - work.lam.T).view(-1, 1) * rate)[:, :size]
+    points = torch.stack([theta, cols.coefficients(cols.slack[:, 0])[:, size:-1]])
+    bases = torch.stack(basis_of(tableau._replace(rows=rows, cols=cols), linear))
+    # Pivots at one λ, up to rounding, make one knot.
+    tied = moving.view(count, -1) & (knots[1:] > knots[:-1] * (1 - 10 * fine))
+    knots = knots[1:].where(~tied, lam).cummin(0).values
+    return knots, points.unflatten(1, (count, -1)), bases.unflatten(1, (count, -1))
