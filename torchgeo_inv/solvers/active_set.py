@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchgeo_inv.norms import L1
 from torchgeo_inv.programs import PenalizedProgram, Point, Program
 from torchgeo_inv.solvers.active import Penalty, differentiable, precision, search
 from torchgeo_inv.solvers.base import Solver
@@ -10,12 +11,14 @@ from torchgeo_inv.solvers.homotopy import Homotopy
 from torchgeo_inv.solvers.splitting import Splitting
 
 _LOOSE = 1e-3
+_FEW, _FULL, _OVERFULL = 64, 0.9, 1.1
 
 
 class ActiveSet(Solver):
     """Newton's method on screened columns: the default for `Penalized` with `L1` and `GroupL2`.
 
-    An item whose support has dependent columns is handed to `Homotopy`, and then `Splitting`.
+    An item whose support nearly fills the rows, or has dependent columns, is handed to `Homotopy`,
+    and then `Splitting`.
 
     Example:
         >>> layer = gi.Penalized(gi.GroupL2(2), 0.25, solver=gi.ActiveSet())
@@ -34,33 +37,52 @@ class ActiveSet(Solver):
         if not self.fits(program):
             raise TypeError("ActiveSet needs gi.Penalized, with gi.L1, gi.GroupL2 or gi.Dictionary")
         assert isinstance(program, PenalizedProgram)
-        with torch.no_grad():
-            penalty = Penalty.of(program)
-            grouped = penalty.labels is not None
-            fine = max(precision(program), 1e-3 * tol * grouped)
-            first, loose = None if start is None else start.theta, tol >= _LOOSE
-            theta, residual, steps, solved = search(program, penalty, first, fine, tol, loose=loose)
-            if grouped or loose:
-                solved &= program.judge(theta, residual).error <= tol
-        everywhere, point = bool(solved.all()), Point(theta, residual, steps.long())
-        if program.tracked:
-            kept = theta if everywhere else theta * solved[:, None]
-            point = point._replace(theta=differentiable(program, kept, tol))
-        if everywhere:
-            return point
+        grouped, n = not isinstance(program.norm, L1), program.gram.design.n
+        if not grouped and start is not None and _fills(start.theta, n):
+            point = start._replace(iterations=torch.zeros_like(program.lam, dtype=torch.long))
+            solved = point.iterations < 0
+        else:
+            point, solved = _searched(program, tol, start, grouped)
+            if solved.all():
+                return point
         if not grouped:
-            point = _handed_over(Homotopy(), program, point, solved, tol)
+            near = (point.theta.count_nonzero(1)[~solved] <= _OVERFULL * n).all()
+            point = _handed_over(Homotopy(), program, point, solved, tol, bool(near))
             with torch.no_grad():
                 solved = program.certify(point.theta, point.dual).error <= tol
-        return _handed_over(Splitting(), program, point, solved, tol)
+        return _handed_over(Splitting(), program, point, solved, tol, True)
+
+
+def _fills(theta: Tensor, n: int) -> bool:
+    """Whether every support nearly fills the n rows. From there, pivots are the quicker way."""
+    support = theta.count_nonzero(1)
+    return n >= _FEW and bool(((support > _FULL * n) & (support <= n)).all())
+
+
+def _searched(
+    program: PenalizedProgram, tol: float, start: Point | None, grouped: bool
+) -> tuple[Point, Tensor]:
+    """The search's point, and which items it has solved."""
+    with torch.no_grad():
+        fine, loose = max(precision(program), 1e-3 * tol * grouped), tol >= _LOOSE
+        first = None if start is None else start.theta
+        theta, residual, steps, solved = search(
+            program, Penalty.of(program), first, fine, tol, loose=loose
+        )
+        if grouped or loose:
+            solved &= program.judge(theta, residual).error <= tol
+    if program.tracked:
+        found = differentiable(program, theta * solved[:, None], tol)
+        theta = found.where(solved[:, None], theta)
+    return Point(theta, residual, steps.long()), solved
 
 
 def _handed_over(
-    other: Solver, program: Program, point: Point, solved: Tensor, tol: float
+    other: Solver, program: Program, point: Point, solved: Tensor, tol: float, warm: bool
 ) -> Point:
-    """`point`, with the items that are not `solved` taken on from there by the `other` solver."""
+    """`point`, with the items not `solved` left to the `other` solver: from there, if `warm`."""
     lost = (~solved).nonzero()[:, 0]
     if not len(lost):
         return point
-    rough = Point(*(field.detach()[lost] for field in point))
+    rough = Point(*(field.detach()[lost] for field in point)) if warm else None
     return point.updated(lost, other(program.select(lost), tol, rough))

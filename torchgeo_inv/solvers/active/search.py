@@ -16,7 +16,7 @@ _MOST_COLUMNS = 2**14
 
 _ROUNDS, _MOST_DESCENT = 30, 300
 _MOST_EFFORT, _PIVOTABLE = 16, 256
-_DESCENT, _CROWDED = 0.15, 1.5
+_DESCENT, _FULL, _CROWDED = 0.15, 0.75, 1.5
 _LOWEST_LEVEL = 1e-3
 _FIRST_SIZE, _SMALL = 48, 128**2
 _ROUGH, _FINE = 5e-2, 1e-2
@@ -195,6 +195,8 @@ class _Rounds:
         """Whether another solver would now finish sooner."""
         if attempt + 1 == _ROUNDS:
             return True
+        if not self.grouped and self.effort > 1 and held > _FULL * self.design.n:
+            return True  # Near the rank of X, Newton's method fails again where pivots do not.
         if not self.grouped and self.size <= _PIVOTABLE:
             # Pivots finish a small Lasso sooner than a second try, or steps on a singular support.
             return self.effort > 1 or (attempt + self.goal.rough > 1 and self._crowded(held))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.implicit import unrecorded
-from torchgeo_inv.programs import DantzigProgram, Point, Program
+from torchgeo_inv.programs import DantzigProgram, PenalizedProgram, Point, Program
 from torchgeo_inv.solvers.active import pieces, precision, room_for
 from torchgeo_inv.solvers.homotopy.approach import approach
 from torchgeo_inv.solvers.homotopy.screening import independent_support, priorities, resume, screen
@@ -13,6 +13,8 @@ from torchgeo_inv.solvers.homotopy.vertex import Slope, Vertex, basis_of
 from torchgeo_inv.solvers.homotopy.working_set import Basis, WorkingSet
 
 _ROUNDS, _RETRIES = 200, 3
+_FAINT = 1e-7
+"""The share of λ_max below which nothing keeps μ sparse, so that an `approach` cannot work."""
 _ALONE_FROM = 1024
 """On so many columns lockstep saves no overhead, and a second item's arrays crowd the cache."""
 
@@ -24,7 +26,7 @@ class Search:
         state: θ, μ, and the signs of each, `(4, b, p)`.
         pivots: Each item's count so far.
         strikes: How often rounding has spoilt each item's vertex.
-        approached: Whether each item has had its one `approach`.
+        approached: Whether each item has had its one `approach`, or is to have none.
         fresh: Whether each item's basis is a guess, and not the end of a round.
         rough: Whether the first guess is a θ whose support may not be a basis.
         warm: Whether it is an earlier solution of the linear program.
@@ -43,7 +45,17 @@ class Search:
     def run(self, start: Point | None) -> None:
         """Solve from `start`, or from a Lasso fit."""
         program, state = self.program, self.state
-        if start is None or not self.linear:
+        if self.linear:
+            faint = _FAINT * program.dual_norm(program.b)
+            self.approached = program.lam <= faint
+        if start is None and self.linear and self.approached.all():
+            # At λ = 0 both programs agree, and the Lasso's path there has far fewer pivots.
+            lasso = PenalizedProgram(program.norm, program.gram, program.b, faint)
+            first = Search(lasso, self.max_iter, False)
+            first.run(None)
+            state[:], self.pivots = first.state, first.pivots
+            priority = priorities(lasso, state[:1], Basis(*state[2:]), False)[0]
+        elif start is None or not self.linear:
             guess, priority, exact = screen(program, None if start is None else start.theta)
             state[0], state[2:], self.rough = guess, guess.sign(), not exact
         else:
