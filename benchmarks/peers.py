@@ -12,7 +12,8 @@ import numpy as np
 import scipy.sparse
 import torch
 from celer import celer_path
-from sklearn.linear_model import LassoCV, lasso_path
+from sklearn.linear_model import Lasso, LassoCV, lars_path, lasso_path
+from spgl1 import spg_bp
 from statsmodels.api import OLS, add_constant
 
 import torchgeo_inv as gi
@@ -78,10 +79,32 @@ def _tall() -> Iterator[tuple[str, Any, Any, float]]:
         yield name, drawn.X.numpy(), drawn.y.numpy(), 1.0
 
 
-def _rested(function: Callable[[Any, Any], Any], X: Any, y: Any) -> float:
+def _calls(n: int, p: int) -> Iterator[tuple[str, Callable[[], Any], str, Callable[[], Any]]]:
+    """The name of a call of ours and the call, and then a peer's."""
+    drawn = Case("l1", n, sparse(p, n // 8)).draw(_SEED)
+    X, y, lam = drawn.X.numpy(), drawn.y.numpy(), float(drawn.lam)
+    clean = X @ sparse(p, n // 8)(np.random.default_rng(_SEED))
+    layer, low = gi.Penalized(gi.L1()), lam / 100
+    lars = partial(lars_path, X, y, method="lasso", max_iter=10**5)
+    pursuit = partial(spg_bp, X, clean, opt_tol=1e-6, bp_tol=1e-8)
+    yield (
+        "`Dantzig` at λ = 0, no noise",
+        partial(gi.Dantzig(gi.L1(), 0), X, clean),
+        "spgl1",
+        pursuit,
+    )
+    yield "`Penalized` at λ/100", partial(layer, X, y, low), "LARS", partial(lars, alpha_min=low)
+    yield "`Penalized.path`", partial(layer.path, X, y, lam), "LARS", partial(lars, alpha_min=lam)
+    fixed = partial(Lasso(lam, tol=1e-6).fit, X, y)
+    yield "`gi.fit` at one λ", partial(gi.fit, X, y, lam=lam), "`Lasso`", fixed
+    tuned = partial(gi.tune, layer, X, y, progress=False)
+    yield "`gi.tune`", tuned, "`LassoCV`", partial(LassoCV(fit_intercept=False).fit, X, y)
+
+
+def _rested(function: Callable[..., Any], *data: Any) -> float:
     """The other library's threads spin for a while after its last call."""
     time.sleep(0.25)
-    return seconds_of(partial(function, X, y), 0.3)
+    return seconds_of(partial(function, *data), 0.3)
 
 
 def _fastest(
@@ -127,3 +150,7 @@ def rows(folder: Path) -> None:
         ours = _rested(lambda X, y: gi.infer(X, y).conf_int(), X, y)
         theirs = _rested(lambda X, y: OLS(y, add_constant(X)).fit().conf_int(), X, y)
         _row(name, ours, theirs, "statsmodels")
+    header("Other calls", "call", "ours", "peer", "ours over it")
+    for n, p in ((200, 400), (500, 2000)):
+        for name, call, peer, rival in _calls(n, p):
+            _row(f"{name}, {n} × {p}", _rested(call), _rested(rival), peer)

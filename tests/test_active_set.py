@@ -153,3 +153,18 @@ def test_a_loose_tolerance_is_met_on_a_large_support(kind, size):
         pull = ((y - X @ theta) @ X / (500 * lam)).view(-1, size)
         assert pull.norm(dim=1).max() < 1.005
         assert pull.flatten() @ theta > 0.995 * theta.view(-1, size).norm(dim=1).sum()
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "duplicates"])
+def test_a_support_that_fills_the_rows_from_a_cold_and_a_warm_start(kind):
+    X, y, _ = sparse_problem(180, 700, 60, kind)
+    layer, top = gi.Penalized(gi.L1()), lam_max(X, y)
+    start = layer.solve(X, y, 1e-3 * top)
+    assert start.theta.count_nonzero() > 162
+    slopes = []
+    for begin in (None, start):
+        own = y.clone().requires_grad_()
+        theta = layer(X, own, 1e-5 * top, start=begin)
+        assert_optimal(X, y, 1e-5 * top, theta.detach(), tol=1e-5)
+        slopes += torch.autograd.grad((X @ theta).sin().sum(), own)
+    assert relative_error(*slopes) < 1e-6

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from problems import DATA, DESIGNS, dantzig_optimum, lam_max, needs_data, sparse_problem
+from scipy.optimize import linprog
 from sklearn.linear_model import lars_path
 from structures import LAYERS
 from torch.testing import assert_close
@@ -170,3 +171,14 @@ def test_a_numerically_singular_design_ends_promptly_and_keeps_its_path():
     assert_close(path.at(1e-4), layer(X, y, 1e-4), atol=1e-6, rtol=0)
     with pytest.raises(gi.ConvergenceError, match="raise lam_min"):
         layer.path(X, y, 0.0)
+
+
+@pytest.mark.parametrize("noise", [0, 0.1])
+@pytest.mark.parametrize("others", [[], [0.1]])
+def test_basis_pursuit_equals_the_linear_program(noise, others):
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((90, 300))
+    y = X[:, :15].sum(1) + noise * rng.standard_normal(90)
+    best = linprog(np.ones(600), A_eq=np.c_[X, -X], b_eq=y).x
+    theta = gi.Dantzig(gi.L1())(X, y, torch.tensor([0.0, *others], dtype=torch.float64))[0]
+    np.testing.assert_allclose(theta, best[:300] - best[300:], atol=1e-7)
