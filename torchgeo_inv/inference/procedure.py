@@ -210,8 +210,7 @@ class Procedure:
         assert rows is not None
         if not items.any():
             return rows
-        index, labels = scores.targets.index, Labels(problem.design.shape)
-        wary = self._rows(problem, "adjusted", index, labels, kin and kin(index), wary=True)
+        wary = self._spare(problem, scores, "adjusted", kin)
         assert wary is not None and wary.muted is not None and rows.muted is not None
         each = items[..., None, None]
         weights, muted = wary.weights.where(each, rows.weights), wary.muted.where(each, rows.muted)
@@ -220,11 +219,13 @@ class Procedure:
     def _unsteered(self, problem: Problem) -> bool:
         return not self.names_program and isinstance(problem.norm, L1)
 
-    def _spare(self, problem: Problem, scores: Scores, route: str) -> Rows | None:
+    def _spare(
+        self, problem: Problem, scores: Scores, route: str, kin: Kin | None = None
+    ) -> Rows | None:
         """The scores for a dense pilot. They are kept if those given are constant in X."""
         assert scores.rows is not None
         index, labels = scores.targets.index, Labels(problem.design.shape)
-        compute = partial(self._rows, problem, route, index, labels, wary=True)
+        compute = partial(self._rows, problem, route, index, labels, kin and kin(index), wary=True)
         if scores.rows.weights.requires_grad:
             return compute()
         if route not in scores.spare:
