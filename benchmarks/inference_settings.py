@@ -53,6 +53,17 @@ def dummies(n, factors, levels):
     return design
 
 
+def interactions(n, factors, levels):
+    """For each factor, a covariate times each of its dummies, and then the covariate itself."""
+
+    def design(rng):
+        parts = np.split(dummies(n, factors, levels)(rng) > 0, factors, 1)
+        X = np.hstack([np.c_[part, np.ones(n)] * rng.standard_normal((n, 1)) for part in parts])
+        return X - X.mean(0)
+
+    return design
+
+
 def shuffled(n, factors, levels, size):
     """`dummies` in another order, and a θ that is `size` on the first factor."""
     order = np.random.default_rng(0).permutation(factors * (levels - 1))
@@ -263,6 +274,7 @@ HARD = [
     Setting("AR(0.9), 5 neighbours of +1", autoregressive(0.9), leading(5)),
     Setting("AR(0.9), 10 neighbours of +1", autoregressive(0.9), leading(10)),
     Setting("30 factors of 10 levels, one at +1", dummies(200, 30, 10), leading(9)),
+    Setting("25 such factors times a covariate", interactions(200, 25, 10), leading(9)),
     *(
         Setting(f"{name}, shuffled, one at +{size}", *shuffled(200, *counts, size), designs=50)
         for name, counts in (("5 factors of 60 levels", (5, 60)), ("11 of 40", (11, 40)))

@@ -168,3 +168,11 @@ def test_a_support_that_fills_the_rows_from_a_cold_and_a_warm_start(kind):
         assert_optimal(X, y, 1e-5 * top, theta.detach(), tol=1e-5)
         slopes += torch.autograd.grad((X @ theta).sin().sum(), own)
     assert relative_error(*slopes) < 1e-6
+
+
+def test_a_loose_tolerance_keeps_the_exact_gradient():
+    X, y, _ = sparse_problem(160, 600, 60)
+    lam = torch.tensor(0.02 * float(lam_max(X, y)), dtype=X.dtype, requires_grad=True)
+    loose, exact = (gi.Penalized(gi.L1(), tol=tol)(X, y, lam) for tol in (1e-2, None))
+    assert exact.count_nonzero() > 128
+    assert relative_error(*(torch.autograd.grad(v.sum(), lam)[0] for v in (loose, exact))) < 1e-8

@@ -223,3 +223,9 @@ def test_dependent_columns_spoil_the_intercept_only_through_their_means():
         (np.c_[X, 0 * y + 2], False),
     ):
         assert np.isfinite(gi.infer(A, y).intercept_stderr) == known
+
+
+def test_two_clocks_a_minute_apart_leave_the_intercept_unknown():
+    rng = np.random.default_rng(0)
+    t = 1.7e9 + rng.integers(0, 1000, 60)
+    assert gi.infer(np.c_[t, t + 60], rng.standard_normal(60)).intercept_stderr == np.inf

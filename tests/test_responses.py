@@ -257,3 +257,13 @@ def test_a_joint_test_does_not_depend_on_how_its_contrasts_are_written():
     inference, entries = gi.infer(*shared_problem(p=50)[:2]), np.eye(150)[[0, 1]]
     mixed = (np.array([[1.0, -1.0], [2.0, 1.0]]) @ entries).reshape(2, 50, 3)
     assert_close(inference.wald(mixed).statistic, inference.wald([0, 1]).statistic)
+
+
+@pytest.mark.parametrize("robust", [False, True])
+def test_least_squares_reports_the_covariance_of_its_residuals(robust):
+    rng = np.random.default_rng(0)
+    X, Y = np.c_[np.eye(60, 15), rng.standard_normal((60, 5))], rng.standard_normal((60, 3))
+    ones = np.c_[X, np.ones(60)]
+    residuals = Y - ones @ np.linalg.lstsq(ones, Y)[0]
+    found = gi.infer(X, Y, robust=robust, noise=gi.Empirical()).covariance
+    np.testing.assert_allclose(found, residuals.T @ residuals / 39, rtol=1e-6)

@@ -134,3 +134,38 @@ def test_ordered_dummies_and_independent_rare_columns_need_no_allowance():
     codes = rng.permuted(np.tile(np.arange(200) % 60, (5, 1)), axis=1)
     for X in (np.hstack(np.eye(60)[codes][..., 1:]), 1.0 * (rng.random((200, 300)) < 0.02)):
         assert not find_levels(coded(torch.tensor(X.T)), torch.arange(5)).stray.any()
+
+
+def test_levels_that_never_occur_change_nothing():
+    rng = np.random.default_rng(0)
+    X = np.hstack(np.eye(50)[rng.integers(0, 50, (6, 200))][..., 1:])
+    y, used = X[:, :3].sum(1) + rng.standard_normal(200), X.any(0)
+    assert not used.all()
+    ratio = gi.infer(X, y).stderr[used] / np.minimum(gi.infer(X[:, used], y).stderr, 1e9)
+    assert abs(np.median(ratio) - 1) < 0.02
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_a_reference_level_that_differs_in_every_response(own):
+    # Long runs give 0.95 or more, and 0.02 to 0.5 if the whitened columns hide the factors.
+    rng, theta, shares = np.random.default_rng(0), 2.0 * (np.arange(180) < 9), []
+    for _ in range(3):
+        X = np.hstack(one_hot(rng, 20)[..., 1:])
+        noise = rng.multivariate_normal([0, 0], [[1, 0.7], [0.7, 1]], 150)
+        if own:
+            inf = gi.infer(gi.BlockDesign([X, X]), (X @ theta)[:, None] + noise, coords=range(9))
+        else:
+            X = X.reshape(75, 2, 180)
+            inf = gi.infer(X, X @ theta + noise[:75], coords=range(9))
+        shares.append(np.abs(inf.estimate - 2) < 2 * inf.stderr)
+    assert np.mean(shares) > 0.7
+
+
+def test_a_covariate_whose_slope_differs_in_the_reference_level():
+    # Long runs give 0.95, and 0.16 if the interactions are not taken for a factor.
+    rng, shares = np.random.default_rng(0), []
+    for _ in range(4):
+        covariates = rng.standard_normal((20, 150, 1))
+        X = np.hstack(np.concatenate([one_hot(rng, 20)[..., 1:] * covariates, covariates], 2))
+        shares.append(coverage_and_length(X - X.mean(0), (np.arange(200) < 9) * 1.0, 25, rng)[0])
+    assert np.mean(shares) > 0.85

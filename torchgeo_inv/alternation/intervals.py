@@ -7,17 +7,16 @@ squares. There the correlation enters the contrasts and joint tests.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from torchgeo_inv.alternation.errors import Joint, SampleNoise, Separable, floored
 from torchgeo_inv.alternation.pilots import adjusted_pilot, least_squares_residuals
+from torchgeo_inv.alternation.relatives import relatives
 from torchgeo_inv.alternation.responses import Responses, whitener
 from torchgeo_inv.alternation.rounds import Noise, Round, estimate_noise
 from torchgeo_inv.calibration import estimate_sigma
@@ -30,7 +29,7 @@ from torchgeo_inv.inference.identity import Identification
 from torchgeo_inv.inference.procedure import is_tall
 from torchgeo_inv.norms import L1
 from torchgeo_inv.norms.base import or_one
-from torchgeo_inv.operators import WORKSPACE, Kronecker, Mixed, Scaled, identity, mix_rows
+from torchgeo_inv.operators import Kronecker, Mixed, Scaled, identity, mix_rows
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.randomness import gaussian
 
@@ -155,7 +154,7 @@ class Debiasing:
             # Where whitening cancels the signal, the pilot misses it and the scores let it through.
             if any(last.doubt.any() for last in (self._last, *self._held_out)):
                 white, mix = self._whitened(doubting=True)
-            scores = procedure.scores(white, False, coords, self.labels, partial(_kin, model))
+            scores = procedure.scores(white, False, coords, self.labels, partial(relatives, model))
         rows, index = scores.rows, scores.targets.index
         assert rows is not None
         if rows.basis is not None:
@@ -171,7 +170,7 @@ class Debiasing:
                 level = _levelled(replace(white, design=model.problem.design), m)
                 plain = procedure.scores(level, False, [0], self.labels)
                 crowded = crowded & procedure.crowded(level, plain, used, _STEEP)
-            rows = procedure.wary_rows(white, scores, crowded, partial(_kin, model))
+            rows = procedure.wary_rows(white, scores, crowded, partial(relatives, model))
             loudness = rows.loudness(left.flatten(-2), white.spent)[..., None]
             residuals = left * loudness * (n * m / (n * m - white.spent)) ** 0.5
         residuals = floored(residuals, white.y.unflatten(-1, (n, m)), rows.basis is not None)
@@ -185,7 +184,7 @@ class Debiasing:
         standing = rows.identification.scaled(factor)
         correction = None
         if rows.basis is None:
-            correction = Correction.on(step, rows.scaled_columns(factor))
+            correction = rows.correction(step, left.flatten(-2), factor)
         return self._analysis(
             scores, theta * units, start + step, correction, errors, standing, dof
         )
@@ -258,34 +257,11 @@ class Debiasing:
             correction = Correction.of(step, laid_out, lengths, slack)
         theta, value = theta.flatten(-2), start + step
         analysis = self._analysis(scores, theta, value, correction, errors, standing, dof)
-        if rows.basis is None or self.estimator is None:
+        if rows.basis is None or self.estimator is None or (dof < m).any():
             return analysis
         # Least squares on one design needs no whitening, and so no alternation.
+        residuals = least_squares_residuals(apart, 1, rows.basis, False)[0][..., 0].movedim(0, -1)
         return replace(analysis, covariance=estimate_noise(self.estimator, residuals, Y).covariance)
-
-
-@torch.no_grad()
-def _kin(model: Responses, index: Tensor) -> Tensor:
-    """For each column of `index`, those that are the same regressor in other responses, or nearly.
-
-    Whitening ties each of them to it only loosely, but a signal that they share adds up.
-    """
-    X = normalize(
-        model.problem.design.dense(model.Y).reshape(-1, model.n * model.m, model.problem.design.p),
-        dim=1,
-    )
-    by_sample = normalize(X.unflatten(1, (model.n, model.m)).sum(2), dim=1)
-    found = []
-    for part in index.split(max(1, WORKSPACE // (len(X) * X.shape[2]))):
-        alike, stacked = ((A[..., part].mT @ A).square() for A in (by_sample, X))
-        top = (alike - stacked).amax(0).topk(min(model.m - 1, X.shape[2]))
-        found.append(
-            top.indices.where(
-                top.values > -math.expm1(-2 * math.log(20 * X.shape[2]) / model.n), -1
-            )
-        )
-    kin = torch.cat(found)
-    return kin[:, (kin >= 0).any(0)]
 
 
 @torch.no_grad()

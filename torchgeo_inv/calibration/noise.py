@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torchgeo_inv.operators import WORKSPACE, Kronecker, Mixed, Operator
+from torchgeo_inv.operators import WORKSPACE, Kronecker, Mixed, Operator, identity
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.randomness import gaussian
 
@@ -23,7 +23,7 @@ def noise_level(
     """
     design = problem.reduced
     if isinstance(design, Kronecker) and design.p <= design.n:
-        pulls = iter([_mixed_pulls(design, colour, draws, seed, problem.y)])
+        pulls = _mixed_pulls(design, colour, draws, seed, problem.y)
     else:
         design = design if colour is None else Mixed(design, colour.mT[..., None, :, :])
         pulls = _pulls(design, draws, seed, problem.y)
@@ -40,14 +40,13 @@ def _pulls(design: Operator, draws: int, seed: int, like: Tensor) -> Iterator[Te
 
 def _mixed_pulls(
     design: Kronecker, colour: Tensor | None, draws: int, seed: int, like: Tensor
-) -> Tensor:
+) -> Iterator[Tensor]:
     """The same on one design, where the responses can be mixed after the product with X."""
-    key = draws, seed, torch.is_grad_enabled()
+    key, m = (draws, seed, torch.is_grad_enabled()), design.responses
     if key not in design.kept:
-        plain = Kronecker(design.left, design.responses)
-        design.kept[key] = torch.cat(list(_pulls(plain, draws, seed, like)))
-    pulls: Tensor = design.kept[key]
-    for mix in (None if colour is None else colour.mT, design.right):
-        if mix is not None:
-            pulls = pulls[:, *[None] * (mix.ndim + 1 - pulls.ndim)] @ mix
-    return pulls
+        design.kept[key] = torch.cat(list(_pulls(Kronecker(design.left, m), draws, seed, like)))
+    mix = identity(m, like) if colour is None else colour.mT
+    mix = mix if design.right is None else mix @ design.right
+    pulls = design.kept[key]
+    pulls, each = pulls[:, *[None] * (mix.ndim + 1 - pulls.ndim)], mix[..., 0, 0].numel() * design.p
+    return (part @ mix for part in pulls.split(max(1, WORKSPACE // max(1, each))))

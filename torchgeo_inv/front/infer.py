@@ -201,7 +201,7 @@ def _intercept(raw: Problem, whole: Standardized, analysis: Analysis) -> Interce
     length = torch.linalg.vector_norm(weights, dim=1)
     means *= (means.abs() * length > 1e-9 * average.norm()) | (length == 0)
     stderr = Weighted(average - means @ weights, pilot.spread).variance().sqrt()
-    stderr = stderr.where(scores.rows.identification.combine(means).flaw == 0, torch.inf)
+    stderr = stderr.where(scores.rows.identification.combine(means, 10).flaw == 0, torch.inf)
     # If many intercepts fit equally well, this one goes with the reported estimates.
     theta = (weights @ whole.problem.y).view(raw.design.shape)
     return Intercept(float(whole.coefficients(theta)[1]), float(stderr))

@@ -77,6 +77,11 @@ def complete(
         sigma[..., None].square()
     )
     doubt = (believed / or_one(leverage)).clamp(min=1)
+    # An observed entry's interval need be no wider than one that holds its observations' own.
+    counts = design.adjoint(torch.ones_like(y)).flatten(-2)
+    away = (matrix.flatten(-2) - design.adjoint(y).flatten(-2) / or_one(counts)).abs()
+    enough = (or_one(counts).rsqrt() + away / or_one(2 * sigma[..., None])).square()
+    unseen = unseen.minimum((enough - doubt * leverage).relu()).where(counts > 0, unseen)
     widening = (doubt + unseen / or_one(leverage)).sqrt()
     errors = replace(unit, spread=spread, index=index, linkage=leverage / or_one(local))
     errors = replace(errors, widening=widening, doubt=doubt.sqrt(), unseen=unseen)

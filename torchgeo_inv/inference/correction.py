@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from torchgeo_inv.inference.errors import Errors, Weighted
+from torchgeo_inv.inference.errors import Errors
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.operators import identity
 
@@ -52,12 +52,6 @@ class Correction:
         """That of entries of θ."""
         adjusted = torch.ones_like(step[..., :1], dtype=torch.bool)
         return cls(step, step.square(), adjusted, columns, or_one(lengths), slack)
-
-    @classmethod
-    def on(cls, step: Tensor, columns: Tensor, slack: Tensor | None = None) -> Correction:
-        """That of entries whose `columns`, `(*designs, k, n)`, meet noise of one level."""
-        lengths = torch.linalg.vector_norm(columns, dim=-1)
-        return cls.of(step, Weighted(columns, step.new_ones(1)), lengths, slack)
 
     def unless(self, items: Tensor, other: Correction | None) -> Correction:
         """With the `other` one, or none, for the `items`, `(*batch, 1)`."""

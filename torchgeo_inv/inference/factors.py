@@ -1,7 +1,8 @@
 """Dummy-coded factors: columns that explain one another only all together."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ _STEPS, _MOST_STEPS, _PATIENCE, _HASTE = 100, 400, 128, 8
 """Levels of few rows need long searches. Those are cut short once so many in a row have missed."""
 _CHANCE, _TINY = 0.01, 4
 _HINT, _PROOF = 2.5, 4.0
+_AWAY = 4
 
 
 class Levels(NamedTuple):
@@ -43,24 +45,60 @@ class Levels(NamedTuple):
 
 @torch.no_grad()
 def coded(columns: Tensor) -> Tensor:
-    """For `(p, n)`, 2 where a column is at its highest, 0 at its lowest, and 1 in between."""
+    """For `(p, n)`, 2 where a column is at its highest, 0 at its lowest, and 1 in between.
+
+    If most of a column of more values is at one of them, `_AWAY` is added where it is not.
+    """
     low, high = columns.aminmax(dim=1, keepdim=True)
     margin = 1e-9 * (high - low)
-    return ((columns > high - margin).byte() + (columns >= low + margin)).where(high > low, 1)
+    codes = ((columns > high - margin).byte() + (columns >= low + margin)).where(high > low, 1)
+    away = (columns - columns.median(1, keepdim=True).values).abs_() > margin
+    resting = (2 * away.sum(1, True) < columns.shape[1]) & (codes == 1).any(1, True)
+    return codes.add_(away & resting, alpha=_AWAY)
 
 
 def find_levels(codes: Tensor, targets: Tensor) -> Levels:
-    """The factors of the columns `targets`.
+    """The factors of the columns `targets`, from all columns `coded`."""
+    levels = _dummies(codes, targets)
+    if not (codes[targets] >= _AWAY).any():
+        return levels
+    return levels._replace(others=torch.cat([levels.others, _slopes(codes, targets)], 1))
 
-    A factor is a set of two-valued columns, given `coded`, of which at most one is high in any row.
+
+def _slopes(codes: Tensor, targets: Tensor) -> Tensor:
+    """The other columns of each target's run, if that is a factor's dummies times a covariate."""
+    away = codes >= _AWAY
+    used = away.any(1)
+    places, rows = used.nonzero()[:, 0].cpu().numpy(), away[used].cpu().numpy()
+    # A level of one row or none has at most two values, and does not end a run.
+    graded = (codes % 2 == 1).any(1) & (codes != 1).any(1)
+    starts = _runs(rows, graded.cumsum(0)[used].cpu().numpy())
+    others: dict[int, Index] = {}
+    for members in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(starts)) + 1):
+        if len(members) > 1 and (
+            2 * rows[members].sum() > rows.shape[1] or _beyond_chance(rows, members)
+        ):
+            others |= {places[j]: places[members[members != j]] for j in members}
+    return _padded(others, targets)
+
+
+def _padded(others: Mapping[Any, Any], targets: Tensor) -> Tensor:
+    return pad_sequence([targets.new_tensor(others.get(j, [])) for j in targets.tolist()], True, -1)
+
+
+def _dummies(codes: Tensor, targets: Tensor) -> Levels:
+    """A factor is a set of two-valued columns, of which at most one is high in any row.
+
     That survives centring and scaling. Its columns must be neighbours, or too many for chance.
     """
-    on, binary = codes == 2, (codes != 1).all(1)
+    on, binary = codes >= 2, (codes % 2 == 0).all(1)
     if not binary[targets].any():
         return Levels.none(targets, codes.shape[1])
     # The searches take a few small steps for each column, which the host does best.
     places, rows = binary.nonzero()[:, 0].cpu().numpy(), on[binary].cpu().numpy()
-    wanted, starts = np.isin(places, targets.cpu().numpy()), _runs(rows, places)
+    # A level that never occurs leaves a constant column, which does not end a run.
+    starts = _runs(rows, on.any(1).cumsum(0)[binary].cpu().numpy())
+    wanted = np.isin(places, targets.cpu().numpy())
     factors = [np.flatnonzero(starts == start) for start in starts]
     marks = rows.astype(np.float32)
     thorough = len(places) <= _MOST_SEARCHES and _excess(marks, []) > _HINT
@@ -72,7 +110,7 @@ def find_levels(codes: Tensor, targets: Tensor) -> Levels:
         _suspect(marks, factors)
     others = {places[j]: places[factors[j][factors[j] != j]] for j in np.flatnonzero(wanted)}
     return Levels(
-        pad_sequence([targets.new_tensor(others.get(j, [])) for j in targets.tolist()], True, -1),
+        _padded(others, targets),
         targets.new_zeros(len(codes)).masked_scatter(binary, targets.new_tensor(stray))[targets],
         on.new_tensor(lacking),
     )
@@ -177,7 +215,7 @@ def _packing(marks: Marks, steps: int) -> list[int]:
     return members
 
 
-def _beyond_chance(marks: Marks, members: Index) -> bool:
+def _beyond_chance(marks: NDArray[Any], members: Index) -> bool:
     """Whether independent columns would hardly hold any such set that is never high together."""
     sizes, (p, n) = marks[members].sum(1).astype(int), marks.shape
     avoids = _log_apart(n, sizes.cumsum() - sizes, sizes).sum()

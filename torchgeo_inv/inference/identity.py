@@ -59,14 +59,14 @@ class Identification:
         return self if self.drift is None else replace(self, drift=self.drift * scale[..., None])
 
     @torch.no_grad()
-    def combine(self, mix: Tensor) -> Identification:
-        """The standing of m linear combinations, with weights `(m, k)`."""
+    def combine(self, mix: Tensor, digits: int = 6) -> Identification:
+        """The standing of m linear combinations, whose weights `(m, k)` have so many `digits`."""
         flaw, worst = (self.flaw[..., None, :] * (mix != 0)).max(-1)
         partner = self.partner.gather(-1, worst)
         if self.drift is None:
             return Identification(flaw, partner)
         drift, most = mix @ self.drift, self.drift.norm(dim=-1) @ mix.abs().T
-        return Identification(flaw * (drift.norm(dim=-1) > 1e-6 * most), partner, drift)
+        return Identification(flaw * (drift.norm(dim=-1) > most / 10**digits), partner, drift)
 
 
 def reason(flaw: int, partner: int, columns: Labels) -> str:

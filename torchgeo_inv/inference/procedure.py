@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.inference.completion import complete
-from torchgeo_inv.inference.correction import Correction
 from torchgeo_inv.inference.either import either
 from torchgeo_inv.inference.errors import Weighted, apply
 from torchgeo_inv.inference.estimates import Estimates
+from torchgeo_inv.inference.factors import Levels
 from torchgeo_inv.inference.fits import Fitter, relaxed_fit
 from torchgeo_inv.inference.geometric import Geometric
 from torchgeo_inv.inference.pilot import Pilot
@@ -29,7 +29,7 @@ from torchgeo_inv.programs import Problem, program_named
 from torchgeo_inv.solvers import Solver, require_options
 
 Method = Literal["auto", "adjusted", "least_squares", "geometric"] | Geometric
-Kin = Callable[[Tensor], Tensor]
+Kin = Callable[[Tensor], Levels]
 
 _ENOUGH_RESIDUALS = 15
 _FEWEST_RESIDUALS = 10
@@ -143,7 +143,7 @@ class Procedure:
         route: str,
         index: Tensor,
         labels: Labels,
-        kin: Tensor | None = None,
+        kin: Levels | None = None,
         wary: bool = False,
     ) -> Rows | None:
         design = problem.design
@@ -241,11 +241,8 @@ class Procedure:
         factor = torch.ones_like(index) if scale is None else scale[index]
         weights = rows.weights * factor[:, None]
         step = apply(weights, pilot.residual)
-        correction = None
-        if scores.method == "adjusted":
-            correction = Correction.on(
-                step, rows.scaled_columns(factor), rows.slack(pilot.residual, factor)
-            )
+        adjusted = scores.method == "adjusted"
+        correction = rows.correction(step, pilot.residual, factor) if adjusted else None
         estimates = Estimates(
             pilot.theta[..., index] * factor + step,
             Weighted(weights, pilot.spread * rows.loudness(pilot.residual, problem.spent)),

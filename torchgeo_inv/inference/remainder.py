@@ -20,6 +20,8 @@ _NEAR, _CLEAR = 1.5, 2.5
 """Between these multiples of that limit, a next factor that was not found becomes implausible."""
 _MINOR, _MAJOR = 0.22, 260.0
 """From this share of the fit's energy up, what may hide gains so many times the excess squared."""
+_PEAK = 9.0
+"""The most times that it counts in a rich sample: enough for an entry of 6 times its mean size."""
 _DRAWS, _ENTRIES = (16, 64), 2**20
 """The fewest and most draws of the trace under noise, and the entries that they may share."""
 _SWEEPS = 8
@@ -53,7 +55,9 @@ class Spectrum:
         energy, values = belief * hidden.square().sum().minimum(most).minimum(n), self._scaled()
         fitted, one = values.square().sum(), belief * values[-1].minimum(limit).square()
         share = (one + (energy - one).relu() / 2) / fitted
-        return (energy + _MAJOR * (share - _MINOR).relu().square() * fitted) / (n - self.sample.dof)
+        peak = _PEAK * one.maximum(2 * energy) * n / self.sample.dof
+        rival = (_MAJOR * (share - _MINOR).relu().square() * fitted).minimum(peak)
+        return (energy + rival) / (n - self.sample.dof)
 
     def _scaled(self) -> Tensor:
         """The values, in units in which noise gives the fit an error of energy 1 per parameter."""

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from torchgeo_inv.inference.errors import apply
+from torchgeo_inv.inference.correction import Correction
+from torchgeo_inv.inference.errors import Weighted, apply
 from torchgeo_inv.inference.identity import Identification
 from torchgeo_inv.inference.targets import Targets
 from torchgeo_inv.norms.base import or_one, root
@@ -54,6 +55,15 @@ class Rows:
         assert self.columns is not None
         return self.columns / factor[..., None]
 
+    def correction(self, step: Tensor, residual: Tensor, factor: Tensor) -> Correction:
+        """That of the coordinates times `factor`, under noise of one level."""
+        columns = self.scaled_columns(factor)
+        lengths, errors = (
+            torch.linalg.vector_norm(columns, dim=-1),
+            Weighted(columns, step.new_ones(1)),
+        )
+        return Correction.of(step, errors, lengths, self.slack(residual, factor))
+
     def slack(self, residual: Tensor, factor: Tensor) -> Tensor | None:
         """The deviation to allow for the bias of `stray` dummies times `factor`, `(*batch, k)`.
 
@@ -67,10 +77,8 @@ class Rows:
         first = torch.arange(residual.shape[-1], device=size.device) < size
         low, high = ((ends * first).sum(-1, True) / size for ends in (ordered, ordered.flip(-1)))
         level = or_one(root(residual.square().mean(-1, True)))
-        least, most = self.scaled_columns(factor).aminmax(dim=-1)
-        return (
-            _SLACK * high.maximum(-low).square() / level * (self.stray > 0) / or_one(most - least)
-        )
+        height = or_one(self.scaled_columns(factor).abs().amax(-1))
+        return _SLACK * high.maximum(-low).square() / level * (self.stray > 0) / height
 
     def loudness(self, residual: Tensor, spent: int) -> Tensor:
         """The size of `residual`, `(*batch, n)`, where the scores lie, over its size everywhere.
@@ -156,5 +164,5 @@ def for_each_design(design: Operator, like: Tensor, scores: Callable[[Tensor], R
         stack(lambda part: part.identification.partner),
         optional(lambda part: part.identification.drift),
     )
-    extras = (optional(attrgetter(extra.name)) for extra in fields(Rows)[2:])
-    return Rows(stack(lambda part: part.weights), identification, *extras)
+    extras = {f.name: optional(attrgetter(f.name)) for f in fields(Rows) if f.default is None}
+    return Rows(stack(lambda part: part.weights), identification, **extras)

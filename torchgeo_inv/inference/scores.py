@@ -67,7 +67,7 @@ def projected_scores(
     index: Tensor,
     progress: bool,
     responses: int = 1,
-    kin: Tensor | None = None,
+    levels: Levels | None = None,
     wary: bool = False,
 ) -> Rows:
     """Scores for more columns than rows: each column, freed of what the others say about it.
@@ -75,9 +75,8 @@ def projected_scores(
     Dependence takes two forms. Factors that many columns share show as eigenvalues of XXᵀ above
     the Marchenko–Pastur edge, and are filtered out. The few columns that still explain xⱼ better
     than chance, such as its neighbours and twins, are then projected out. So are the other levels
-    of a dummy-coded factor, each of which explains too little to be selected, and any `kin`,
-    `(k, most)`, which are columns given for each target and padded with −1.
-    `wary` is as for `Filter`.
+    of a dummy-coded factor, each of which explains too little to be selected. Those `levels` may
+    be given. `wary` is as for `Filter`.
     """
     p, n = columns.shape
     unit, length = unit_columns(columns)
@@ -86,8 +85,7 @@ def projected_scores(
     inner = unit if frame is None else unit @ frame.T
     damping = Filter.of(inner.T @ inner, n, p, wary)
     filtered = Dense(normalize(inner @ damping.matrix).T, 1)
-    levels = find_levels(coded(unit), index)
-    levels = levels if kin is None else levels._replace(others=torch.cat([levels.others, kin], 1))
+    levels = levels or find_levels(coded(unit), index)
     # A column that belongs to one of several responses has only that one's share of the rows.
     damping = replace(damping, n=max(1, damping.n // responses))
     rows = selected_scores(inner[index], filtered, damping, index, levels, progress)

@@ -55,7 +55,7 @@ def streamed_scores(
         Mixed(unit, damping.matrix[None]), like.new_ones(design.n), 1 / or_one(root(squares))
     )
     levels = Levels.none(index, design.n)
-    if (coded(own) != 1).all(1).any():
+    if ((codes := coded(own)) != 1).all(1).any() or (codes > 2).any():
         levels = find_levels(_codes(unit, like), index)
     rows = selected_scores(own, filtered, damping, index, levels, progress)
     size = length[index, None]

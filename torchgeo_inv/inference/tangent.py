@@ -40,7 +40,7 @@ class Tangent(Errors):
             row and column, `(*batch, rows·cols)`.
         widening: The factor on each entry's error for the next two together, likewise.
         doubt: That for the noise in U and V, which the tangent space takes for signal, likewise.
-        unseen: The variance of the factors left out, over σ², `(*batch, 1)`.
+        unseen: The variance of the factors left out, over σ², likewise.
     """
 
     design: Entries

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from torchgeo_inv.operators.base import Items, Operator, broadcast, inner_products, pick
 from torchgeo_inv.operators.dense import Dense, take_columns
-from torchgeo_inv.randomness import gaussian
 
 _ROWS = 2048
 
@@ -53,7 +52,9 @@ class Scaled(Derived):
         weights = self.rows.square().expand(*self.batch_shape, -1).reshape(-1, self.n)
         top = weights.amax(0)
         shares = weights / top.where(top > 0, 1.0)
-        keys = (gaussian((len(shares),), shares) @ shares).round(decimals=13)
+        keys = (
+            torch.arange(len(shares), dtype=shares.dtype, device=shares.device).cos() @ shares
+        ).round(decimals=13)
         kinds, counts = keys.unique(return_inverse=True, return_counts=True)[1:]
         if len(counts) > 2 * len(shares):
             return None

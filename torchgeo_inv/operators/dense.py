@@ -33,7 +33,7 @@ class Dense(Operator):
 
     def matvec(self, theta: Tensor) -> Tensor:
         matrix = self.matrix
-        if matrix.numel() >= _LARGE and not tracked(theta, matrix):
+        if _large_and_plain(matrix, theta):
             used = theta.reshape(-1, self.p).any(0).nonzero()[:, 0]
             if (8 if _by_columns(matrix) else 32) * len(used) < self.p:
                 matrix, theta = take_columns(matrix, used), theta.index_select(-1, used)
@@ -69,6 +69,13 @@ class Dense(Operator):
         return reduce(torch.add, (multiply(own, rows.square()) for own, rows in parts))
 
 
+def _large_and_plain(matrix: Tensor, vectors: Tensor) -> bool:
+    """Whether a product is worth a shortcut, and neither autograd nor a compiler follows it."""
+    return matrix.numel() >= _LARGE and not (
+        tracked(vectors, matrix) or torch.compiler.is_compiling()
+    )
+
+
 def _by_columns(matrix: Tensor) -> bool:
     """Whether columns lie together in memory, as a data frame's do."""
     return not torch.compiler.is_compiling() and matrix.stride(-2) < matrix.stride(-1)
@@ -87,8 +94,7 @@ def multiply(vectors: Tensor, matrix: Tensor) -> Tensor:
     if matrix.ndim > 2:
         # einsum folds broadcast axes into one product, where matmul would copy the matrix.
         return torch.einsum("...i,...ij->...j", cast, matrix).to(vectors.dtype)
-    single = matrix.numel() >= _LARGE and cast.numel() == len(matrix)
-    if single and not (tracked(cast, matrix) or torch.compiler.is_compiling()):
+    if _large_and_plain(matrix, cast) and cast.numel() == len(matrix):
         return _in_strips(cast.flatten(), matrix).view(*cast.shape[:-1], -1).to(vectors.dtype)
     return (cast @ matrix).to(vectors.dtype)
 

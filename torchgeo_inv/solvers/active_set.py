@@ -63,15 +63,17 @@ def _searched(
     program: PenalizedProgram, tol: float, start: Point | None, grouped: bool
 ) -> tuple[Point, Tensor]:
     """The search's point, and which items it has solved."""
+    tracked = program.tracked
     with torch.no_grad():
-        fine, loose = max(precision(program), 1e-3 * tol * grouped), tol >= _LOOSE
+        # A gradient needs the exact support.
+        fine, loose = max(precision(program), 1e-3 * tol * grouped), tol >= _LOOSE and not tracked
         first = None if start is None else start.theta
         theta, residual, steps, solved = search(
             program, Penalty.of(program), first, fine, tol, loose=loose
         )
         if grouped or loose:
             solved &= program.judge(theta, residual).error <= tol
-    if program.tracked:
+    if tracked:
         found = differentiable(program, theta * solved[:, None], tol)
         theta = found.where(solved[:, None], theta)
     return Point(theta, residual, steps.long()), solved

@@ -1,0 +1,74 @@
+"""The columns that a score must be free of, which whitening hides from the scores' own search."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from torchgeo_inv.alternation.responses import Responses
+from torchgeo_inv.inference.factors import Levels, coded, find_levels
+from torchgeo_inv.operators import WORKSPACE
+
+
+@torch.no_grad()
+def relatives(model: Responses, index: Tensor) -> Levels:
+    """The factors of the columns `index`. Namesakes and their levels count as others."""
+    design = model.problem.design
+    X = design.dense(model.Y).reshape(-1, model.n, model.m, design.p)
+    # Each response is centred apart, so a dummy has its own two values in each, or only one.
+    codes = coded(X.permute(3, 0, 2, 1).reshape(-1, model.n))
+    codes = (codes * (codes != 1).any(1, True)).view(design.p, len(X), model.m, model.n).mT
+    namesakes = _namesakes(X, index)
+    if model.owner is None:
+        levels = _levels(codes, index)
+        kin = torch.cat([levels.others, namesakes], 1)
+    else:
+        wanted = torch.cat([index, namesakes[namesakes >= 0]]).unique()
+        levels = _by_response(codes, model.owner, wanted)
+        theirs = levels.others[namesakes].where(namesakes[:, :, None] >= 0, -1).flatten(1)
+        kin = torch.cat([levels.others[index], namesakes, theirs], 1)
+        levels = levels._replace(stray=levels.stray[index])
+    kin = kin.masked_fill(kin == index[:, None], -1).sort(descending=True).values
+    kin[:, 1:].masked_fill_(kin.diff() == 0, -1)
+    lacking = levels.lacking.expand(-1, model.m).flatten()
+    return Levels(kin[:, (kin >= 0).any(0)], levels.stray, lacking)
+
+
+def _levels(codes: Tensor, index: Tensor) -> Levels:
+    """From `(p, designs, n, m)`, in which a constant column is 0. `lacking` is `(n, m)`."""
+    flat = codes.flatten(1)
+    levels = find_levels(flat.where((flat > 0).any(1, True), 1), index)
+    return levels._replace(lacking=levels.lacking.view(codes.shape[1:]).any(0))
+
+
+def _by_response(codes: Tensor, owner: Tensor, wanted: Tensor) -> Levels:
+    """The same for all p columns, if each has one `owner`. Only the `wanted` ones are filled in."""
+    p, _, n, m = codes.shape
+    found = []
+    for k in range(m):
+        columns, targets = (owner == k).nonzero()[:, 0], wanted[owner[wanted] == k]
+        first = columns[0]
+        found.append((targets, first, _levels(codes[columns, ..., k : k + 1], targets - first)))
+    others = owner.new_full((p, max(own.others.shape[1] for *_, own in found)), -1)
+    stray, lacking = torch.zeros_like(owner), owner.new_zeros((n, 1), dtype=torch.bool)
+    for targets, first, own in found:
+        others[targets, : own.others.shape[1]] = (own.others + first).where(own.others >= 0, -1)
+        stray[targets], lacking = own.stray, lacking | own.lacking
+    return Levels(others, stray, lacking)
+
+
+def _namesakes(X: Tensor, index: Tensor) -> Tensor:
+    """For each column of `index`, those that are the same regressor in other responses, or nearly.
+
+    Whitening ties each of them to it only loosely, but a signal that they share adds up.
+    """
+    count, n, m, p = X.shape
+    stacked = normalize(X.flatten(1, 2), dim=1)
+    by_sample = normalize(stacked.unflatten(1, (n, m)).sum(2), dim=1)
+    chance, found = -math.expm1(-2 * math.log(20 * p) / n), []
+    for part in index.split(max(1, WORKSPACE // (count * p))):
+        alike, whole = ((A[..., part].mT @ A).square() for A in (by_sample, stacked))
+        top = (alike - whole).amax(0).topk(min(m - 1, p))
+        found.append(top.indices.where(top.values > chance, -1))
+    return torch.cat(found)
