@@ -75,7 +75,7 @@ def _tall() -> Iterator[tuple[str, Any, Any, float]]:
     sizes = [(100, 10, 0), (1000, 300, 0), (1000, 300, 0.9), (2000, 1000, 0), (200_000, 20, 0)]
     for n, p, correlation in sizes:
         drawn = Case("l1", n, sparse(p, 2 + p // 20), correlation).draw(_SEED)
-        name = f"{n:,} × {p}" + f", AR({correlation})" * bool(correlation)
+        name = f"{n:{',' * (n > 9999)}} × {p}" + f", AR({correlation})" * bool(correlation)
         yield name, drawn.X.numpy(), drawn.y.numpy(), 1.0
 
 

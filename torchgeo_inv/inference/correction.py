@@ -45,7 +45,7 @@ class Correction:
     adjusted: Tensor
     columns: Errors
     lengths: Tensor
-    slack: Tensor | None
+    slack: Tensor | None = None
 
     @classmethod
     def of(cls, step: Tensor, columns: Errors, lengths: Tensor, slack: Tensor | None) -> Correction:

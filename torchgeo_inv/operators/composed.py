@@ -52,9 +52,8 @@ class Scaled(Derived):
         weights = self.rows.square().expand(*self.batch_shape, -1).reshape(-1, self.n)
         top = weights.amax(0)
         shares = weights / top.where(top > 0, 1.0)
-        keys = (
-            torch.arange(len(shares), dtype=shares.dtype, device=shares.device).cos() @ shares
-        ).round(decimals=13)
+        unrelated = torch.arange(len(shares), dtype=shares.dtype, device=shares.device).cos()
+        keys = (unrelated @ shares).round(decimals=13)
         kinds, counts = keys.unique(return_inverse=True, return_counts=True)[1:]
         if len(counts) > 2 * len(shares):
             return None
