@@ -161,11 +161,13 @@ def test_a_reference_level_that_differs_in_every_response(own):
     assert np.mean(shares) > 0.7
 
 
-def test_a_covariate_whose_slope_differs_in_the_reference_level():
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_a_covariate_whose_slope_differs_in_the_reference_level(shuffled):
     # Long runs give 0.95, and 0.16 if the interactions are not taken for a factor.
     rng, shares = np.random.default_rng(0), []
     for _ in range(4):
         covariates = rng.standard_normal((20, 150, 1))
         X = np.hstack(np.concatenate([one_hot(rng, 20)[..., 1:] * covariates, covariates], 2))
-        shares.append(coverage_and_length(X - X.mean(0), (np.arange(200) < 9) * 1.0, 25, rng)[0])
+        order = rng.permutation(200) if shuffled else np.arange(200)
+        shares.append(coverage_and_length((X - X.mean(0))[:, order], (order < 9) * 1.0, 25, rng)[0])
     assert np.mean(shares) > 0.85

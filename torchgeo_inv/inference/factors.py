@@ -1,8 +1,7 @@
 """Dummy-coded factors: columns that explain one another only all together."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -66,23 +65,27 @@ def find_levels(codes: Tensor, targets: Tensor) -> Levels:
 
 
 def _slopes(codes: Tensor, targets: Tensor) -> Tensor:
-    """The other columns of each target's run, if that is a factor's dummies times a covariate."""
+    """The other columns of each target's factor, if that is one's dummies times a covariate."""
     away = codes >= _AWAY
     used = away.any(1)
     places, rows = used.nonzero()[:, 0].cpu().numpy(), away[used].cpu().numpy()
     # A level of one row or none has at most two values, and does not end a run.
     graded = (codes % 2 == 1).any(1) & (codes != 1).any(1)
     starts = _runs(rows, graded.cumsum(0)[used].cpu().numpy())
-    others: dict[int, Index] = {}
-    for members in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(starts)) + 1):
-        if len(members) > 1 and (
-            2 * rows[members].sum() > rows.shape[1] or _beyond_chance(rows, members)
-        ):
-            others |= {places[j]: places[members[members != j]] for j in members}
-    return _padded(others, targets)
+    factors, marks = [np.flatnonzero(starts == start) for start in starts], rows.astype(np.float32)
+    if len(places) <= _MOST_SEARCHES and _excess(marks, factors) > _HINT:
+        _gather(marks, factors, starts >= 0, _PATIENCE)
+
+    def real(members: Index) -> bool:
+        return 2 * marks[members].sum() > marks.shape[1] or _beyond_chance(marks, members)
+
+    wanted = np.flatnonzero(np.isin(places, targets.cpu().numpy()))
+    return _padded(places, factors, wanted[[real(factors[j]) for j in wanted]], targets)
 
 
-def _padded(others: Mapping[Any, Any], targets: Tensor) -> Tensor:
+def _padded(places: Index, factors: list[Index], wanted: Index, targets: Tensor) -> Tensor:
+    """`Levels.others`, from the `factors` of the `wanted` among the columns `places`."""
+    others = {places[j]: places[factors[j][factors[j] != j]] for j in wanted}
     return pad_sequence([targets.new_tensor(others.get(j, [])) for j in targets.tolist()], True, -1)
 
 
@@ -108,9 +111,8 @@ def _dummies(codes: Tensor, targets: Tensor) -> Levels:
     stray, lacking = _strays(marks, factors if thorough else runs, starts)
     if thorough and _excess(marks, factors) > _PROOF:
         _suspect(marks, factors)
-    others = {places[j]: places[factors[j][factors[j] != j]] for j in np.flatnonzero(wanted)}
     return Levels(
-        _padded(others, targets),
+        _padded(places, factors, np.flatnonzero(wanted), targets),
         targets.new_zeros(len(codes)).masked_scatter(binary, targets.new_tensor(stray))[targets],
         on.new_tensor(lacking),
     )
@@ -215,7 +217,7 @@ def _packing(marks: Marks, steps: int) -> list[int]:
     return members
 
 
-def _beyond_chance(marks: NDArray[Any], members: Index) -> bool:
+def _beyond_chance(marks: Marks, members: Index) -> bool:
     """Whether independent columns would hardly hold any such set that is never high together."""
     sizes, (p, n) = marks[members].sum(1).astype(int), marks.shape
     avoids = _log_apart(n, sizes.cumsum() - sizes, sizes).sum()

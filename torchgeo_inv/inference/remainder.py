@@ -55,7 +55,7 @@ class Spectrum:
         energy, values = belief * hidden.square().sum().minimum(most).minimum(n), self._scaled()
         fitted, one = values.square().sum(), belief * values[-1].minimum(limit).square()
         share = (one + (energy - one).relu() / 2) / fitted
-        peak = _PEAK * one.maximum(2 * energy) * n / self.sample.dof
+        peak = _PEAK * one.maximum(2 * energy) * (n / self.sample.dof) ** 3
         rival = (_MAJOR * (share - _MINOR).relu().square() * fitted).minimum(peak)
         return (energy + rival) / (n - self.sample.dof)
 
