@@ -5,13 +5,15 @@ from torch import Tensor
 
 from torchgeo_inv.norms import L1
 from torchgeo_inv.programs import PenalizedProgram, Point, Program
-from torchgeo_inv.solvers.active import Penalty, differentiable, precision, search
+from torchgeo_inv.solvers.active import Penalty, by_products, differentiable, precision, search
 from torchgeo_inv.solvers.base import Solver
 from torchgeo_inv.solvers.homotopy import Homotopy
 from torchgeo_inv.solvers.splitting import Splitting
 
 _LOOSE = 1e-3
-_FEW, _FULL, _OVERFULL = 64, 0.9, 1.1
+_FEW, _FILLED = 64, 0.9
+_OVERFULL = 1.1
+"""With more non-zeros for each row, a failed search is a worse start than none."""
 
 
 class ActiveSet(Solver):
@@ -38,7 +40,7 @@ class ActiveSet(Solver):
             raise TypeError("ActiveSet needs gi.Penalized, with gi.L1, gi.GroupL2 or gi.Dictionary")
         assert isinstance(program, PenalizedProgram)
         grouped, n = not isinstance(program.norm, L1), program.gram.design.n
-        if not grouped and start is not None and _fills(start.theta, n):
+        if not grouped and start is not None and _fills(program, start.theta):
             point = start._replace(iterations=torch.zeros_like(program.lam, dtype=torch.long))
             solved = point.iterations < 0
         else:
@@ -53,10 +55,12 @@ class ActiveSet(Solver):
         return _handed_over(Splitting(), program, point, solved, tol, True)
 
 
-def _fills(theta: Tensor, n: int) -> bool:
+def _fills(program: Program, theta: Tensor) -> bool:
     """Whether every support nearly fills the n rows. From there, pivots are the quicker way."""
-    support = theta.count_nonzero(1)
-    return n >= _FEW and bool(((support > _FULL * n) & (support <= n)).all())
+    n, support = program.gram.design.n, theta.count_nonzero(1)
+    if n < _FEW or by_products(program, n):
+        return False
+    return bool(((support > _FILLED * n) & (support <= n)).all())
 
 
 def _searched(

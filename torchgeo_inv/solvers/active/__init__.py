@@ -2,6 +2,7 @@
 
 from torchgeo_inv.solvers.active.penalty import Penalty
 from torchgeo_inv.solvers.active.search import (
+    by_products,
     lowest_level,
     precision,
     require_columns,
@@ -13,6 +14,7 @@ from torchgeo_inv.solvers.active.working_set import pieces
 
 __all__ = [
     "Penalty",
+    "by_products",
     "differentiable",
     "lowest_level",
     "pieces",
