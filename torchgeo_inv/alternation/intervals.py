@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import torch
 from torch import Tensor
@@ -146,6 +146,7 @@ class Debiasing:
         model, procedure = self.model, self.procedure
         n, m, p = model.n, model.m, model.problem.design.p
         units, (white, mix) = self._units, self._trusted
+        kin = cache(partial(relatives, model))  # Wary scores ask for the same columns again.
         if procedure.method == "auto" and not is_tall(_effective_rows(white, m), p):
             procedure = replace(procedure, method="adjusted")
         if procedure.route(white, False) == "least_squares":
@@ -154,7 +155,7 @@ class Debiasing:
             # Where whitening cancels the signal, the pilot misses it and the scores let it through.
             if any(last.doubt.any() for last in (self._last, *self._held_out)):
                 white, mix = self._whitened(doubting=True)
-            scores = procedure.scores(white, False, coords, self.labels, partial(relatives, model))
+            scores = procedure.scores(white, False, coords, self.labels, kin)
         rows, index = scores.rows, scores.targets.index
         assert rows is not None
         if rows.basis is not None:
@@ -170,7 +171,7 @@ class Debiasing:
                 level = _levelled(replace(white, design=model.problem.design), m)
                 plain = procedure.scores(level, False, [0], self.labels)
                 crowded = crowded & procedure.crowded(level, plain, used, _STEEP)
-            rows = procedure.wary_rows(white, scores, crowded, partial(relatives, model))
+            rows = procedure.wary_rows(white, scores, crowded, kin)
             loudness = rows.loudness(left.flatten(-2), white.spent)[..., None]
             residuals = left * loudness * (n * m / (n * m - white.spent)) ** 0.5
         residuals = floored(residuals, white.y.unflatten(-1, (n, m)), rows.basis is not None)

@@ -123,7 +123,7 @@ def cross_validate(
 def _batches(problem: Problem, ratio: float, shared: bool) -> tuple[int, int]:
     """How many λ go first, and then at once: several if they share columns or are all overhead."""
     n, p = problem.design.n, problem.design.p
-    if shared and problem.batch_shape.numel() * max(n * (p > n), p) <= _SMALL:
+    if shared and problem.batch_shape.numel() * p <= _SMALL:
         return round(math.log(_SHRUNKEN, ratio)), round(math.log(0.5, ratio))
     return (_STRIDE, _STRIDE) if n * p <= _SMALL else (1, 1)
 
