@@ -92,7 +92,7 @@ def test_uneven_noise_does_not_raise_the_robust_rank_of_a_flat_matrix():
 
 
 def test_the_largest_entries_are_covered_where_a_missed_factor_rivals_the_fit():
-    # Long runs give 0.97. An allowance for the mean entry alone gives 0.7.
+    # Long runs give 0.93. An allowance for the mean entry alone gives 0.7.
     rng, shares = np.random.default_rng(0), []
     for _ in range(8):
         X, y, truth = sample(rng, 0.5, 0.5, (60, 60), 20)
