@@ -79,3 +79,17 @@ def test_simulated_noise_is_unrelated_to_data_from_a_common_seed():
     # With one column, g = x would give a level of 1. Independent noise gives about 0.03.
     X = torch.randn(1024, 1, generator=torch.Generator().manual_seed(0))
     assert gi.Dantzig(gi.L1(), gi.Calibrated(1.0, draws=1)).solve(X, X[:, 0]).lam < 0.2
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("name", ["birkhoff", "rows", "k-support"])
+def test_a_calibrated_lambda_does_not_depend_on_rounding(layer, name):
+    # The search for σ starts at λ_max, whose last bit depends on the order of a sum.
+    X, y, _ = STRUCTURES[name].problem()
+    model = layer(STRUCTURES[name].make(), gi.Calibrated())
+    orders = [np.random.default_rng(seed).permutation(X[0].numel()) for seed in range(8)]
+    wobble = [
+        1 + 2e-16 * torch.tensor(order % 3 - 1).view(X.shape[1:]).double() for order in orders
+    ]
+    lams = [float(model.solve(X * factor, y).lam) for factor in wobble]
+    assert max(lams) == pytest.approx(min(lams), rel=1e-4)

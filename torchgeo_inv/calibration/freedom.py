@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchgeo_inv.programs import Point, Problem, Program, Solution
+from torchgeo_inv.programs import Point, Problem, Program, Solution, below_top
 from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.solvers import response
 
@@ -25,7 +25,7 @@ def degrees_of_freedom(
     count = problem.lift.norm.dimension(solution.latent)
     if count is None:
         # At λ = λ_max, which is 0 for a constant y, the solution has a kink and no Jacobian.
-        live = solution.lam < problem.lam_max()
+        live = below_top(solution.lam, problem.lam_max())
         trace = _probed(kind, problem, solution, *(_ROUGH if rough else _FINE)) if live.any() else 0
         count = (live * trace).clamp(0, problem.design.n - problem.spent)
     count = count.to(problem.y.dtype) + problem.spent

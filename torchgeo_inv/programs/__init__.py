@@ -7,6 +7,7 @@ from torchgeo_inv.programs.program import (
     PenalizedProgram,
     Point,
     Program,
+    below_top,
     program_named,
 )
 from torchgeo_inv.programs.solution import ConvergenceError, Path, Solution, require_solution
@@ -21,6 +22,7 @@ __all__ = [
     "Problem",
     "Program",
     "Solution",
+    "below_top",
     "program_named",
     "require_solution",
 ]

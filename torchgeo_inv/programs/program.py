@@ -20,6 +20,11 @@ _MOST_LAMS, _LEAST_SHARE = 100, 5e8
 """For λ > 0 that part is at most so many λ, and at least so many roundings of R°(b)."""
 
 
+def below_top(lam: Tensor, lam_max: Tensor) -> Tensor:
+    """Whether λ leaves a solution other than zero. Two roundings of λ_max count as equal."""
+    return lam < (1 - 1e-12) * lam_max
+
+
 class Point(NamedTuple):
     """A primal and a dual point, each `(b, p)`, and the `(b,)` iterations that found them."""
 
@@ -72,6 +77,11 @@ class Program(ABC):
         X shows through b. A b that is not made from X must itself ask, for X to get a gradient.
         """
         return torch.is_grad_enabled() and tracked(self.b, self.lam, self.dual_norm(self.b[:1]))
+
+    @property
+    def live(self) -> Tensor:
+        """Which items have a solution other than zero, `(b,)`."""
+        return below_top(self.lam, self.dual_norm(self.b))
 
     def select(self, items: Tensor) -> Self:
         """The programs of `items`."""

@@ -92,7 +92,7 @@ class Conic(Solver):
         with ThreadPool(1) as pool:
             solved = [pool.apply(layer, [t[i % len(t)] for t in data]) for i in range(len(reach))]
         theta, *dual = (torch.stack(field).to(program.b) for field in zip(*solved, strict=True))
-        live = (program.lam < lam_max)[:, None]
+        live = program.live[:, None]
         theta = theta * live * reach / size
         slope = dual[0] * live * unit / size if paired else program.b - program.gram(theta)
         # cvxpylayers does not say how many iterations it took.

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from torchgeo_inv.implicit import Map
 from torchgeo_inv.norms.base import or_one
-from torchgeo_inv.programs import DantzigProgram, Program
+from torchgeo_inv.programs import DantzigProgram, Program, below_top
 from torchgeo_inv.solvers.factors import cholesky_solve
 
 _SINGLE_FROM = 100
@@ -41,7 +41,7 @@ class Form(ABC):
         self.curvature = or_one(size)
         self.gram = gram / self.curvature[:, :, None]
         reach, width = program.dual_norm(b)[:, None], self.p / height
-        self.live = program.lam[:, None] < reach
+        self.live = below_top(program.lam[:, None], reach)
         self.reach = or_one(reach) / width
         self.b, self.lam = b / self.reach, (program.lam[:, None] / self.reach).clamp(max=2 * width)
         if self.linear:

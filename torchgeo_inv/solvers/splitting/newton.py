@@ -28,11 +28,11 @@ def polish(resolvent: Resolvent, z: Tensor, x: Tensor, tol: float, effort: int) 
     items = torch.arange(len(size), device=z.device)
     for _ in range(_STEPS):
         going = (record > tol / 20) & (idle <= _PATIENCE) & Restricted.takes(x, effort)
-        left = int(going.sum())
-        if not left:
+        going = going.nonzero()[:, 0]
+        if not len(going):
             break
-        if left < len(items):
-            resolvent = Resolvent(resolvent.inclusion.select(going.nonzero()[:, 0]))
+        if len(going) < len(items):
+            resolvent = Resolvent(resolvent.inclusion.select(going))
             items, unit, size, record, idle = (v[going] for v in (items, unit, size, record, idle))
             z, x = z[:, going], x[:, going]
         restricted = Restricted.of(resolvent.inclusion, z, x, _DAMPING * size[:, None, None])

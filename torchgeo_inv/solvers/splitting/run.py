@@ -64,11 +64,10 @@ class Run:
         )
         factor = factor.clamp(1 / (_MOST_DRIFT * self.drift), _MOST_DRIFT / self.drift)
         self.drift = (self.drift * factor)[:, kept]
-        if not kept.all() or (factor != 1).any():
+        whole = len(kept) == z.shape[1]
+        if not whole or (factor != 1).any():
             x, z = (x / factor)[:, kept], (x / factor + (z - x) * factor)[:, kept]
-            program = (
-                inclusion.program if kept.all() else inclusion.program.select(kept.nonzero()[:, 0])
-            )
+            program = inclusion.program if whole else inclusion.program.select(kept)
             self.inclusion = Inclusion(program, (inclusion.root * factor)[:, kept])
             self.resolvent = Resolvent(self.inclusion)
             self._restart(z, x)

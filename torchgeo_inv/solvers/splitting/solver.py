@@ -93,7 +93,7 @@ class Splitting(Solver):
             if met:
                 return start
         with torch.no_grad():
-            live = (program.lam < program.dual_norm(program.b))[:, None]
+            live = program.live[:, None]
             root, z, iterations, valid = self._iterate(program, live, tol, start, near)
             inclusion = Inclusion(program, root)
             theta, dual = inclusion.point(inclusion.prox(z) * live)
@@ -123,20 +123,21 @@ class Splitting(Solver):
             run.advance(i)
             if start is None and i < min(_POLISH_FROM, self.max_iter) and live.all():
                 # A cold start is not yet near enough to be worth a certificate.
-                run.rebalance(live[:, 0])
+                run.rebalance(items)
                 continue
             waiting, error = ~valid[items], run.error()
             if i >= polish_at and (waiting & (error > 10 * tol)).any() and run.polish(tol):
                 polish_at, error = max(2 * i, _POLISH_FROM), run.error()
-            met, which = error <= 0.9 * tol, items[waiting]
-            roots[:, which], states[:, which] = run.inclusion.root[:, waiting], run.z[:, waiting]
-            iterations[which], valid[which] = i, met[waiting]
-            waiting &= ~met
-            if not waiting.any():
+            met, own = error <= 0.9 * tol, waiting.nonzero()[:, 0]
+            which = items[own]
+            roots[:, which], states[:, which] = run.inclusion.root[:, own], run.z[:, own]
+            iterations[which], valid[which] = i, met[own]
+            kept = (waiting & ~met).nonzero()[:, 0]
+            if not len(kept):
                 break
             if i >= rebalance_at:
-                rebalance_at, items = (1 + _SPACING) * i, items[waiting]
-                run.rebalance(waiting)
+                rebalance_at, items = (1 + _SPACING) * i, items[kept]
+                run.rebalance(kept)
         return roots, states, iterations, valid
 
     def extra_repr(self) -> str:
