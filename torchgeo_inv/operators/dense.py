@@ -5,7 +5,8 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from torchgeo_inv.implicit import tracked
+from torchgeo_inv.implicit import tracked, transforming
+from torchgeo_inv.operators import outer
 from torchgeo_inv.operators.base import Items, Operator, locate
 
 _WIDEN_UP_TO = 2**24
@@ -30,9 +31,12 @@ class Dense(Operator):
         self.batch_shape = X.shape[: -ndim - 1]
         self.dtype, self.given_dtype = self.matrix.dtype, X.dtype
         self.device = X.device
+        self._tokens: list[Tensor] = []
 
     def matvec(self, theta: Tensor) -> Tensor:
         matrix = self.matrix
+        if self._gathers(theta):
+            return outer.product(theta, matrix, True, self._tokens)
         if _large_and_plain(matrix, theta):
             used = theta.reshape(-1, self.p).any(0).nonzero()[:, 0]
             if (8 if _by_columns(matrix) else 32) * len(used) < self.p:
@@ -40,7 +44,15 @@ class Dense(Operator):
         return multiply(theta, matrix.mT)
 
     def rmatvec(self, residual: Tensor) -> Tensor:
+        if self._gathers(residual):
+            return outer.product(residual, self.matrix, False, self._tokens)
         return multiply(residual, self.matrix)
+
+    def _gathers(self, vectors: Tensor) -> bool:
+        """Whether the product's share of X's gradient is worth gathering with the others."""
+        matrix = self.matrix
+        wanted = tracked(matrix) and _large(matrix) and not transforming()
+        return wanted and outer.few(vectors, matrix)
 
     def centred(self, m: int) -> tuple[Operator, Tensor]:
         means = self.matrix.unflatten(0, (-1, m)).mean(0, dtype=torch.float64)
@@ -69,11 +81,13 @@ class Dense(Operator):
         return reduce(torch.add, (multiply(own, rows.square()) for own, rows in parts))
 
 
+def _large(matrix: Tensor) -> bool:
+    """Whether a product is worth a shortcut. On a GPU, finding one costs more than it saves."""
+    return matrix.numel() >= _LARGE and matrix.is_cpu and not torch.compiler.is_compiling()
+
+
 def _large_and_plain(matrix: Tensor, vectors: Tensor) -> bool:
-    """Whether a product is worth a shortcut, and neither autograd nor a compiler follows it."""
-    return matrix.numel() >= _LARGE and not (
-        tracked(vectors, matrix) or torch.compiler.is_compiling()
-    )
+    return _large(matrix) and not tracked(vectors, matrix)
 
 
 def _by_columns(matrix: Tensor) -> bool:
