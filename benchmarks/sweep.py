@@ -133,18 +133,19 @@ def draw(seed):
     return Trial(name, structure, layer, str(kind), X, y, float(share), tuple(units), dtype)
 
 
-def judge(trial):
+def judge(trial, device="cpu"):
     """The outcome, which is "unchecked" if the other solvers fail, and our seconds."""
     structure, (across, up) = trial.structure, trial.units
-    X = torch.tensor(trial.X * across, dtype=trial.dtype).view(-1, *structure.shape)
-    y, layer = torch.tensor(trial.y * up, dtype=trial.dtype), trial.layer(structure.make(), 1.0)
+    X = torch.tensor(trial.X * across, dtype=trial.dtype, device=device)
+    X, y = X.view(-1, *structure.shape), X.new_tensor(trial.y * up)
+    layer = trial.layer(structure.make(), 1.0).to(device)
     top = float(layer.lam_max(X.double(), y.double()))
     start = time.process_time()
     solution = layer.solve(X, y, trial.share * max(top, 0), strict=False)
     seconds = time.process_time() - start
     if not solution.converged:
         return "unsolved", seconds
-    theta = solution.theta.double().flatten().numpy() * across / up
+    theta = solution.theta.double().flatten().numpy(force=True) * across / up
     return _check(trial, theta, max(top, 0) / (across * up)), seconds
 
 
@@ -198,14 +199,14 @@ def _hang(number, frame):
     raise TimeoutError
 
 
-def _tier(title, draw, judge, may_fail, seeds):
+def _tier(title, draw, judge, may_fail, seeds, device):
     """Print a line for each problem that is not solved, and a table by norm. True if it passes."""
     counts, slowest = {name: Counter() for name in NORMS}, Counter()
     for seed in seeds:
         trial = draw(seed)
         signal.alarm(_PATIENCE)
         try:
-            outcome, seconds = judge(trial)
+            outcome, seconds = judge(trial, device)
         except TimeoutError:
             outcome, seconds = "hung", _PATIENCE
         signal.alarm(0)
@@ -234,11 +235,13 @@ def main():
     parser.add_argument("--tier", choices=list(tiers), help="by default, both")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, help="by default, 5,000 small and 660 large problems")
+    parser.add_argument("--device", default="cpu", help="where our solvers run")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "Solution may be inaccurate|invalid value")
     signal.signal(signal.SIGALRM, _hang)
+    first = options.first
     passed = [
-        _tier(title, *steps, range(options.first, options.first + (options.count or count)))
+        _tier(title, *steps, range(first, first + (options.count or count)), options.device)
         for title, (*steps, count) in tiers.items()
         if options.tier in (None, title)
     ]

@@ -162,16 +162,16 @@ def draw(seed, sides=(12, 18, 24, 32)):
     return Trial(name, gauge, layer, kind, outlier, form, X, X @ theta + noise, lams, tol)
 
 
-def solve(trial):
+def solve(trial, device="cpu"):
     """Our solution, and a gradient in y."""
-    (n, p), norm, rows = trial.X.shape, trial.gauge.norm, torch.tensor(trial.X)
+    (n, p), norm, rows = trial.X.shape, trial.gauge.norm, torch.tensor(trial.X, device=device)
     shape = (p,) if norm.ndim == 1 else (round(p**0.5),) * 2
-    X, y = rows.view(n, *shape), torch.tensor(trial.y, requires_grad=True)
+    X, y = rows.view(n, *shape), rows.new_tensor(trial.y).requires_grad_()
     if trial.form == "matrix-free":
         X = gi.LinearMap(
             lambda v: v.flatten(1) @ rows.T, lambda r: (r @ rows).view(-1, *shape), n, shape
         )
-    solution = trial.layer(norm, tol=trial.tol).solve(X, y, trial.lams)
+    solution = trial.layer(norm, tol=trial.tol).to(device).solve(X, y, trial.lams)
     (slope,) = torch.autograd.grad((solution.theta.flatten(1) @ rows.T).sin().sum(), y)
     return solution, slope
 
@@ -179,14 +179,14 @@ def solve(trial):
 def points(solution):
     """Each item's θ, w and μ, as flat arrays."""
     fields = solution.theta, solution.latent, solution.dual
-    return list(zip(*(v.detach().flatten(1).numpy() for v in fields), strict=True))
+    return list(zip(*(v.flatten(1).numpy(force=True) for v in fields), strict=True))
 
 
-def judge(trial):
+def judge(trial, device="cpu"):
     """The outcome, and our seconds."""
     start = time.process_time()
     try:
-        solution, slope = solve(trial)
+        solution, slope = solve(trial, device)
     except gi.ConvergenceError:
         return "unsolved", time.process_time() - start
     seconds = time.process_time() - start
