@@ -16,6 +16,7 @@ from torch.testing import assert_close
 
 import torchgeo_inv as gi
 from benchmarks.batches import HostTraffic
+from torchgeo_inv import devices
 
 
 def follows(device, module, call, *data, gradient=True):
@@ -136,8 +137,19 @@ def test_front_doors(device, door, model):
     follows(device, norm, call, *data, gradient=False)
 
 
+def _on_the_cpu(step):
+    def stepped(*args):
+        with torch.device("cpu"):
+            return step(*args)
+
+    return stepped
+
+
 @pytest.mark.parametrize("cv", [3, gi.SURE()], ids=str)
-def test_tune(device, cv):
+def test_tune(device, cv, monkeypatch):
+    # In torch 2.11, Adam makes its count of steps on the default device.
+    monkeypatch.setattr(torch.optim.Adam, "step", _on_the_cpu(torch.optim.Adam.step))
+
     def call(layer, X, y):
         tuned = gi.tune(layer, X, y, cv, trials=3, steps=2)
         return [tuned.layer.norm.weights.detach(), tuned.layer(X, y).detach()]
@@ -164,3 +176,61 @@ def test_nothing_goes_to_the_host_and_a_batch_waits_no_more_than_one_item(layer,
 def test_a_completion_with_weak_factors(device):
     X, y, _ = sample(np.random.default_rng(1), 0.35, 0.5, (30, 24), 2)
     follows(device, gi.Debias(gi.Nuclear()), lambda layer, y: [layer(X, y).estimate], y)
+
+
+def test_groups_given_as_tensors_on_the_device(device):
+    groups = [torch.tensor(group, device=device) for group in ([0, 1], [1, 2])]
+    v = torch.tensor([3.0, 4.0, 0.0], device=device)
+    assert float(gi.GroupL2(groups, [1.0, 1.0]).dual(v)) == 5
+
+
+@pytest.mark.parametrize("name", STRUCTURES)
+def test_deterministic_mode_repeats_every_bit(device, name, request):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(True)
+    X, y, lam = (value.to(device) for value in STRUCTURES[name].problem())
+    layer = gi.Dantzig(STRUCTURES[name].make(), lam).to(device)
+    thetas = [layer(X, y.requires_grad_()) for _ in range(2)]
+    slopes = [torch.autograd.grad(theta.square().sum(), y)[0] for theta in thetas]
+    assert torch.equal(*thetas)
+    assert torch.equal(*slopes)
+
+
+@pytest.fixture
+def gpu_routes(monkeypatch):
+    """The routines of a GPU, on any device."""
+    monkeypatch.setattr(devices, "_on_gpu", lambda tensor: True)
+
+
+@pytest.mark.usefixtures("gpu_routes")
+@pytest.mark.parametrize("scale", [1e-100, 1.0, 1e100])
+def test_a_gpus_decompositions_find_a_known_spectrum(device, scale):
+    rng = np.random.default_rng(0)
+    left, right = (np.linalg.qr(rng.standard_normal((rows, 40)))[0] for rows in (50, 40))
+    spectra = [rng.random(40), np.arange(40) < 2, np.ones(40), np.logspace(0, -12, 40), [0] * 40]
+    values = torch.tensor(np.sort(spectra), device=device)
+    matrices = values.new_tensor(left) * values[:, None] @ values.new_tensor(right)
+    with torch.no_grad():
+        assert_close(gi.Nuclear()(scale * matrices) / scale, values.sum(1), rtol=1e-10, atol=0)
+        assert_close(gi.Spectral()(scale * matrices.mT) / scale, values[:, -1], rtol=1e-10, atol=0)
+    squares, vectors = devices.semidefinite_eigh(scale**2 * matrices.mT @ matrices)
+    assert_close(squares / scale**2, values.square(), rtol=0, atol=1e-12)
+    assert_close(
+        matrices.mT @ matrices @ vectors, vectors * values[:, None] ** 2, rtol=0, atol=1e-12
+    )
+
+
+@pytest.mark.parametrize("norm", [gi.Nuclear(), gi.Spectral()], ids=repr)
+def test_a_batch_of_large_matrices_by_a_gpus_routines(device, norm, request):
+    rng = np.random.default_rng(0)
+    X = gi.Entries(*np.divmod(rng.choice(34 * 36, 900, replace=False), 36), (34, 36))
+    y = X(torch.tensor(rng.standard_normal((2, 34, 2)) @ rng.standard_normal((2, 2, 36))))
+    layer = gi.Penalized(norm, 0.2 * gi.Penalized(norm).lam_max(X, y).min())
+
+    def run(y):
+        theta = layer(X, y.requires_grad_())
+        return theta, torch.autograd.grad(X(theta).square().sum(), y)[0]
+
+    expected = run(y)
+    request.getfixturevalue("gpu_routes")
+    assert_close(run(y.detach().to(device)), expected, rtol=1e-3, atol=1e-3, check_device=False)

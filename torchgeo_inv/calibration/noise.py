@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from torchgeo_inv.devices import room
 from torchgeo_inv.operators import WORKSPACE, Kronecker, Mixed, Operator, identity
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.randomness import gaussian
@@ -35,7 +36,7 @@ def _pulls(design: Operator, draws: int, seed: int, like: Tensor) -> Iterator[Te
     """Xᵀg, a few draws at a time."""
     noise = gaussian((draws, *[1] * len(design.batch_shape), design.n), like, seed)
     each = max(1, design.batch_shape.numel()) * max(design.p, design.n)
-    return map(design.adjoint, noise.split(max(1, WORKSPACE // each)))
+    return map(design.adjoint, noise.split(max(1, room(WORKSPACE, like) // each)))
 
 
 def _mixed_pulls(
@@ -49,4 +50,4 @@ def _mixed_pulls(
     mix = mix if design.right is None else mix @ design.right
     pulls = design.kept[key]
     pulls, each = pulls[:, *[None] * (mix.ndim + 1 - pulls.ndim)], mix[..., 0, 0].numel() * design.p
-    return (part @ mix for part in pulls.split(max(1, WORKSPACE // max(1, each))))
+    return (part @ mix for part in pulls.split(max(1, room(WORKSPACE, like) // max(1, each))))

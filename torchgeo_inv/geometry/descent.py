@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchgeo_inv.devices import median
 from torchgeo_inv.norms import Norm
 from torchgeo_inv.norms.base import or_one
 
@@ -52,7 +53,7 @@ class Descent:
             t = (self.norm.dual(result.unflatten(-1, self.shape)) / 2).minimum(most)
             self.last = torch.stack([t, self.axis.square().sum().expand_as(t)])
         elif follow is False:
-            self.last = self.last.median(1, keepdim=True).values.repeat(1, len(v))
+            self.last = median(self.last).repeat(1, len(v))
         items = size.nonzero()[:, 0]
         slots = follow if isinstance(follow, Tensor) else torch.arange(len(v), device=v.device)
         (t, slope), v = self.last[:, slots[items]], result[items]

@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from torchgeo_inv.devices import median
 from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.identity import Flaw, Identification
 from torchgeo_inv.inference.linkage import exact_leverage
@@ -72,7 +73,7 @@ def complete(
     known, flaw = flaw == 0, flaw[..., index]
     # A missing factor is an error in every entry, however small its leverage.
     unseen = stack([remainder for _, remainder in results])[..., None]
-    unseen = unseen * leverage.where(known, torch.nan).nanmedian(-1, True).values.nan_to_num()
+    unseen = unseen * median(leverage.where(known, torch.nan)).nan_to_num()
     believed = stack([item.variance.flatten() for item in found]) / or_one(
         sigma[..., None].square()
     )

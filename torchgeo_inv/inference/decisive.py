@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from torchgeo_inv.devices import room
 from torchgeo_inv.operators import WORKSPACE, identity
 
 _BANDWIDTH = 4.0
@@ -38,7 +39,7 @@ def decisive(unit: Tensor, y: Tensor, candidates: Tensor) -> tuple[Tensor, Tenso
     threshold = 2 * math.log(max(p, 100))
     result, coarse = torch.zeros_like(candidates), unit.T.float()
     # Items of like size share a block, so that little of it is padding.
-    size = max(1, WORKSPACE // 16 // (max(p, n) * int(count.amax())))
+    size = max(1, room(WORKSPACE // 16, y) // (max(p, n) * int(count.amax())))
     scratch = coarse.new_empty(2, min(size, len(y)) * int(count.amax()), p)
     for items in count.argsort()[int((count == 0).sum()) :].split(size):
         on, index = candidates[items].to(y).topk(int(count[items].amax()))
@@ -63,13 +64,13 @@ def decisive(unit: Tensor, y: Tensor, candidates: Tensor) -> tuple[Tensor, Tenso
         length = torch.addcmul(left[:, None], share, share, out=overlap)
         inner = share.mul_(stake).add_(((residual * scale).float() @ coarse)[:, None])
         best, rival = inner.square_().div_(length).max(2)
-        own, noise, room = stake[..., 0].abs(), rss * scale.square(), n - count[items, None]
+        own, noise, spare = stake[..., 0].abs(), rss * scale.square(), n - count[items, None]
         margin = (own.square() - best) / noise
-        excess = (room * margin.log1p() - threshold).nan_to_num(-math.inf)
+        excess = (spare * margin.log1p() - threshold).nan_to_num(-math.inf)
         result[items] = result[items].scatter(1, index, (on > 0) & (excess > 0))
         # The jump is along the lost direction, of which the substitute follows a part.
         followed = 1 - left.gather(1, rival) / length.gather(2, rival[..., None])[..., 0]
-        slope = 2 * room * scale * (own - (best * followed).sqrt()) / (noise * (1 + margin))
+        slope = 2 * spare * scale * (own - (best * followed).sqrt()) / (noise * (1 + margin))
         density = (-0.5 * (excess / _BANDWIDTH).square()).exp() / (_BANDWIDTH * math.tau**0.5)
         each = (on * whiten.norm(dim=1) * slope * density).nan_to_num(0, 0, 0).clamp(min=0)
         cost[items] = cost[items].scatter(1, index, each)

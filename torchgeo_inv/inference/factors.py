@@ -51,7 +51,8 @@ def coded(columns: Tensor) -> Tensor:
     low, high = columns.aminmax(dim=1, keepdim=True)
     margin = 1e-9 * (high - low)
     codes = ((columns > high - margin).byte() + (columns >= low + margin)).where(high > low, 1)
-    away = (columns - columns.median(1, keepdim=True).values).abs_() > margin
+    middle = columns.kthvalue((columns.shape[1] + 1) // 2, keepdim=True).values
+    away = (columns - middle).abs_() > margin
     resting = (2 * away.sum(1, True) < columns.shape[1]) & (codes == 1).any(1, True)
     return codes.add_(away & resting, alpha=_AWAY)
 

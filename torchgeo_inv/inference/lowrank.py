@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchgeo_inv.operators import Entries
+from torchgeo_inv.operators import Entries, inner_products
 from torchgeo_inv.programs import ConvergenceError
 from torchgeo_inv.randomness import gaussian
 
@@ -103,19 +103,19 @@ def rough_fits(
         residual = fit.residual(design, y)
         if residual.norm() <= _EXACT * y.norm():
             break
-        _, values, right = torch.linalg.svd(balanced(design, fit.sample, residual), False)
+        top, direction = _strongest(balanced(design, fit.sample, residual))
         if robust:
             # Noisy rows raise the top value too. Random signs keep them, and break up a factor.
             sizes = residual * (fit.sample.used.sum() / fit.sample.dof).sqrt()
-            if values[0] <= _noise_edge(design, fit.sample, sizes):
+            if top <= _noise_edge(design, fit.sample, sizes):
                 break
         sample, wider = Sample.of(design, fit.rank + 1, y), fit
         if sample.dof > 0:
-            guess = Factors(fit.left, torch.cat([fit.right, right[:1].T], 1), sample)
+            guess = Factors(fit.left, torch.cat([fit.right, direction], 1), sample)
             wider = _alternate(design, y, guess, residual, _ROUGH)[0]
         # The wider fit judges the noise, since a factor that is still missing inflates it.
         sigma = wider.residual(design, y).norm() / wider.sample.dof**0.5
-        if values[0] <= edge * sigma:
+        if top <= edge * sigma:
             break
         if wider is fit:
             raise ValueError(
@@ -157,8 +157,21 @@ def _noise_edge(design: Entries, sample: Sample, sizes: Tensor | None = None) ->
     """A value that the top singular value of balanced noise, unit or of `sizes`, rarely exceeds."""
     noise = gaussian((_DRAWS, design.n), sample.counts)
     noise = noise if sizes is None else noise.sign() * sizes
-    tops = torch.stack([torch.linalg.matrix_norm(balanced(design, sample, g), 2) for g in noise])
+    squares = [torch.linalg.eigvalsh(_squared(balanced(design, sample, g)))[-1] for g in noise]
+    tops = torch.stack(squares).sqrt()
     return tops.mean() + 3 * tops.std()
+
+
+def _strongest(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """The top singular value of `matrix`, and its right vector as a column."""
+    squares, vectors = torch.linalg.eigh(_squared(matrix))
+    top, vector = squares[-1].sqrt(), vectors[:, -1:]
+    return top, vector if len(vector) == matrix.shape[1] else matrix.T @ vector / top
+
+
+def _squared(matrix: Tensor) -> Tensor:
+    """The smaller of MᵀM and MMᵀ, whose top eigenpair comes sooner than M's SVD."""
+    return inner_products(matrix if len(matrix) < matrix.shape[1] else matrix.T)
 
 
 def _sweep(

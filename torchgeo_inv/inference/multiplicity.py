@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchgeo_inv.devices import room
 from torchgeo_inv.inference.errors import Errors
 from torchgeo_inv.norms.base import root
 from torchgeo_inv.operators import WORKSPACE
@@ -31,7 +32,7 @@ def bootstrap_critical_value(
     unit = stderr.where(tested & (stderr > 0), torch.inf)
     width = max(errors.n, unit.shape[-1]) * unit.shape[:-1].numel()
     # Blocks of a fixed size give an item the same multipliers in any batch.
-    block, each = 100, max(1, WORKSPACE // 4 // width)
+    block, each = 100, max(1, room(WORKSPACE // 4, stderr) // width)
     maxima = []
     for start in range(0, draws, block):
         noise = gaussian((min(block, draws - start), errors.n), stderr, seed=start + 1)

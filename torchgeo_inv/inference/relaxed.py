@@ -9,6 +9,7 @@ responses take a few dozen ADMM steps together on one factorisation, and autogra
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -60,7 +61,7 @@ class _State(NamedTuple):
     search: Tensor
 
     def take(self, items: Tensor) -> _State:
-        return _State(*(field[items] for field in self))
+        return _State(*(field.index_select(0, items) for field in self))
 
     def put(self, items: Tensor, new: _State) -> _State:
         return _State(*(old.index_copy(0, items, v) for old, v in zip(self, new, strict=True)))
@@ -111,7 +112,7 @@ class RelaxedLasso:
         stuck = (state.search > _STUCK * self.rows).nonzero()[:, 0]
         if len(stuck):
             bold = self._release(y[stuck], state.take(stuck), _BOLD)
-            clear = bold.search < _CLEAR * state.search[stuck]
+            clear = (bold.search < _CLEAR * state.search[stuck]).nonzero()[:, 0]
             state = state.put(stuck[clear], bold.take(clear))
         state = self._settle(y, state, 1.0, _TOL)
         df = (self._df(state.theta) + state.search).round()
@@ -198,21 +199,23 @@ class RelaxedLasso:
                 moving &= size > floor
                 # σ̂ jumps with the support, and would cycle if each reversal did not damp it.
                 gain, trend = gain.where(change * trend >= 0, gain * 0.7), change.sign()
-            if not moving.all():
-                rest = (~moving).nonzero()[:, 0]
+            rest = (~moving).nonzero()[:, 0]
+            if len(rest):
                 fields = (items, theta, dual, sigma, residual)
                 done.append([v.index_select(0, rest) for v in fields])
-            if not moving.any():
+            if len(rest) == len(items):
                 order, *joined = (torch.cat(field) for field in zip(*done, strict=True))
-                theta, dual, sigma, residual = (field[order.argsort()] for field in joined)
+                order = order.argsort()
+                theta, dual, sigma, residual = (field.index_select(0, order) for field in joined)
                 return state._replace(theta=theta, dual=dual, sigma=sigma, residual=residual)
             step = gain * change / sigma.where(sigma > 0, 1.0)
             dual = point.clamp(low, high)
             point, sigma, previous = point.addcmul(step, dual), sigma * (1 + step), residual
-            if not moving.all():
-                items, y, floor, ceiling = (v[moving] for v in (items, y, floor, ceiling))
-                point, sigma, previous = (v[moving] for v in (point, sigma, previous))
-                gain, trend, penalty = (v[moving] for v in (gain, trend, penalty))
+            if len(rest):
+                keep = partial(torch.index_select, dim=0, index=moving.nonzero()[:, 0])
+                items, y, floor, ceiling = map(keep, (items, y, floor, ceiling))
+                point, sigma, previous = map(keep, (point, sigma, previous))
+                gain, trend, penalty = map(keep, (gain, trend, penalty))
         raise ConvergenceError(
             f"the pilot fit of response {int(items[0])} did not settle. Give lam, for instance "
             "gi.Calibrated(), to take the exact Lasso as the pilot"

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from torchgeo_inv.devices import room
 from torchgeo_inv.inference.factors import Levels, coded, find_levels
 from torchgeo_inv.inference.identity import Flaw, Identification
 from torchgeo_inv.inference.progress import tracked
@@ -155,7 +156,7 @@ def selected_scores(
         score = vectors @ damping.matrix
         return score / or_one((score * own).sum(1, keepdim=True))
 
-    parts, size, most = [], max(1, _BLOCK // filtered.p), max(1, damping.n // 4)
+    parts, size, most = [], max(1, room(_BLOCK, own) // filtered.p), max(1, damping.n // 4)
     blocks = list(zip(*(values.split(size) for values in (index, levels.others, own)), strict=True))
     for targets, factor, columns in tracked(blocks, "scores", progress):
         residual, partner = forward_residuals(filtered, targets, factor, threshold, most)

@@ -153,13 +153,13 @@ class GroupL2(Weighted, Lifted):
 
 def _memberships(groups: Any) -> tuple[Tensor, Tensor]:
     """The entry and the group of each membership, sorted by entry."""
-    given = groups.tolist() if hasattr(groups, "tolist") else list(groups)
+    given = _listed(groups)
     if not given:
         raise ValueError("groups is empty")
     if np.isscalar(given[0]):
         labels = np.unique(given, return_inverse=True)[1]
         return torch.from_numpy(np.arange(len(labels))), torch.from_numpy(labels)
-    sets = [integers(list(group), "groups").flatten() for group in given]
+    sets = [integers(_listed(group), "groups").flatten() for group in given]
     for number, group in enumerate(sets):
         if len(group.unique()) < max(1, len(group)):
             raise ValueError(
@@ -168,3 +168,7 @@ def _memberships(groups: Any) -> tuple[Tensor, Tensor]:
             )
     members, order = torch.cat(sets).sort(stable=True)
     return members, torch.from_numpy(np.repeat(np.arange(len(sets)), [len(s) for s in sets]))[order]
+
+
+def _listed(values: Any) -> list[Any]:
+    return values.tolist() if hasattr(values, "tolist") else list(values)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchgeo_inv.norms.base import ConicForm, Norm, root
+from torchgeo_inv.norms.base import ConicForm, Norm, may_branch, root
 
 
 class Blocks(Norm):
@@ -20,8 +20,11 @@ class Blocks(Norm):
         v = v.flatten(-self.ndim)
         # It serves one call, so a move to the data's device is kept and not repeated.
         self.labels = self.labels.to(v.device)
+        if not self.weights.requires_grad:
+            self.weights = self.weights.to(v.device)
         squares = v.new_zeros((*v.shape[:-1], len(self.weights)))
-        return root(squares.scatter_add(-1, self.labels.expand_as(v), v.square()))
+        squares = squares.scatter_add(-1, self.labels.expand_as(v), v.square())
+        return squares.sqrt_() if may_branch() else root(squares)
 
     def forward(self, theta: Tensor) -> Tensor:
         return self.lengths(theta) @ self.weights.to(theta)
@@ -32,7 +35,10 @@ class Blocks(Norm):
 
     def project(self, v: Tensor, radius: Tensor) -> Tensor:
         lengths, bound = self.lengths(v), radius[..., None] * self.weights.to(v)
-        factor = (bound / lengths.where(lengths > 0, 1.0)).where(lengths >= bound, 1.0)
+        if may_branch():
+            factor = (bound / lengths).nan_to_num_(1.0).clamp_(max=1)
+        else:
+            factor = (bound / lengths.where(lengths > 0, 1.0)).where(lengths >= bound, 1.0)
         return v * self._spread(factor, v)
 
     def face(self, theta: Tensor) -> Tensor:

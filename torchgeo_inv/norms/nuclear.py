@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchgeo_inv.devices import singular_values
 from torchgeo_inv.implicit import Map
 from torchgeo_inv.norms.base import ConicForm, Norm
 from torchgeo_inv.norms.singular import cone_entries, shrink
@@ -21,10 +22,10 @@ class Nuclear(Norm):
     ndim = 2
 
     def forward(self, theta: Tensor) -> Tensor:
-        return torch.linalg.svdvals(theta).sum(-1)
+        return singular_values(theta).sum(-1)
 
     def dual(self, v: Tensor) -> Tensor:
-        return torch.linalg.svdvals(v)[..., 0]
+        return singular_values(v).max(-1).values
 
     def project(self, v: Tensor, radius: Tensor) -> Tensor:
         return v - self.prox(v, radius)

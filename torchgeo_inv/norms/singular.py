@@ -1,35 +1,35 @@
 """Soft-thresholding of singular values, with a derivative that is finite at ties and zeros."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
-from torchgeo_inv.implicit import attach, tracked
-from torchgeo_inv.norms.base import may_branch
+from torchgeo_inv.devices import semidefinite_eigh
+from torchgeo_inv.implicit import Map, attach, tracked, transforming
+from torchgeo_inv.norms.base import or_one
 
 _TRIM_FROM = 64
 
 
-def shrink(matrix: Tensor, threshold: Callable[[Tensor], Tensor]) -> Tensor:
+def shrink(matrix: Tensor, threshold: Map) -> Tensor:
     """U (Σ − τ)₊ Vᵀ for `matrix` = U Σ Vᵀ, where `threshold` maps the singular values to τ."""
     if matrix.shape[-2] < matrix.shape[-1]:
         return shrink(matrix.mT, threshold).mT
-    if may_branch():
-        # MᵀM is twice as quick to decompose, and as accurate unless τ is far below the top value.
-        squares, vectors = torch.linalg.eigh(matrix.mT @ matrix)
-        values = squares.clamp_(min=0).sqrt_()
-        level = threshold(values.flip(-1))[..., None]
-        if (
-            matrix.dtype == torch.float64
-            and ((values[..., -1:] <= 300 * level) | (level == 0)).all()
-        ):
-            factor = (1 - level / values).nan_to_num_(1.0).clamp_(min=0)
-            if factor.shape[-1] >= _TRIM_FROM:
-                rank = max(1, int(factor.count_nonzero(-1).amax()))
-                vectors, factor = vectors[..., -rank:], factor[..., -rank:]
-            return (matrix @ vectors).mul_(factor[..., None, :]) @ vectors.mT
-    left, values, right = torch.linalg.svd(matrix.detach(), full_matrices=False)
+    squared = _by_squares(matrix.detach(), threshold)
+    if squared is None:
+        left, values, right = torch.linalg.svd(matrix.detach(), full_matrices=False)
+    elif torch.is_grad_enabled():
+        # A left vector is inexact where its value is tiny, and then has as little weight below.
+        right = squared[1].flip(-1).mT
+        left = matrix.detach() @ right.mT
+        values = left.norm(dim=-2)
+        left /= or_one(values)[..., None, :]
+    else:
+        values, vectors, level = squared
+        factor = (1 - level / values).nan_to_num_(1.0).clamp_(min=0)
+        if factor.shape[-1] >= _TRIM_FROM:
+            rank = max(1, int(factor.count_nonzero(-1).amax()))
+            vectors, factor = vectors[..., -rank:], factor[..., -rank:]
+        return (matrix @ vectors).mul_(factor[..., None, :]) @ vectors.mT
     moving = values
     if tracked(matrix):
         moving = attach(
@@ -61,6 +61,21 @@ def shrink(matrix: Tensor, threshold: Callable[[Tensor], Tensor]) -> Tensor:
         return [back @ right, -(core.diagonal(dim1=-2, dim2=-1) * slope).sum(-1)]
 
     return attach(shrunk, [matrix, level], pullback, vectorised=True)
+
+
+def _by_squares(matrix: Tensor, threshold: Map) -> tuple[Tensor, Tensor, Tensor] | None:
+    """The singular values in rising order, their right vectors, and τ with an axis added.
+
+    MᵀM is twice as quick to decompose as M, and on a GPU far quicker. It is as accurate unless τ is
+    far below the top value, for which there is None.
+    """
+    if matrix.dtype != torch.float64 or torch.compiler.is_compiling() or transforming():
+        return None
+    squares, vectors = semidefinite_eigh(matrix.mT @ matrix)
+    values = squares.clamp_(min=0).sqrt_()
+    level = threshold(values.flip(-1))[..., None]
+    accurate = ((values[..., -1:] <= 300 * level) | (level == 0)).all()
+    return (values, vectors, level) if accurate else None
 
 
 def cone_entries(shape: torch.Size) -> int:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchgeo_inv.devices import singular_values
 from torchgeo_inv.norms.base import ConicForm, Norm
 from torchgeo_inv.norms.linf import water_level
 from torchgeo_inv.norms.singular import cone_entries, shrink
@@ -20,10 +21,10 @@ class Spectral(Norm):
     ndim = 2
 
     def forward(self, theta: Tensor) -> Tensor:
-        return torch.linalg.svdvals(theta)[..., 0]
+        return singular_values(theta).max(-1).values
 
     def dual(self, v: Tensor) -> Tensor:
-        return torch.linalg.svdvals(v).sum(-1)
+        return singular_values(v).sum(-1)
 
     def project(self, v: Tensor, radius: Tensor) -> Tensor:
         inside = shrink(v, lambda values: water_level(values, radius))

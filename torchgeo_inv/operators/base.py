@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchgeo_inv.devices import room
+
 Items = tuple[Tensor, ...]
 """Some items of a batch: for each batch axis, their `(b,)` coordinates on it."""
 
@@ -111,7 +113,7 @@ class Operator(ABC):
         own = locate(items, self.batch_shape)
         row = torch.arange(len(index), device=index.device)
         columns = index.new_empty((*index.shape, self.n), dtype=torch.float64)
-        step = max(1, WORKSPACE // 16 // (len(index) * max(self.p, self.n)))
+        step = max(1, room(WORKSPACE // 16, index) // (len(index) * max(self.p, self.n)))
         for first in range(0, index.shape[1], step):
             part = index[:, first : first + step]
             units = columns.new_zeros((*part.T.shape, self.p)).scatter_(-1, part.T[..., None], 1.0)
@@ -132,7 +134,7 @@ class Operator(ABC):
         """Σᵢ weightsᵢ Xᵢⱼ², from `(..., n)` to `(..., p)`. The default takes n products."""
         total = weights.new_zeros(())
         rows = torch.arange(self.n, device=weights.device)
-        for part in rows.split(max(1, WORKSPACE // 4 // max(self.n, self.p))):
+        for part in rows.split(max(1, room(WORKSPACE // 4, rows) // max(self.n, self.p))):
             units = (part[:, None] == rows).to(weights.dtype)
             block = self.rmatvec(units.view(len(part), *[1] * len(self.batch_shape), self.n))
             total = total + torch.einsum("...i,i...j->...j", weights[..., part], block.square())
@@ -167,7 +169,7 @@ def pick(tensor: Tensor, items: Items, ndim: int) -> Tensor:
 def inner_products(rows: Tensor) -> Tensor:
     """`rows` times their transpose. Without autograd, a large product takes just one triangle."""
     k, n = rows.shape[-2:]
-    if k < 2 * _STRIP or k * k * n < 2**25 or torch.is_grad_enabled():
+    if k < 2 * room(_STRIP, rows) or k * k * n < 2**25 or torch.is_grad_enabled():
         return rows @ rows.mT
     result = rows.new_empty((rows.shape[:-2].numel(), k, k))
     for strip in lower_products(rows.reshape(-1, k, n), result):
@@ -178,7 +180,7 @@ def inner_products(rows: Tensor) -> Tensor:
 def lower_products(rows: Tensor, out: Tensor) -> list[slice]:
     """Write the lower triangle of `rows`, `(b, k, n)`, times their transpose, in these strips."""
     k = rows.shape[1]
-    width = max(_STRIP, -(-k // 8))
+    width = max(room(_STRIP, rows), -(-k // 8))
     strips = [slice(first, first + width) for first in range(0, k, width)]
     for strip in strips:
         out[:, strip.start :, strip].baddbmm_(rows[:, strip.start :], rows[:, strip].mT, beta=0)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from torchgeo_inv.devices import room, semidefinite_eigh
 from torchgeo_inv.operators.base import WORKSPACE, Items, Operator, identity, inner_products, pick
 from torchgeo_inv.operators.composed import Composed, Residualized, Scaled
 from torchgeo_inv.operators.dense import Dense, multiply, take_columns
@@ -171,7 +172,7 @@ class Gram:
             designs = torch.arange(design.batch_shape.numel(), device=index.device)
             return principal(matrices, self.own(designs.view(design.batch_shape), 0), index)
         if (
-            k * k * n >= _WORTH_KEEPING or (design.matrix_free and k * n >= WORKSPACE)
+            k * k * n >= room(_WORTH_KEEPING, index) or (design.matrix_free and k * n >= WORKSPACE)
         ) and not design.sharded:
             items = torch.arange(count, device=index.device)[:, None]
             return torch.stack(
@@ -181,7 +182,7 @@ class Gram:
 
     def _computed(self, index: Tensor) -> Tensor:
         (count, k), n = index.shape, self.design.n
-        most = max(1, WORKSPACE // 8 // (k * n))
+        most = max(1, room(WORKSPACE // 8, index) // (k * n))
         if count <= most:
             return self.design.block(index, self._items(count, index.device)).div_(n)
         parts = torch.arange(count, device=index.device).split(most)
@@ -222,7 +223,7 @@ class Gram:
                 return inner_products(columns).div_(design.n)
             return (take_columns(columns.T, new).T @ columns.T).div_(design.n)
         # Two products give a whole row, where each column of `index` would take one.
-        parts = index[new].split(max(1, WORKSPACE // 16 // max(design.n, design.p)))
+        parts = index[new].split(max(1, room(WORKSPACE // 16, index) // max(design.n, design.p)))
         images = (self.rmatvec(self.columns(part[None]).transpose(0, 1)) for part in parts)
         return torch.cat([image[:, 0, index] for image in images]) / design.n
 
@@ -248,7 +249,7 @@ class Gram:
             self.cache.eigen = values, Kronecker(basis, m, turn)
             return self.cache.eigen
         n, X = design.n, design.dense(like) if design.p > design.n else None
-        values, vectors = torch.linalg.eigh(
+        values, vectors = semidefinite_eigh(
             self._formed(like) if X is None else inner_products(X).div_(n)
         )
         values = values * (values > 1e-13 * values[..., -1:])

@@ -128,7 +128,8 @@ def _compress(rows: Tensor, cols: Tensor, values: Tensor, size: tuple[int, int])
 
 def _csr(starts: Tensor, cols: Tensor, values: Tensor, width: int, check: bool = False) -> Tensor:
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        # torch 2.11 warns of the checks even when it is told whether to make them.
+        warnings.filterwarnings("ignore", "Sparse (CSR tensor support is in|invariant checks are)")
         size = len(starts) - 1, width
         return torch.sparse_csr_tensor(
             starts, cols, values, size, device=cols.device, check_invariants=check

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchgeo_inv.devices import room
 from torchgeo_inv.operators import principal
 from torchgeo_inv.solvers.active.penalty import Penalty
 from torchgeo_inv.solvers.factors import cholesky_solve
@@ -20,7 +21,7 @@ _UNGATHERED = 112**2
 
 def pieces(items: Tensor, size: int) -> tuple[Tensor, ...]:
     """`items` in parts whose square arrays of side `size` fit a CPU's cache, or a GPU."""
-    most = max(1, (2**21 if items.is_cpu else 2**23) // size**2)
+    most = max(1, room(2**21, items) // size**2)
     return (items,) if len(items) <= most else items.split(most)
 
 

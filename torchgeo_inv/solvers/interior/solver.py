@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchgeo_inv.devices import room
 from torchgeo_inv.implicit import Map, attach
 from torchgeo_inv.norms import LInf, Norm
 from torchgeo_inv.norms.permutations import CentredPermutations
@@ -60,7 +61,8 @@ class InteriorPoint(Solver):
             raise TypeError("InteriorPoint needs gi.LInf or gi.Birkhoff as the norm")
         if p > MOST_UNKNOWNS:
             raise ValueError(f"InteriorPoint takes p ≤ {MOST_UNKNOWNS}, not {p}: leave solver out")
-        parts = torch.arange(count, device=program.b.device).split(max(1, _BATCH_ENTRIES // p**2))
+        most = max(1, room(_BATCH_ENTRIES, program.b) // p**2)
+        parts = torch.arange(count, device=program.b.device).split(most)
         kind = Box if isinstance(program.norm, LInf) else Assignment
         points = [self._solve(kind, program.select(items), tol) for items in parts]
         return Point(*(torch.cat(field) for field in zip(*points, strict=True)))

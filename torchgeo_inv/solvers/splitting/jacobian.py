@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from torchgeo_inv.devices import room
 from torchgeo_inv.implicit import linearise
 from torchgeo_inv.solvers.factors import lu_factor
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
@@ -53,7 +54,7 @@ class Restricted:
         """The factorisation at `z`, whose prox is `x`; None if the norm or its size forbids it."""
         norm, support = inclusion.program.norm, x.any(0)
         size = max(1, int(support.sum(1).amax()))
-        if len(support) * size**2 > _ENTRIES:
+        if len(support) * size**2 > room(_ENTRIES, z):
             return None
         index = support.byte().topk(size, sorted=False).indices
         spread = index.expand(len(z), -1, -1)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchgeo_inv.devices import median
 from torchgeo_inv.operators import Gram, Kronecker, Operator
 from torchgeo_inv.programs import PenalizedProgram, Program
 from torchgeo_inv.randomness import gaussian
@@ -70,7 +71,7 @@ def curvature(program: Program, rough: bool = False) -> Tensor:
     """A typical non-zero eigenvalue of G, `(b or 1, 1)`. A `rough` one takes two products."""
     if spectrum_is_known(program) and not rough:
         values = eigenvalues(program)
-        typical = values.where(values > 0, torch.nan).nanmedian(1, keepdim=True).values
+        typical = median(values.where(values > 0, torch.nan))
     else:
         # One large column, or a mean that all share, would swamp a probe. The first finds it.
         first, second = gaussian((2, 1, program.b.shape[1]), program.b).expand(2, *program.b.shape)

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from torchgeo_inv.devices import room
 from torchgeo_inv.implicit import attach
 from torchgeo_inv.programs import ConvergenceError, Point, Program
 from torchgeo_inv.solvers.krylov import conjugate_gradients, conjugate_residuals
@@ -46,7 +47,7 @@ def _solve(jacobian: Jacobian, right: Tensor, tol: float) -> tuple[Tensor, Tenso
     size = right[..., 0, :].numel()
     memory = min(_LONG_MEMORY, size, max(20, _HISTORY_ENTRIES // size))
     patient = partial(_iterate, limit=min(_LONG_LIMIT, 2 * size), memory=memory)
-    attempt(patient, error > 2 * tol, max(1, _HISTORY_ENTRIES // (memory * size)))
+    attempt(patient, error > 2 * tol, max(1, room(_HISTORY_ENTRIES, right) // (memory * size)))
     attempt(_least_squares, ~(error <= 100 * tol))
     return solved, error
 
@@ -139,7 +140,7 @@ def differentiable_at(program: Program, point: Point, tol: float) -> Tensor:
     """The θ of a `point` that another solver found, with its implicit gradient."""
     with torch.no_grad():
         inclusion = _inclusion_at(program, point)
-        z, live = inclusion.state(point), program.lam < program.dual_norm(program.b)
+        z, live = inclusion.state(point), program.live
         valid = live & (program.certify(point.theta, point.dual).error <= tol)
     theta = differentiable(program, inclusion.root, z, valid, tol) * live[:, None]
     return point.theta + (theta - theta.detach())

@@ -1,0 +1,60 @@
+"""Where a GPU wants other sizes or other routines than a CPU."""
+
+import torch
+from torch import Tensor
+
+_WIDER = 16
+_BATCHED_UP_TO = 32
+"""The side above which CUDA's `svd`, and `eigh` in torch 2.11, take a batch one at a time."""
+
+
+def room(entries: int, like: Tensor) -> int:
+    """A size of work that suits a CPU's cache, enlarged if `like` is on a GPU.
+
+    There an operation costs much the same on a small array as on a large one.
+    """
+    return _WIDER * entries if _on_gpu(like) else entries
+
+
+def semidefinite_eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """`torch.linalg.eigh` of positive semidefinite matrices, which need no gradient."""
+    side = matrices.shape[-1]
+    if not (_on_gpu(matrices) and side > _BATCHED_UP_TO and matrices.shape[:-2].numel() > 1):
+        values, vectors = torch.linalg.eigh(matrices)
+        return values, vectors
+    # This driver takes the whole batch at once, but is accurate only if it is well conditioned.
+    trace = matrices.diagonal(dim1=-2, dim2=-1).sum(-1)
+    shifted = matrices / trace.where(trace > 0, 1.0)[..., None, None]
+    shifted.diagonal(dim1=-2, dim2=-1).add_(1)
+    driver = "gesvda" if matrices.is_cuda else None
+    vectors = torch.linalg.svd(shifted, full_matrices=False, driver=driver).Vh.flip(-2).mT
+    return torch.linalg.vecdot(vectors, matrices @ vectors, dim=-2), vectors
+
+
+def singular_values(matrices: Tensor) -> Tensor:
+    """Those of each matrix. On a GPU they are in no set order, and sum right to 1e-10."""
+    plain = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+    if not (plain and _on_gpu(matrices) and matrices.dtype == torch.float64):
+        return torch.linalg.svdvals(matrices)
+    tall = matrices if matrices.shape[-2] >= matrices.shape[-1] else matrices.mT
+    size = tall.abs().amax((-2, -1), keepdim=True).clamp_(min=1e-300)
+    tall = tall / size
+    values = (tall @ semidefinite_eigh(tall.mT @ tall)[1]).norm(dim=-2)
+    # Squaring blurs the values that are far below the largest.
+    blurred = values.where(values < 3e-7 * values[..., -1:], 0.0).sum(-1) > 1e-10 * values.sum(-1)
+    if blurred.any():
+        values[blurred] = torch.linalg.svdvals(tall[blurred])
+    return values * size[..., 0]
+
+
+def median(values: Tensor) -> Tensor:
+    """The lower median of the last axis, which stays, leaving out NaN.
+
+    In torch's deterministic mode, CUDA refuses `nanmedian` along an axis.
+    """
+    middle = ((~values.isnan()).sum(-1, keepdim=True) - 1).clamp_(min=0) // 2
+    return values.sort().values.gather(-1, middle)
+
+
+def _on_gpu(tensor: Tensor) -> bool:
+    return not tensor.is_cpu
