@@ -42,12 +42,13 @@ def circulant(n, p):
     return lambda rng: rng.standard_normal((n, p)) @ np.linalg.cholesky(covariance).T
 
 
-def dummies(n, factors, levels):
-    """Factors in dummy coding without their first level, centred as an intercept would."""
+def dummies(n, factors, levels, reference=0):
+    """Factors coded as `reference` on their first level, centred as an intercept would."""
 
     def design(rng):
         codes = rng.permuted(np.tile(np.arange(n) % levels, (factors, 1)), axis=1)
-        X = np.hstack(np.eye(levels)[codes][..., 1:])
+        marks = np.eye(levels)[codes]
+        X = np.hstack(marks[..., 1:] + reference * marks[..., :1])
         return X - X.mean(0)
 
     return design
@@ -275,6 +276,8 @@ HARD = [
     Setting("AR(0.9), 10 neighbours of +1", autoregressive(0.9), leading(10)),
     Setting("30 factors of 10 levels, one at +1", dummies(200, 30, 10), leading(9)),
     Setting("25 such factors times a covariate", interactions(200, 25, 10), leading(9)),
+    Setting("25 such factors, coded 1, 0, −1", dummies(200, 25, 10, -1), leading(9)),
+    Setting("5 factors of 60 levels, coded 1, 0, −1", dummies(200, 5, 60, -1), leading(59)),
     *(
         Setting(f"{name}, shuffled, one at +{size}", *shuffled(200, *counts, size), designs=50)
         for name, counts in (("5 factors of 60 levels", (5, 60)), ("11 of 40", (11, 40)))

@@ -98,6 +98,33 @@ def test_shuffled_dummies_with_a_dominant_reference_level():
     assert leaks[factor[:, None] == factor].abs().max() < 1e-8
 
 
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_scores_of_effect_codes_are_free_of_the_other_levels(shuffled):
+    rng = np.random.default_rng(0)
+    marks, order = one_hot(rng, 20), rng.permutation(180) if shuffled else np.arange(180)
+    X = np.hstack(marks[..., 1:] - marks[..., :1])[:, order] * rng.uniform(1, 5, 180)
+    X, factor = torch.tensor(X - X.mean(0)), order // 9
+    leaks = gi.Debias(gi.L1()).scores(X).rows.weights @ X - torch.eye(180)
+    assert leaks[factor[:, None] == factor].abs().max() < 1e-8
+
+
+def test_a_level_that_never_occurs_leaves_its_effect_codes_unidentified():
+    # Each effect is measured from the mean of all levels.
+    rng = np.random.default_rng(0)
+    codes = rng.permuted(np.tile(np.arange(150) % 25, (8, 1)), axis=1)
+    codes[0, codes[0] == 12] = 13
+    marks = np.eye(25)[codes]
+    X = np.hstack(marks[..., 1:] - marks[..., :1])
+    identified = gi.infer(X, 3 * X[:, :24].sum(1) + rng.standard_normal(150)).identified
+    assert not identified[:24].any() and identified[24:].all()
+
+
+def test_independent_columns_of_three_values_are_no_factors():
+    X = np.random.default_rng(0).choice([-1.0, 0.0, 1.0], (300, 100), p=[0.05, 0.9, 0.05])
+    with_signs = find_levels(coded(torch.tensor(X)), torch.arange(300))
+    assert (with_signs.others < 0).all() and not with_signs.stray.any()
+
+
 def inseparable_dummies(rng):
     """Eleven shuffled factors of 40 levels, and which columns are those of the first."""
     codes = rng.permuted(np.tile(np.arange(200) % 40, (11, 1)), axis=1)

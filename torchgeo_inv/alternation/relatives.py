@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from torchgeo_inv.alternation.responses import Responses
-from torchgeo_inv.inference.factors import Levels, coded, find_levels
+from torchgeo_inv.inference.factors import Levels, coded, find_levels, united
 from torchgeo_inv.operators import WORKSPACE
 
 
@@ -29,10 +29,8 @@ def relatives(model: Responses, index: Tensor) -> Levels:
         theirs = levels.others[namesakes].where(namesakes[:, :, None] >= 0, -1).flatten(1)
         kin = torch.cat([levels.others[index], namesakes, theirs], 1)
         levels = levels._replace(stray=levels.stray[index])
-    kin = kin.masked_fill(kin == index[:, None], -1).sort(descending=True).values
-    kin[:, 1:].masked_fill_(kin.diff() == 0, -1)
     lacking = levels.lacking.expand(-1, model.m).flatten()
-    return Levels(kin[:, (kin >= 0).any(0)], levels.stray, lacking)
+    return Levels(united(kin.masked_fill(kin == index[:, None], -1)), levels.stray, lacking)
 
 
 def _levels(codes: Tensor, index: Tensor) -> Levels:

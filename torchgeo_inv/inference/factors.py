@@ -59,10 +59,32 @@ def coded(columns: Tensor) -> Tensor:
 
 def find_levels(codes: Tensor, targets: Tensor) -> Levels:
     """The factors of the columns `targets`, from all columns `coded`."""
-    levels = _dummies(codes, targets)
+    levels = _dummies(_as_dummies(codes), targets)
     if not (codes[targets] >= _AWAY).any():
         return levels
-    return levels._replace(others=torch.cat([levels.others, _slopes(codes, targets)], 1))
+    return levels._replace(others=united(levels.others, _slopes(codes, targets)))
+
+
+def united(*lists: Tensor) -> Tensor:
+    """The union of lists of columns, each `(k, any)` and padded with −1."""
+    kin = torch.cat(lists, 1).sort(descending=True).values
+    kin[:, 1:].masked_fill_(kin.diff() == 0, -1)
+    return kin[:, (kin >= 0).any(0)]
+
+
+def _as_dummies(codes: Tensor) -> Tensor:
+    """`codes` with the columns of factors that are coded 1, 0, −1 read as those of dummies.
+
+    They have three values, and share their lowest rows. A level that never occurs has only two.
+    """
+    three = (codes >= _AWAY).any(1) & (codes != _AWAY + 1).all(1)
+    if not three.any():
+        return codes
+    few = (three | (codes % 2 == 0).all(1)).nonzero()[:, 0]
+    kind = (codes[few] % _AWAY == 0).unique(return_inverse=True, dim=0)[1]
+    members = few[kind[three[few]].bincount(minlength=len(few))[kind] > 1]
+    high = codes[members] == _AWAY + 2
+    return codes.index_copy(0, members, (2 * high).where(high.any(1, True), 1).to(codes))
 
 
 def _slopes(codes: Tensor, targets: Tensor) -> Tensor:
