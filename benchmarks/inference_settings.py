@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from scipy.interpolate import BSpline
 
 import torchgeo_inv as gi
 from benchmarks.measure import DATA
@@ -60,6 +61,18 @@ def interactions(n, factors, levels):
     def design(rng):
         parts = np.split(dummies(n, factors, levels)(rng) > 0, factors, 1)
         X = np.hstack([np.c_[part, np.ones(n)] * rng.standard_normal((n, 1)) for part in parts])
+        return X - X.mean(0)
+
+    return design
+
+
+def splines(n, covariates, size):
+    """For each uniform covariate, a basis of cubic B-splines without its first, centred."""
+    knots = np.r_[[0] * 3, np.linspace(0, 1, size - 2), [1] * 3]
+
+    def design(rng):
+        bases = [BSpline.design_matrix(x, knots, 3).toarray() for x in rng.random((covariates, n))]
+        X = np.hstack([basis[:, 1:] for basis in bases])
         return X - X.mean(0)
 
     return design
@@ -278,6 +291,7 @@ HARD = [
     Setting("25 such factors times a covariate", interactions(200, 25, 10), leading(9)),
     Setting("25 such factors, coded 1, 0, −1", dummies(200, 25, 10, -1), leading(9)),
     Setting("5 factors of 60 levels, coded 1, 0, −1", dummies(200, 5, 60, -1), leading(59)),
+    Setting("18 bases of 14 cubic splines, one at +1", splines(200, 18, 14), leading(13)),
     *(
         Setting(f"{name}, shuffled, one at +{size}", *shuffled(200, *counts, size), designs=50)
         for name, counts in (("5 factors of 60 levels", (5, 60)), ("11 of 40", (11, 40)))

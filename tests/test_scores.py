@@ -10,6 +10,7 @@ import torch
 from problems import design
 
 import torchgeo_inv as gi
+from benchmarks.inference_settings import dummies, splines
 from torchgeo_inv.inference.factors import coded, find_levels
 
 
@@ -123,6 +124,23 @@ def test_independent_columns_of_three_values_are_no_factors():
     X = np.random.default_rng(0).choice([-1.0, 0.0, 1.0], (300, 100), p=[0.05, 0.9, 0.05])
     with_signs = find_levels(coded(torch.tensor(X)), torch.arange(300))
     assert (with_signs.others < 0).all() and not with_signs.stray.any()
+
+
+@pytest.mark.parametrize("make", [splines(200, 12, 20), lambda rng: -dummies(200, 12, 20)(rng)])
+def test_neighbours_that_explain_one_another_only_together(make):
+    # Long runs give 0.95 or more, and under 0.3 by forward selection alone.
+    rng, theta = np.random.default_rng(0), 3.0 * (np.arange(228) < 19)
+    assert np.mean([coverage_and_length(make(rng), theta, 20, rng)[0] for _ in range(4)]) > 0.88
+
+
+def test_a_full_basis_of_splines_is_confounded_with_the_intercept():
+    rng = np.random.default_rng(0)
+    basis, rest = splines(200, 1, 16)(rng), rng.standard_normal((200, 250))
+    X = np.c_[rest[:, :20], basis, -basis.sum(1), basis[:, 3], rest[:, 20:]]
+    y = X[:, 0] + rng.standard_normal(200)
+    inf = gi.infer(X, y)
+    assert (~inf.identified).nonzero()[0].tolist() == list(range(20, 37))
+    assert np.allclose(gi.infer(X, y, coords=[0, 25, 200]).stderr, inf.stderr[[0, 25, 200]])
 
 
 def inseparable_dummies(rng):

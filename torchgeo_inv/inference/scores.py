@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from torchgeo_inv.devices import room
-from torchgeo_inv.inference.factors import Levels, coded, find_levels
+from torchgeo_inv.inference.factors import Levels, coded, find_levels, united
 from torchgeo_inv.inference.identity import Flaw, Identification
 from torchgeo_inv.inference.progress import tracked
 from torchgeo_inv.inference.rows import Rows
+from torchgeo_inv.inference.windows import partners
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.norms.singular import shrink
 from torchgeo_inv.operators import Dense, Operator, Span, identity
@@ -158,7 +159,8 @@ def selected_scores(
 
     parts, size, most = [], max(1, room(_BLOCK, own) // filtered.p), max(1, damping.n // 4)
     blocks = list(zip(*(values.split(size) for values in (index, levels.others, own)), strict=True))
-    for targets, factor, columns in tracked(blocks, "scores", progress):
+    for targets, others, columns in tracked(blocks, "scores", progress):
+        factor = united(others, partners(filtered, targets, others, damping.n))
         residual, partner = forward_residuals(filtered, targets, factor, threshold, most)
         left = residual.square().sum(1, keepdim=True)
         # A step back towards the unprojected column shortens the interval by about its size, and

@@ -53,6 +53,9 @@ def forward_residuals(
             )
         new = design.columns(best[None], ()).transpose(0, 1)
         new = torch.nn.functional.normalize(new - new @ basis.mT @ basis, dim=2)
+        if step < widest:
+            # A given column may add nothing to those before it.
+            new = new * left.gather(1, best[:, None]).isfinite()[..., None]
         basis, new = torch.cat([basis, new], 1), new[:, 0]
         share = (new * residual).sum(1, keepdim=True)
         residual = residual - share * new
