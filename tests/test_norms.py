@@ -131,3 +131,10 @@ def test_closed_form_prox_jacobian_equals_finite_differences(norm):
         index = torch.tensor(rng.permutation(12))[None]
         exact = simple.prox_jacobian(v[index], simple.prox(v, radius)[index], index)
         assert_close(exact[0], numeric[index[0]][:, index[0]], atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("scale", [1e-170, 1e160])
+def test_a_singular_value_prox_at_a_scale_whose_square_is_no_float(scale):
+    matrix = torch.tensor([[3.0, 0.0], [0.0, -0.5], [0.0, 0.0]], dtype=torch.float64)
+    shrunk = gi.Nuclear().prox(scale * matrix, matrix.new_tensor(scale)) / scale
+    assert shrunk.flatten().tolist() == pytest.approx([2, 0, 0, 0, 0, 0])

@@ -12,6 +12,8 @@ from problems import design
 import torchgeo_inv as gi
 from benchmarks.inference_settings import dummies, splines
 from torchgeo_inv.inference.factors import coded, find_levels
+from torchgeo_inv.operators import Dense
+from torchgeo_inv.solvers.greedy import forward_residuals
 
 
 def coverage_and_length(X, theta, draws, rng):
@@ -141,6 +143,35 @@ def test_a_full_basis_of_splines_is_confounded_with_the_intercept():
     inf = gi.infer(X, y)
     assert (~inf.identified).nonzero()[0].tolist() == list(range(20, 37))
     assert np.allclose(gi.infer(X, y, coords=[0, 25, 200]).stderr, inf.stderr[[0, 25, 200]])
+
+
+def test_a_smooth_basis_makes_no_false_discoveries():
+    rng = np.random.default_rng(0)
+    offsets = rng.uniform(size=(200, 12, 1)) - np.linspace(0, 1, 20)
+    inf = gi.infer(np.exp(-(offsets**2) / 0.02).reshape(200, -1), rng.standard_normal(200))
+    assert (inf.adjusted_pvalues() > 0.01).all()
+
+
+def test_a_duplicate_among_many_is_named_with_one_of_the_others():
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((200, 300))
+    X[:, [10, 15, 30]] = X[:, [5]]
+    assert "θ[5]" in gi.infer(X, rng.standard_normal(200)).reasons()["θ[30]"]
+
+
+def test_forward_residuals_are_those_of_least_squares_with_their_derivatives():
+    generator = torch.Generator().manual_seed(0)
+    X = torch.randn(9, 7, generator=generator, dtype=torch.float64, requires_grad=True)
+    given = torch.tensor([[-1, -1, -1, -1], [3, -1, -1, -1], [3, 7, 4, 5], [-1, 6, 5, -1]])
+
+    def residuals(X):
+        unit = torch.nn.functional.normalize(X[:, [*range(7), 3]], dim=0)
+        return forward_residuals(Dense(unit, 1), torch.tensor([0, 1, 2, 4]), given, 0.999, 1)[0]
+
+    A, b = X.detach()[:, 3:6], X.detach()[:, 2]
+    assert torch.allclose(residuals(X)[2] * b.norm(), b - A @ torch.linalg.pinv(A) @ b)
+    assert torch.autograd.gradcheck(residuals, X)
+    assert torch.autograd.gradgradcheck(residuals, X, fast_mode=True)
 
 
 def inseparable_dummies(rng):

@@ -67,9 +67,11 @@ def _by_squares(matrix: Tensor, threshold: Map) -> tuple[Tensor, Tensor, Tensor]
     """The singular values in rising order, their right vectors, and τ with an axis added.
 
     MᵀM is twice as quick to decompose as M, and on a GPU far quicker. It is as accurate unless τ is
-    far below the top value, for which there is None.
+    far below the top value, or the squares leave the range of floats. Then there is None.
     """
     if matrix.dtype != torch.float64 or torch.compiler.is_compiling() or transforming():
+        return None
+    if torch.is_grad_enabled() and (or_one(matrix.abs().amax((-2, -1))).log10().abs() > 140).any():
         return None
     squares, vectors = semidefinite_eigh(matrix.mT @ matrix)
     values = squares.clamp_(min=0).sqrt_()

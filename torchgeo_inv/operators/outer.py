@@ -54,7 +54,8 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, transposed: bool, matrix: Tensor, rows: Tensor, *_: Tensor) -> Tensor:
         ctx.transposed = transposed
         ctx.save_for_backward(matrix, rows)
-        return _times(rows, matrix, transposed)
+        # Autograd would forbid changing a view in place.
+        return _times(rows, matrix, transposed).clone()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

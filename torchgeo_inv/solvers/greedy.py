@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from torchgeo_inv.implicit import tracked
 from torchgeo_inv.operators import Operator
+from torchgeo_inv.solvers.factors import cholesky_solve
 
 DEPENDENT = 1e-12
 """A unit column lies in a span when projection leaves less than this of its square."""
@@ -12,7 +14,7 @@ DEPENDENT = 1e-12
 def forward_residuals(
     design: Operator, targets: Tensor, given: Tensor, threshold: float, most: int
 ) -> tuple[Tensor, Tensor]:
-    """Each target's residual on the columns selected for it, `(k, n)`, and the first of those.
+    """Each target's residual on the columns selected for it, `(k, n)`, and its closest column.
 
     A step selects the column of largest squared partial correlation with the target, for as long
     as that exceeds `threshold`. The residuals are differentiable for a fixed selection.
@@ -24,25 +26,41 @@ def forward_residuals(
         threshold: Between 0 and 1.
         most: The most columns to select for one target, beyond those given.
     """
-    overlaps = torch.no_grad()(design.rmatvec)
-    result = residual = design.columns(targets[None], ())[0]
-    inner = overlaps(residual)
+    own = design.columns(targets[None], ())[0]
+    result, chosen, closest = _select(design, own, targets, given, threshold, most)
+    if not tracked(own):
+        return result, closest
+    # Autograd would keep the basis of every step. Targets of like counts share one projection.
+    counts = (chosen >= 0).sum(1)
+    moving, octave = own, torch.frexp(counts.float()).exponent
+    for group in octave[counts > 0].unique():
+        items = (octave == group).nonzero()[:, 0]
+        index = chosen[items].sort(descending=True).values[:, : int(counts[items].amax())]
+        moving = moving.index_copy(0, items, _residuals(design, own[items], index))
+    return result + (moving - moving.detach()), closest
+
+
+@torch.no_grad()
+def _select(
+    design: Operator, own: Tensor, targets: Tensor, given: Tensor, threshold: float, most: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The residuals of the columns `own`, the selection padded with −1, and the closest columns."""
+    result, residual, inner = own.clone(), own, design.rmatvec(own)
     # What the selection leaves of each column's square. Infinity takes a column out of the running.
     left = torch.ones_like(inner).scatter_(1, targets[:, None], torch.inf)
-    active, first = torch.arange(len(targets), device=targets.device), targets
-    basis = residual.new_zeros(len(targets), 0, design.n)
+    active, basis = torch.arange(len(targets), device=targets.device), own[:, None][:, :0]
     # A target's selection must not depend on how far the other targets pad its given columns.
     given, widest = given.gather(1, (given < 0).argsort(dim=1, stable=True)), given.shape[1]
-    allowed = (given >= 0).sum(1) + most
+    allowed, chosen = (given >= 0).sum(1) + most, given.new_full((len(given), widest + most), -1)
     # Binary columns tie exactly. The first of them wins, and not the one that rounding favours.
     tilt = torch.linspace(1, 1 - 1e-8, design.p, dtype=inner.dtype, device=inner.device)
+    closest = targets
     for step in range(widest + most):
         gain, best = (inner * tilt).square_().div_(left).max(1)
-        size = residual.detach().square().sum(1)
+        closest, size = best if step == 0 else closest, residual.square().sum(1)
         if step < widest:
             due = given[active, step]
             best, gain = due.where(due >= 0, best), gain.masked_fill(due >= 0, torch.inf)
-        first = best if step == 0 else first
         useful = (gain > threshold * size) & (size > DEPENDENT)
         going = (useful & (allowed[active] > step)).nonzero()[:, 0]
         if not len(going):
@@ -52,15 +70,31 @@ def forward_residuals(
                 v[going] for v in (active, best, residual, inner, left, basis)
             )
         new = design.columns(best[None], ()).transpose(0, 1)
-        new = torch.nn.functional.normalize(new - new @ basis.mT @ basis, dim=2)
-        if step < widest:
-            # A given column may add nothing to those before it.
-            new = new * left.gather(1, best[:, None]).isfinite()[..., None]
+        # One pass would lose the orthogonality of a smooth run of columns.
+        for _ in range(2):
+            new = new.baddbmm(new @ basis.mT, basis, alpha=-1)
+        # A given column may add nothing to those before it.
+        square = new.square().sum(2, keepdim=True)
+        adds = square > DEPENDENT
+        new, chosen[active, step] = (
+            new * square.rsqrt().where(adds, 0),
+            best.where(adds[:, 0, 0], -1),
+        )
         basis, new = torch.cat([basis, new], 1), new[:, 0]
         share = (new * residual).sum(1, keepdim=True)
-        residual = residual - share * new
-        result = result.index_copy(0, active, residual)
-        overlap = overlaps(new)
-        inner.addcmul_(overlap, share.detach(), value=-1)
+        result[active] = residual = residual - share * new
+        overlap = design.rmatvec(new)
+        inner.addcmul_(overlap, share, value=-1)
         left.addcmul_(overlap, overlap, value=-1).masked_fill_(left < DEPENDENT, torch.inf)
-    return result, first
+    return result, chosen, closest
+
+
+def _residuals(design: Operator, own: Tensor, index: Tensor) -> Tensor:
+    """What is left of `own`, `(k, n)`, off the independent columns `index`, which −1 ends."""
+    columns = design.columns(index.clamp(min=0).view(1, -1), ())[0].unflatten(0, index.shape)
+    columns, padding = columns * (index >= 0)[:, :, None], torch.diag_embed(index < 0)
+    # A constant change of basis leaves the span and its derivatives, and mends the conditioning.
+    triangle = torch.linalg.qr(columns.detach().mT, mode="r").R + padding
+    basis = torch.linalg.solve_triangular(triangle.mT, columns, upper=False)
+    factor = torch.linalg.cholesky(basis @ basis.mT + padding)
+    return own - (cholesky_solve(factor, basis @ own[:, :, None]).mT @ basis)[:, 0]
