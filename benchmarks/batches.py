@@ -51,7 +51,7 @@ class HostTraffic(TorchFunctionMode):
         return sum(self.calls[name] for name in reads)
 
 
-Rows = Iterator[tuple[str, Callable[..., Tensor], list[Tensor]]]
+type Rows = Iterator[tuple[str, Callable[..., Tensor], list[Tensor]]]
 
 
 def _dantzig(cases: dict[str, Case]) -> Rows:

@@ -11,7 +11,7 @@ from torch import Tensor
 import torchgeo_inv as gi
 
 SIGMA = 0.5
-Truth = Callable[[np.random.Generator], Any]
+type Truth = Callable[[np.random.Generator], Any]
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Case:
     correlation: float = 0.0
     responses: int | None = None
 
-    def draw(self, seed: int) -> "Instance":
+    def draw(self, seed: int) -> Instance:
         """One problem. λ is σ√(2 log p / n) for ℓ1, and calibrated otherwise."""
         rng = np.random.default_rng(seed)
         theta = np.array([self.truth(rng) for _ in range(self.responses or 1)])

@@ -25,7 +25,7 @@ _SEED = 8101
 _GROUP = 4
 _TOLS = (1e-4, 1e-6, 1e-8, 1e-10, 1e-12)
 
-Peer = Callable[[Any, Any, float, float], Any]
+type Peer = Callable[[Any, Any, float, float], Any]
 """From X, y, λ and a tolerance to θ."""
 
 

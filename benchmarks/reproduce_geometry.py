@@ -14,7 +14,7 @@ import torchgeo_inv as gi
 from benchmarks.measure import header, row
 from torchgeo_inv import geometry as geo
 
-Case = tuple[gi.Norm, torch.Tensor]
+type Case = tuple[gi.Norm, torch.Tensor]
 
 
 def sparse(s: int, p: int) -> Case:

@@ -8,10 +8,12 @@ install_pinned() {
     local stamp=$ROOT/.venv/${1//\//-}
     if ! cmp -s "$ROOT/$1" "$stamp"; then
         echo "Installing $1 into .venv" >&2
-        [ -x "$PYTHON" ] || python3 -m venv "$ROOT/.venv"
         "$PYTHON" -m pip install --quiet -r "$ROOT/$1"
         cp "$ROOT/$1" "$stamp"
     fi
 }
 
+if ! cmp -s "$ROOT/.python-version" "$ROOT/.venv/.python-version"; then
+    (cd "$ROOT" && "python$(<.python-version)" -m venv --clear .venv && cp .python-version .venv)
+fi
 install_pinned requirements.txt

@@ -279,9 +279,10 @@ def test_vectorised_jacobian_equals_the_looped_one(name, layer):
 @pytest.mark.parametrize("name", ["l1", "groups", "nuclear", "signs", "birkhoff"])
 def test_conic_gradient_on_uncentred_columns_equals_finite_differences(name, layer):
     X, y, lam = STRUCTURES[name].problem(n=25)
-    model = layer(STRUCTURES[name].make(), solver=gi.Conic())
-    exact, numeric = slopes(model, X + 10, y, lam, step=3e-3)
-    assert exact == pytest.approx(numeric, rel=2e-2, abs=1e-4)
+    exact = slopes(layer(STRUCTURES[name].make(), solver=gi.Conic()), X + 10, y, lam)[0]
+    # An interior point's θ is too rough to take differences of.
+    numeric = slopes(layer(STRUCTURES[name].make(), tol=1e-10), X + 10, y, lam, step=1e-4)[1]
+    assert exact == pytest.approx(numeric, rel=2e-3, abs=1e-6)
 
 
 def test_native_gradient_equals_that_of_cvxpylayers_itself():

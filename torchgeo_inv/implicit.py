@@ -14,8 +14,8 @@ from torch import Tensor
 
 from torchgeo_inv.precision import full_precision
 
-Map = Callable[[Tensor], Tensor]
-Pullback = Callable[[Tensor], Sequence[Tensor]]
+type Map = Callable[[Tensor], Tensor]
+type Pullback = Callable[[Tensor], Sequence[Tensor]]
 
 
 def tracked(*tensors: Tensor) -> bool:

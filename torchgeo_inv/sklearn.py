@@ -1,7 +1,5 @@
 """`gi.fit` as a scikit-learn regressor. It needs the extra `sklearn`."""
 
-from __future__ import annotations
-
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -81,7 +79,7 @@ class AtomicRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
     def _checked(self, X: ArrayLike, **options: Any) -> Any:
         try:
             return validate_data(self, X, accept_sparse=["csr", "csc", "coo"], **options)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             read_frame(X, "X")  # If a column is to blame, this error names it.
             raise
 

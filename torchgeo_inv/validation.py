@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-Values = Tensor | ArrayLike
+type Values = Tensor | ArrayLike
 
 _MOST_ENTRIES = 2**30
 """A solve holds a dozen arrays of its largest size, which at this one take 96 GiB."""

@@ -1,7 +1,5 @@
 """The errors of estimates when each sample's m noise terms are correlated."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

@@ -5,8 +5,6 @@ coefficients for each response it cannot, just as generalised least squares is t
 squares. There the correlation enters the contrasts and joint tests.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial

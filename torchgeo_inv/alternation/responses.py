@@ -1,7 +1,5 @@
 """A regression with several responses, and its whitening."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import torch

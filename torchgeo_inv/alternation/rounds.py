@@ -1,7 +1,5 @@
 """Chen and Banerjee's alternation between θ and Σ."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,7 +20,7 @@ from torchgeo_inv.norms.base import or_one, root
 from torchgeo_inv.operators import identity
 from torchgeo_inv.programs import Problem, Solution
 
-ThetaStep = Callable[[Problem, Solution | None], Solution]
+type ThetaStep = Callable[[Problem, Solution | None], Solution]
 """From a whitened problem and the last round's solution to this round's."""
 
 _TRUST = (1.0, 0.7, 0.35, 0.0)

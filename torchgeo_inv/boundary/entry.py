@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,14 +14,11 @@ from torchgeo_inv.operators import BlockDesign, Operator, Sharded, SharedDesign
 from torchgeo_inv.precision import autocasting, full_precision
 from torchgeo_inv.validation import real_tensor
 
-Method = TypeVar("Method", bound=Callable[..., Any])
-
-
-Batchable = list[tuple[Any, int]]
+type Batchable = list[tuple[Any, int]]
 """All that has batch axes in a call, each with its number of other axes."""
 
 
-def entry_point(
+def entry_point[Method: Callable[..., Any]](
     batchable: Callable[..., Batchable] | None = None, traceable: Callable[..., bool] | None = None
 ) -> Callable[[Method], Method]:
     """Make a layer's method fit for autocast, TF32, `torch.func` and `torch.compile`.
@@ -34,7 +31,7 @@ def entry_point(
     return partial(_wrap, batchable=batchable, traceable=traceable)
 
 
-def _wrap(
+def _wrap[Method: Callable[..., Any]](
     method: Method,
     batchable: Callable[..., Batchable] | None,
     traceable: Callable[..., bool] | None,

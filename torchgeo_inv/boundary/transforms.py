@@ -4,19 +4,15 @@ The whole call becomes one operation. Under `vmap` it takes the mapped axis as a
 loops over it. Its derivative is another such operation, which runs the call again under autograd.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchgeo_inv.boundary.trees import map_tensors, tensors_of, with_tensors
 from torchgeo_inv.implicit import transforming
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -118,7 +114,7 @@ def _apply(call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
     return _Opaque.apply(call, *tensors) if transforming() else tuple(call.run(*tensors))
 
 
-def as_one_operation(function: Callable[[T], Any], tree: T, events: dict[int, int]) -> Any:
+def as_one_operation[T](function: Callable[[T], Any], tree: T, events: dict[int, int]) -> Any:
     """`function` of `tree`. `events` holds `_Call.events` by the `id` of the batchable tensors."""
     inputs, results = tensors_of(tree), list[Any]()
     live, recording = [_asks(tensor) for tensor in inputs], torch.is_grad_enabled()

@@ -2,17 +2,15 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchgeo_inv.operators import Operator
 
-T = TypeVar("T")
 
-
-def map_tensors(change: Callable[[Tensor], Tensor], tree: T) -> T:
+def map_tensors[T](change: Callable[[Tensor], Tensor], tree: T) -> T:
     """A copy of `tree` with each tensor changed. It enters modules and our own objects."""
     node: Any = tree
     inner = partial(map_tensors, change)
@@ -45,7 +43,7 @@ def tensors_of(tree: object) -> list[Tensor]:
     return found
 
 
-def with_tensors(tree: T, tensors: Iterable[Tensor]) -> T:
+def with_tensors[T](tree: T, tensors: Iterable[Tensor]) -> T:
     """A copy of `tree` that holds `tensors` in place of its own."""
     supply = iter(tensors)
     return map_tensors(lambda _: next(supply), tree)

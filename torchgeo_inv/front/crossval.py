@@ -30,7 +30,7 @@ _SINGULAR = 1e-4
 _STRIDE, _SMALL = 6, 2**19
 _PROBES: tuple[float, ...] = (3e-2, 1e-2, 3e-3, 1e-3, 1e-4)
 
-_Trial = tuple[float, float, bool]
+type _Trial = tuple[float, float, bool]
 """A share of λ_max, its held-out error, and whether every fold was solved."""
 
 

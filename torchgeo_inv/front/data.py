@@ -1,7 +1,5 @@
 """Data as users hold it: arrays, lists, tensors and data frames."""
 
-from __future__ import annotations
-
 import copy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,8 +16,8 @@ from torchgeo_inv.operators import BlockDesign, Design, Entries, Operator, Shard
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.validation import Values, column_names, nonnegative, real_tensor
 
-Array = Tensor | NDArray[Any]
-BlockNames = tuple[tuple[Any, ...] | None, ...]
+type Array = Tensor | NDArray[Any]
+type BlockNames = tuple[tuple[Any, ...] | None, ...]
 
 
 @dataclass(frozen=True)

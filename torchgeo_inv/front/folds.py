@@ -18,7 +18,7 @@ class Splitter(Protocol):
         """The training and the test rows of each fold."""
 
 
-Folds = int | Splitter | Iterable[tuple[ArrayLike, ArrayLike]] | ArrayLike
+type Folds = int | Splitter | Iterable[tuple[ArrayLike, ArrayLike]] | ArrayLike
 
 
 def fold_weights(cv: Folds, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

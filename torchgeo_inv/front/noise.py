@@ -1,7 +1,5 @@
 """The front doors' model of the noise in a response matrix."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -15,7 +13,7 @@ from torchgeo_inv.programs import PenalizedProgram, Problem, Solution
 from torchgeo_inv.solvers import Solver, solve
 from torchgeo_inv.validation import Values, covariance_matrix
 
-NoiseModel = Literal["correlated", "independent"] | Covariance | Values
+type NoiseModel = Literal["correlated", "independent"] | Covariance | Values
 
 _ROUNDS = 4
 _TOL = 1e-4

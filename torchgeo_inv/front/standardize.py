@@ -1,7 +1,5 @@
 """Weighting, centring and scaling, as an operator, and the way back to the user's scale."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

@@ -1,15 +1,13 @@
 """A number that says how it is known."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Literal
 
 from torchgeo_inv.validation import Values, nonnegative
 
-Kind = Literal["exact", "estimate", "lower bound", "upper bound"]
-Side = Literal["lower", "upper"]
+type Kind = Literal["exact", "estimate", "lower bound", "upper bound"]
+type Side = Literal["lower", "upper"]
 
 
 @dataclass(frozen=True, repr=False)

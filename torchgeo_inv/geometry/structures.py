@@ -61,7 +61,7 @@ class LowRank:
         return left @ right.T
 
 
-Structure = Values | Sparse | LowRank
+type Structure = Values | Sparse | LowRank
 
 
 def read_theta(norm: Norm, theta: Structure) -> Tensor:

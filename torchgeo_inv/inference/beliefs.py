@@ -4,8 +4,6 @@ Least squares lets thinly observed rows run away, and then misses factors. Here 
 regressed on what its columns would be without it. That also gives leave-one-out errors.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -194,7 +192,7 @@ class Posterior:
 
         def unpacked(flat: Tensor) -> Posterior:
             pieces = flat.split([part.numel() for part in parts])
-            return with_tensors(self, map(Tensor.view_as, pieces, parts))
+            return with_tensors(self, map(Tensor.view_as, pieces, parts, strict=True))
 
         def sweep(point: Tensor) -> Tensor:
             return packed(unpacked(point[: -len(y)]).swept(cells, point[-len(y) :], self))

@@ -1,7 +1,5 @@
 """The observed entries of a matrix, laid out for a small regression in every row and column."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

@@ -3,8 +3,6 @@
 An unobserved entry has no score. The estimate is instead a fit of rank r without shrinkage.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import torch

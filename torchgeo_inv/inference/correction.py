@@ -4,8 +4,6 @@ It passes into each estimate by chance, and each standard error counts it. But i
 shrinkage gives it a sign. So it adds up in a sum, and ties the estimates of a joint test.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import torch

@@ -1,7 +1,5 @@
 """A batch in which each item takes one of two methods."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from torch import Tensor

@@ -1,7 +1,5 @@
 """The errors of estimates, as a linear function of independent standard noise."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """What every method of inference produces."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from torch import Tensor

@@ -36,7 +36,7 @@ class Levels(NamedTuple):
     lacking: Tensor
 
     @classmethod
-    def none(cls, targets: Tensor, n: int) -> "Levels":
+    def none(cls, targets: Tensor, n: int) -> Levels:
         """Of `targets` that are no dummies."""
         lacking = targets.new_zeros(n, dtype=torch.bool)
         return cls(targets.new_zeros(len(targets), 0), torch.zeros_like(targets), lacking)

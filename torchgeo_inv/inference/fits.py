@@ -1,7 +1,5 @@
 """The first fit, which de-biasing corrects, with its degrees of freedom."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import torch

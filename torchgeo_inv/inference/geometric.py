@@ -1,7 +1,5 @@
 """The method of Cai, Liang and Rakhlin, as printed: (17), (18), (19) and (24)."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 from typing import Literal

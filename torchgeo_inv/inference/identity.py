@@ -1,7 +1,5 @@
 """Which quantities the data cannot identify, and why."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from enum import IntEnum
 

@@ -1,7 +1,5 @@
 """Least squares of low rank on observed entries, with the rank read from the residuals."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

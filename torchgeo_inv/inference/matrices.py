@@ -1,7 +1,5 @@
 """The fit behind a completion: least squares, or belief propagation where that is in doubt."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import torch

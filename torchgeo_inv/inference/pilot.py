@@ -1,7 +1,5 @@
 """What a first fit leaves for de-biasing to correct, and what it says about the noise."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import torch

@@ -1,7 +1,5 @@
 """From a problem to its inference: the choice of method, and the steps that each takes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -28,8 +26,8 @@ from torchgeo_inv.operators import Entries
 from torchgeo_inv.programs import Problem, program_named
 from torchgeo_inv.solvers import Solver, require_options
 
-Method = Literal["auto", "adjusted", "least_squares", "geometric"] | Geometric
-Kin = Callable[[Tensor], Levels]
+type Method = Literal["auto", "adjusted", "least_squares", "geometric"] | Geometric
+type Kin = Callable[[Tensor], Levels]
 
 _ENOUGH_RESIDUALS = 15
 _FEWEST_RESIDUALS = 10

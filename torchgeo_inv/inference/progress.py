@@ -1,15 +1,12 @@
 """A progress bar that appears only once the work has proved long."""
 
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
-
-T = TypeVar("T")
 
 DELAY = 2.0
 """Seconds of silence before the bar appears."""
 
 
-def tracked(parts: Sequence[T], description: str, show: bool) -> Iterable[T]:
+def tracked[T](parts: Sequence[T], description: str, show: bool) -> Iterable[T]:
     """`parts`, with a bar on standard error."""
     if not show or len(parts) == 1:
         return parts

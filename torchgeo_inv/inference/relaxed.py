@@ -7,8 +7,6 @@ The de-biasing formula asks for a fit and its degrees of freedom, not for an opt
 responses take a few dozen ADMM steps together on one factorisation, and autograd follows them.
 """
 
-from __future__ import annotations
-
 from functools import partial
 from typing import NamedTuple
 

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from pandas import DataFrame
 
-Item = int | tuple[int, ...]
+type Item = int | tuple[int, ...]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """What inference keeps of a design: its scores, for each design of a batch."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, replace
 from operator import attrgetter

@@ -1,7 +1,5 @@
 """Score vectors: for coordinate j, weights w on the rows with wᵀxⱼ = 1 and wᵀxₖ near 0."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 

@@ -1,7 +1,5 @@
 """A completion's error: to first order, the noise regressed on the tangent space {AVᵀ + UBᵀ}."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import torch

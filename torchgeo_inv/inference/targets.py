@@ -1,7 +1,5 @@
 """Which quantities a user asks about: coordinates by position or name, or linear contrasts."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +11,8 @@ from torch import Tensor
 from torchgeo_inv.operators import identity
 from torchgeo_inv.validation import Values, real_tensor, require_finite
 
-Contrasts = Values | Mapping[Any, float]
-Coords = Contrasts | Iterable[Any] | slice | None
+type Contrasts = Values | Mapping[Any, float]
+type Coords = Contrasts | Iterable[Any] | slice | None
 
 
 @dataclass(frozen=True)

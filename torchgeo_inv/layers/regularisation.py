@@ -8,7 +8,7 @@ from torchgeo_inv.norms import hold
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.validation import Values, nonnegative
 
-Lam = Values | Calibrated | None
+type Lam = Values | Calibrated | None
 
 
 class Regularisation(nn.Module):

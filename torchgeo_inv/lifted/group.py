@@ -1,7 +1,5 @@
 """Group sparsity, with groups that may overlap."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

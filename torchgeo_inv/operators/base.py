@@ -1,7 +1,5 @@
 """The contract of a design: a linear map from parameters to measurements."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 
 import numpy as np
@@ -10,7 +8,7 @@ from torch import Tensor
 
 from torchgeo_inv.devices import room
 
-Items = tuple[Tensor, ...]
+type Items = tuple[Tensor, ...]
 """Some items of a batch: for each batch axis, their `(b,)` coordinates on it."""
 
 WORKSPACE = 2**22

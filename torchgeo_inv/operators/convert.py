@@ -8,7 +8,7 @@ from torchgeo_inv.operators.dense import Dense
 from torchgeo_inv.operators.sparse import Sparse, from_scipy, require_sides
 from torchgeo_inv.validation import Values, real_tensor, require_finite
 
-Design = Operator | Values
+type Design = Operator | Values
 
 
 def as_operator(X: Design, ndim: int, like: Tensor) -> Operator:

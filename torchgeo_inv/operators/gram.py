@@ -1,7 +1,5 @@
 """G = XᵀX/n as the solvers see it: one batch axis, flat vectors, never formed unless cheaper."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 

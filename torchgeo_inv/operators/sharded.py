@@ -4,8 +4,6 @@ Every rank runs the same solver on the same vectors, and only the products with 
 So a tensor is either local to a rank, or replicated: equal on all ranks, as is its gradient.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Least squares on a few columns, which may be zero or depend on one another."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

@@ -34,7 +34,7 @@ class Sparse(Operator):
         self.values = self._by_col.values
 
     @cached_property
-    def _by_row(self) -> "_Compressed":
+    def _by_row(self) -> _Compressed:
         by_col = self._by_col
         return _compress(by_col.cols, by_col.rows, self.values.detach(), (self.n, self.p))
 
@@ -109,7 +109,7 @@ class _Compressed:
         product = self.csr @ flat[0] if len(flat) == 1 else (self.csr @ flat.T).T
         return product.reshape(*vectors.shape[:-1], len(self.csr)).to(vectors.dtype)
 
-    def select(self, index: Tensor) -> "_Compressed":
+    def select(self, index: Tensor) -> _Compressed:
         """The rows `index`."""
         first = self.starts[index]
         counts = self.starts[index + 1] - first

@@ -1,10 +1,8 @@
 """A user's regression, checked, and its reduction to a program."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,10 +23,8 @@ from torchgeo_inv.programs.free import FreeCoordinates
 from torchgeo_inv.programs.program import Program
 from torchgeo_inv.validation import Values, real_tensor, require_finite, require_size
 
-T = TypeVar("T")
 
-
-class _Cached(Generic[T]):
+class _Cached[T]:
     """`functools.cached_property` without its lock, which `torch.compile` cannot trace."""
 
     def __init__(self, compute: Callable[[Any], T]) -> None:

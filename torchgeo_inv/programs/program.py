@@ -1,7 +1,5 @@
 """The two convex programs and their certificates."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple, Self

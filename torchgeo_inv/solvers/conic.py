@@ -1,7 +1,5 @@
 """The same programs through cvxpylayers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import lru_cache

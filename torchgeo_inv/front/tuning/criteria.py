@@ -1,7 +1,5 @@
 """The losses that tuning lowers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,6 @@ from torchgeo_inv.plots import descent
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-L = TypeVar("L", bound=Layer)
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class Steps:
 
 
 @dataclass(frozen=True)
-class Tuned(Generic[L]):
+class Tuned[L: Layer]:
     """A tuned layer.
 
     Attributes:

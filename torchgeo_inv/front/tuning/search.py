@@ -5,8 +5,6 @@ that fits two neighbouring trials. Slopes that no parabola explains show that th
 They are then trusted less, and a wide gap between trials earns a visit, as a dip may hide in it.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

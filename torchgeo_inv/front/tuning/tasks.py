@@ -1,9 +1,6 @@
 """The data of a tuning, in one form for every layer."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -25,7 +22,6 @@ from torchgeo_inv.solvers import solve
 from torchgeo_inv.validation import Values
 
 Layer = Dantzig | Penalized | AltEst | Debias
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -128,7 +124,7 @@ class Fits:
         return solution.theta
 
 
-def _plain(values: T) -> T | Tensor:
+def _plain[T](values: T) -> T | Tensor:
     """`values` outside the caller's graph, and usable in a new one."""
     if not isinstance(values, Tensor):
         return values

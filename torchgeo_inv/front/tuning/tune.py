@@ -10,7 +10,7 @@ from torchgeo_inv.front.folds import Folds
 from torchgeo_inv.front.frames import in_order
 from torchgeo_inv.front.tuning.criteria import SURE, Criterion, Holdout
 from torchgeo_inv.front.tuning.descent import Descent
-from torchgeo_inv.front.tuning.result import L, Steps, Tuned
+from torchgeo_inv.front.tuning.result import Steps, Tuned
 from torchgeo_inv.front.tuning.scale import Scale
 from torchgeo_inv.front.tuning.tasks import Layer, Tasks
 from torchgeo_inv.inference.progress import DELAY
@@ -19,7 +19,7 @@ from torchgeo_inv.precision import full_precision
 from torchgeo_inv.validation import Values, at_least, column_names
 
 
-def tune(
+def tune[L: Layer](
     layer: L,
     X: Design,
     y: Values,

@@ -1,7 +1,5 @@
 """The ℓ1 and group norms in one form, with a weight and a group for each coordinate."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

@@ -1,7 +1,5 @@
 """A penalised program cut down to a few columns, and its solution there."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

@@ -16,8 +16,6 @@ column, which changes nothing. A variable that only changes sign is exchanged fo
 the spare column.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -140,7 +138,7 @@ class Tableau(NamedTuple):
         self.rows.tol.masked_fill_(stuck & (self.rows.tol > 0), FAR)
 
 
-Step = Callable[[Tableau, Tensor, Tensor], None]
+type Step = Callable[[Tableau, Tensor, Tensor], None]
 
 
 def linear_step(tableau: Tableau, time: Tensor, hit: Tensor) -> None:

@@ -13,7 +13,7 @@ from torchgeo_inv.solvers.homotopy.working_set import Basis, WorkingSet
 
 _SINGULAR = 1e-14
 
-Slope = Callable[[Tensor], Tensor]
+type Slope = Callable[[Tensor], Tensor]
 
 
 class Vertex:

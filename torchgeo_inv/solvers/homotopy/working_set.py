@@ -1,7 +1,5 @@
 """An ℓ1 program cut down to a few columns."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from torch import Tensor

@@ -27,7 +27,7 @@ _CORRECTORS, _UNKNOWNS_EACH = 4, 200
 
 _FURTHER, _SPREAD = 0.3, 3.0
 
-_Kind = type[Box] | type[Assignment]
+type _Kind = type[Box] | type[Assignment]
 
 
 class InteriorPoint(Solver):

@@ -8,8 +8,6 @@ x is the prox of z, and the inclusion is the equation F(z) = z − x + σMx − 
 M = [0 −G; G 0] and c = (0, b), or for one block σ = ρ², M = G and c = b.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """The Jacobian of the inclusion's equation: ∂F/∂z = I − J + σMJ, where J is that of the prox."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -18,7 +18,7 @@ _SHORT_MEMORY, _SHORT_LIMIT = 5, 120
 _LONG_MEMORY, _LONG_LIMIT = 1000, 5000
 _HISTORY_ENTRIES = 2**23
 
-_Method = Callable[[Jacobian, Tensor, Tensor, float], tuple[Tensor, Tensor]]
+type _Method = Callable[[Jacobian, Tensor, Tensor, float], tuple[Tensor, Tensor]]
 """From a right-hand side, a start and a tolerance to a solution and each item's error."""
 
 
