@@ -8,9 +8,15 @@ install_pinned() {
     local stamp=$ROOT/.venv/${1//\//-}
     if ! cmp -s "$ROOT/$1" "$stamp"; then
         echo "Installing $1 into .venv" >&2
-        "$PYTHON" -m pip install --quiet -r "$ROOT/$1"
+        "$PYTHON" -m pip install --quiet -r "$ROOT/$1" "${@:2}"
         cp "$ROOT/$1" "$stamp"
     fi
+}
+
+# econml needs an older NumPy and scikit-learn, so the peers have a folder that only benchmarks see.
+use_peers() {
+    install_pinned benchmarks/requirements.txt --upgrade --target "$ROOT/.venv/peers"
+    PYTHONPATH=$ROOT:$ROOT/.venv/peers
 }
 
 if ! cmp -s "$ROOT/.python-version" "$ROOT/.venv/.python-version"; then
