@@ -14,7 +14,7 @@ from torchgeo_inv.operators import WORKSPACE, Operator, identity
 
 _WIDEST, _SHIFTS = 64, 4
 _RIDGE = 1e-10
-_PARTNER, _FEWEST = 3.5, 3
+_PARTNER, _FEWEST = 4.0, 3
 """A partner's z-score, and the fewest that count. Forward selection finds one on each side."""
 
 
