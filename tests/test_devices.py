@@ -220,6 +220,28 @@ def test_a_gpus_decompositions_find_a_known_spectrum(device, scale):
     )
 
 
+@pytest.mark.parametrize("as_gpu", [False, True])
+@pytest.mark.parametrize("level", [3e-3, 1e-4, 1e-6, 1e-9])
+def test_a_threshold_far_below_the_top_singular_value(device, as_gpu, level, monkeypatch):
+    monkeypatch.setattr(devices, "_on_gpu", lambda tensor: as_gpu)
+    rng = np.random.default_rng(0)
+    left, right = (np.linalg.qr(rng.standard_normal((rows, 40)))[0] for rows in (50, 40))
+    gap = np.r_[1, 0.7, 2 * level * rng.random(38)]
+    values = np.array([gap, np.geomspace(1, level / 10, 40), np.ones(40), np.zeros(40)])[:, None]
+    matrices, shrunk, slope = (
+        torch.tensor(left * v @ right, device=device)
+        for v in (values, (values - level).clip(0), values * (values > level))
+    )
+
+    def prox(matrices):
+        return gi.Nuclear().prox(matrices, matrices.new_tensor(level))
+
+    with torch.no_grad():
+        assert_close(prox(matrices), shrunk, rtol=0, atol=1e-12)
+    found = torch.autograd.functional.vjp(prox, matrices, matrices)
+    assert_close(found, (shrunk, slope), rtol=0, atol=1e-11)
+
+
 @pytest.mark.parametrize("norm", [gi.Nuclear(), gi.Spectral()], ids=repr)
 def test_a_batch_of_large_matrices_by_a_gpus_routines(device, norm, request):
     rng = np.random.default_rng(0)

@@ -6,6 +6,8 @@ from torch import Tensor
 _WIDER = 16
 _BATCHED_UP_TO = 32
 """The side above which CUDA's `svd`, and `eigh` in torch 2.11, take a batch one at a time."""
+_QUICK_UP_TO, _LOOP_UP_TO = 128, 8
+"""Above this side, a batched call takes as long as so many single ones."""
 
 
 def room(entries: int, like: Tensor) -> int:
@@ -18,8 +20,9 @@ def room(entries: int, like: Tensor) -> int:
 
 def semidefinite_eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """`torch.linalg.eigh` of positive semidefinite matrices, which need no gradient."""
-    side = matrices.shape[-1]
-    if not (_on_gpu(matrices) and side > _BATCHED_UP_TO and matrices.shape[:-2].numel() > 1):
+    side, count = matrices.shape[-1], matrices.shape[:-2].numel()
+    worthwhile = count > (1 if side <= _QUICK_UP_TO else _LOOP_UP_TO)
+    if not (_on_gpu(matrices) and side > _BATCHED_UP_TO and worthwhile):
         values, vectors = torch.linalg.eigh(matrices)
         return values, vectors
     # This driver takes the whole batch at once, but is accurate only if it is well conditioned.

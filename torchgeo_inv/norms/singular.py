@@ -8,6 +8,8 @@ from torchgeo_inv.implicit import Map, attach, tracked, transforming
 from torchgeo_inv.norms.base import or_one
 
 _TRIM_FROM = 64
+_SHARP, _STRIDE, _REACH = 300, 30, 1e7
+"""How far below its top value a pass is accurate, how far it is kept, and how far τ may lie."""
 
 
 def shrink(matrix: Tensor, threshold: Map) -> Tensor:
@@ -66,8 +68,9 @@ def shrink(matrix: Tensor, threshold: Map) -> Tensor:
 def _by_squares(matrix: Tensor, threshold: Map) -> tuple[Tensor, Tensor, Tensor] | None:
     """The singular values in rising order, their right vectors, and τ with an axis added.
 
-    MᵀM is twice as quick to decompose as M, and on a GPU far quicker. It is as accurate unless τ is
-    far below the top value, or the squares leave the range of floats. Then there is None.
+    MᵀM is twice as quick to decompose as M, and on a GPU far quicker. It blurs the values that are
+    far below the top one, so those are decomposed again until they are sharp down to τ. There is
+    None if τ is out of reach, or the squares leave the range of floats.
     """
     if matrix.dtype != torch.float64 or torch.compiler.is_compiling() or transforming():
         return None
@@ -75,9 +78,32 @@ def _by_squares(matrix: Tensor, threshold: Map) -> tuple[Tensor, Tensor, Tensor]
         return None
     squares, vectors = semidefinite_eigh(matrix.mT @ matrix)
     values = squares.clamp_(min=0).sqrt_()
-    level = threshold(values.flip(-1))[..., None]
-    accurate = ((values[..., -1:] <= 300 * level) | (level == 0)).all()
-    return (values, vectors, level) if accurate else None
+    top = values[..., -1:]
+    while True:
+        level = threshold(values.flip(-1))[..., None]
+        if ((top <= _SHARP * level) | (level == 0)).all():
+            return values, vectors, level
+        if not ((top <= _REACH * level) | (level == 0)).all():
+            return None
+        small = values.cummax(-1).values < top / _STRIDE
+        values, vectors = _sharpened(matrix, values, vectors, small)
+        top = (values * small).amax(-1, keepdim=True).minimum(top / _STRIDE)
+
+
+def _sharpened(
+    matrix: Tensor, values: Tensor, vectors: Tensor, small: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The decomposition with its first columns, the `small` ones, found again without the rest."""
+    image = (matrix @ vectors).mul_(small[..., None, :])
+    gram = image.mT @ image
+    diagonal = gram.diagonal(dim1=-2, dim2=-1)
+    # The rest get a value above all the small ones, and so stay last.
+    diagonal.add_(2 * or_one(diagonal.sum(-1, keepdim=True)) * ~small)
+    squares, turn = semidefinite_eigh(gram)
+    return (
+        squares.clamp_(min=0).sqrt_().where(small, values),
+        (vectors @ turn).where(small[..., None, :], vectors),
+    )
 
 
 def cone_entries(shape: torch.Size) -> int:
