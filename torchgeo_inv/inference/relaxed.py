@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchgeo_inv.implicit import tracked
 from torchgeo_inv.inference.decisive import decisive
 from torchgeo_inv.inference.scores import unit_columns
 from torchgeo_inv.operators import Span, identity
@@ -180,9 +181,9 @@ class RelaxedLasso:
         tol *= self.pace
         for _ in range(_ROUNDS):
             high = penalty * sigma
-            low = -high
+            low = -high.detach()
             for _ in range(_STEPS):
-                dual = point.clamp(low, high)
+                dual = _clipped(point, low, high)
                 misfit = torch.addmm(y, point.add(dual, alpha=-2), self.unit, alpha=-1)
                 before, point = point, point.add(dual, alpha=-_OVERSHOOT)
                 point.addmm_(misfit, self.ridge, alpha=_OVERSHOOT)
@@ -207,7 +208,7 @@ class RelaxedLasso:
                 theta, dual, sigma, residual = (field.index_select(0, order) for field in joined)
                 return state._replace(theta=theta, dual=dual, sigma=sigma, residual=residual)
             step = gain * change / sigma.where(sigma > 0, 1.0)
-            dual = point.clamp(low, high)
+            dual = _clipped(point, low, high)
             point, sigma, previous = point.addcmul(step, dual), sigma * (1 + step), residual
             if len(rest):
                 keep = partial(torch.index_select, dim=0, index=moving.nonzero()[:, 0])
@@ -218,6 +219,15 @@ class RelaxedLasso:
             f"the pilot fit of response {int(items[0])} did not settle. Give lam, for instance "
             "gi.Calibrated(), to take the exact Lasso as the pilot"
         )
+
+
+def _clipped(point: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """`point` within ±`high`, with a far quicker backward pass than that of `clamp`."""
+    clipped = point.detach().clamp(low, high.detach())
+    if not tracked(point, high):
+        return clipped
+    side = (point.detach() - clipped).sign_()
+    return (point * (1 - side.abs())).addcmul(side, high)
 
 
 @torch.no_grad()
