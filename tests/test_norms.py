@@ -133,8 +133,23 @@ def test_closed_form_prox_jacobian_equals_finite_differences(norm):
         assert_close(exact[0], numeric[index[0]][:, index[0]], atol=1e-6, rtol=0)
 
 
+def test_the_nuclear_prox_of_no_matrices():
+    with torch.no_grad():
+        assert gi.Nuclear().prox(torch.zeros(0, 64, 64).double(), torch.tensor(0.1)).shape[0] == 0
+
+
+def test_the_nuclear_prox_moves_every_singular_value_from_a_step_of_zero():
+    turn = torch.tensor(np.linalg.qr(np.random.default_rng(0).standard_normal((3, 3)))[0])
+    matrix = turn * turn.new_tensor([1, 1e-9, 1e-10]) @ turn.T
+    step = turn.new_zeros((), requires_grad=True)
+    gi.Nuclear().prox(matrix, step).trace().backward()
+    assert float(step.grad) == pytest.approx(-3)
+
+
+@pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize("scale", [1e-170, 1e160])
-def test_a_singular_value_prox_at_a_scale_whose_square_is_no_float(scale):
+def test_a_singular_value_prox_at_a_scale_whose_square_is_no_float(scale, grad):
     matrix = torch.tensor([[3.0, 0.0], [0.0, -0.5], [0.0, 0.0]], dtype=torch.float64)
-    shrunk = gi.Nuclear().prox(scale * matrix, matrix.new_tensor(scale)) / scale
+    with torch.set_grad_enabled(grad):
+        shrunk = gi.Nuclear().prox(scale * matrix, matrix.new_tensor(scale)) / scale
     assert shrunk.flatten().tolist() == pytest.approx([2, 0, 0, 0, 0, 0])

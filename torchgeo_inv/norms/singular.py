@@ -8,6 +8,7 @@ from torchgeo_inv.implicit import Map, attach, tracked, transforming
 from torchgeo_inv.norms.base import or_one
 
 _TRIM_FROM = 64
+_WIDEST_EXPONENT = 460
 _SHARP, _STRIDE, _REACH = 300, 30, 1e7
 """How far below its top value a pass is accurate, how far it is kept, and how far τ may lie."""
 
@@ -28,7 +29,7 @@ def shrink(matrix: Tensor, threshold: Map) -> Tensor:
     else:
         values, vectors, level = squared
         factor = (1 - level / values).nan_to_num_(1.0).clamp_(min=0)
-        if factor.shape[-1] >= _TRIM_FROM:
+        if factor.shape[-1] >= _TRIM_FROM and factor.numel():
             rank = max(1, int(factor.count_nonzero(-1).amax()))
             vectors, factor = vectors[..., -rank:], factor[..., -rank:]
         return (matrix @ vectors).mul_(factor[..., None, :]) @ vectors.mT
@@ -74,16 +75,18 @@ def _by_squares(matrix: Tensor, threshold: Map) -> tuple[Tensor, Tensor, Tensor]
     """
     if matrix.dtype != torch.float64 or torch.compiler.is_compiling() or transforming():
         return None
-    if torch.is_grad_enabled() and (or_one(matrix.abs().amax((-2, -1))).log10().abs() > 140).any():
+    if (matrix.abs().amax((-2, -1)).frexp().exponent.abs() > _WIDEST_EXPONENT).any():
         return None
     squares, vectors = semidefinite_eigh(matrix.mT @ matrix)
     values = squares.clamp_(min=0).sqrt_()
     top = values[..., -1:]
     while True:
         level = threshold(values.flip(-1))[..., None]
-        if ((top <= _SHARP * level) | (level == 0)).all():
+        # At τ = 0 the value needs no vector, but its derivative needs them all.
+        reach = level if torch.is_grad_enabled() else level.where(level != 0, torch.inf)
+        if (top <= _SHARP * reach).all():
             return values, vectors, level
-        if not ((top <= _REACH * level) | (level == 0)).all():
+        if not (top <= _REACH * reach).all():
             return None
         small = values.cummax(-1).values < top / _STRIDE
         values, vectors = _sharpened(matrix, values, vectors, small)
