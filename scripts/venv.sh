@@ -5,8 +5,14 @@ PYTHON=$ROOT/.venv/bin/python
 export PYTHONPATH=$ROOT
 
 install_pinned() {
-    local stamp=$ROOT/.venv/${1//\//-}
+    local stamp=$ROOT/.venv/${1//\//-} version
     if ! cmp -s "$ROOT/$1" "$stamp"; then
+        version=$(<"$ROOT/.python-version")
+        [ -x "$PYTHON" ] || (cd "$ROOT" && "python$version" -m venv .venv)
+        if [[ $("$PYTHON" --version) != "Python $version".* ]]; then
+            echo "$ROOT/.venv does not have Python $version. Delete it, and run this again." >&2
+            return 1
+        fi
         echo "Installing $1 into .venv" >&2
         "$PYTHON" -m pip install --quiet -r "$ROOT/$1" "${@:2}"
         cp "$ROOT/$1" "$stamp"
@@ -15,11 +21,9 @@ install_pinned() {
 
 # econml needs an older NumPy and scikit-learn, so the peers have a folder that only benchmarks see.
 use_peers() {
-    install_pinned benchmarks/requirements.txt --upgrade --target "$ROOT/.venv/peers"
+    install_pinned benchmarks/requirements.txt --upgrade --target "$ROOT/.venv/peers" \
+        -c <(grep -Ev '^(numpy|scikit-learn)==' "$ROOT/requirements.txt")
     PYTHONPATH=$ROOT:$ROOT/.venv/peers
 }
 
-if ! cmp -s "$ROOT/.python-version" "$ROOT/.venv/.python-version"; then
-    (cd "$ROOT" && "python$(<.python-version)" -m venv --clear .venv && cp .python-version .venv)
-fi
 install_pinned requirements.txt
