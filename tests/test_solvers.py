@@ -223,10 +223,13 @@ def test_hierarchical_support_holds_its_ancestors():
 @pytest.mark.parametrize("solver", [None, gi.Conic(), gi.Unrolled(10)], ids=repr)
 def test_gradient_in_the_parameters_of_a_norm(name, make, solver):
     X, y, lam = STRUCTURES[name].problem()
-    tol = 1e-8 if isinstance(solver, gi.Conic) else 1e-11
-    layer = gi.Dantzig(make(STRUCTURES[name].make()), solver=solver, tol=tol, strict=False)
+    norm, conic = make(STRUCTURES[name].make()), isinstance(solver, gi.Conic)
+    layer = gi.Dantzig(norm, solver=solver, tol=1e-8 if conic else 1e-11, strict=False)
     exact, numeric = slopes(layer, X, y, lam, step=1e-4)
-    assert exact == pytest.approx(numeric, rel=1e-2, abs=1e-4)
+    if conic:
+        # An interior point's θ is too rough to take differences of.
+        numeric = slopes(gi.Dantzig(norm, tol=1e-11, strict=False), X, y, lam, step=1e-4)[1]
+    assert exact == pytest.approx(numeric, rel=1e-3, abs=1e-5)
     assert gradients(layer, X, y, lam)[-1:].isfinite().all()
 
 
