@@ -6,8 +6,8 @@ from torch import Tensor
 _WIDER = 16
 _BATCHED_UP_TO = 32
 """The side above which CUDA's `svd`, and `eigh` in torch 2.11, take a batch one at a time."""
-_QUICK_UP_TO, _LOOP_UP_TO = 128, 8
-"""Above this side, a batched call takes as long as so many single ones."""
+_QUICK_UP_TO, _LOOP_UP_TO = 100, 8
+"""Above this side, a batched call can take as long as so many single ones."""
 
 
 def room(entries: int, like: Tensor) -> int:
