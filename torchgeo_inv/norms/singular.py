@@ -9,6 +9,7 @@ from torchgeo_inv.norms.base import or_one
 
 _TRIM_FROM = 64
 _WIDEST_EXPONENT = 460
+"""Within this power of two, the squares of all values in reach are normal floats."""
 _SHARP, _STRIDE, _REACH = 300, 30, 1e7
 """How far below its top value a pass is accurate, how far it is kept, and how far τ may lie."""
 
@@ -82,8 +83,8 @@ def _by_squares(matrix: Tensor, threshold: Map) -> tuple[Tensor, Tensor, Tensor]
     top = values[..., -1:]
     while True:
         level = threshold(values.flip(-1))[..., None]
-        # At τ = 0 the value needs no vector, but its derivative needs them all.
-        reach = level if torch.is_grad_enabled() else level.where(level != 0, torch.inf)
+        # At τ = 0 the value needs no vector, but its derivative in τ needs them all.
+        reach = level if tracked(level) else level.where(level != 0, torch.inf)
         if (top <= _SHARP * reach).all():
             return values, vectors, level
         if not (top <= _REACH * reach).all():
