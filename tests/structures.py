@@ -163,8 +163,12 @@ def gradients(layer, X, y, lam, seed=0):
     return torch.cat([grad.flatten() for grad in grads])
 
 
-def slopes(layer, X, y, lam, step=1e-5):
-    """That loss's slope along a random direction, by autograd and by central differences."""
+def slopes(layer, X, y, lam, step=1e-5, reference=None):
+    """That loss's slope along a random direction, by autograd and by central differences.
+
+    An interior point's θ is too rough to take differences of. They are then those of
+    `reference`, a layer on the same norm.
+    """
     gradient = gradients(layer, X, y, lam)
     tensors = [t.detach().clone() for t in (X, y, lam)] + list(layer.parameters())
     direction = torch.tensor(np.random.default_rng(1).standard_normal(len(gradient)))
@@ -173,7 +177,7 @@ def slopes(layer, X, y, lam, step=1e-5):
     with torch.no_grad():
         for h in (step, -step, 0):
             torch.nn.utils.vector_to_parameters(origin + h * direction, tensors)
-            ends.append(_loss(layer(*tensors[:3]), 0))
+            ends.append(_loss((reference or layer)(*tensors[:3]), 0))
     return float(gradient @ direction), float((ends[0] - ends[1]) / (2 * step))
 
 

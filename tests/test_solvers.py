@@ -225,10 +225,8 @@ def test_gradient_in_the_parameters_of_a_norm(name, make, solver):
     X, y, lam = STRUCTURES[name].problem()
     norm, conic = make(STRUCTURES[name].make()), isinstance(solver, gi.Conic)
     layer = gi.Dantzig(norm, solver=solver, tol=1e-8 if conic else 1e-11, strict=False)
-    exact, numeric = slopes(layer, X, y, lam, step=1e-4)
-    if conic:
-        # An interior point's θ is too rough to take differences of.
-        numeric = slopes(gi.Dantzig(norm, tol=1e-11, strict=False), X, y, lam, step=1e-4)[1]
+    native = gi.Dantzig(norm, tol=1e-11, strict=False) if conic else None
+    exact, numeric = slopes(layer, X, y, lam, step=1e-4, reference=native)
     assert exact == pytest.approx(numeric, rel=1e-3, abs=1e-5)
     assert gradients(layer, X, y, lam)[-1:].isfinite().all()
 
@@ -282,9 +280,9 @@ def test_vectorised_jacobian_equals_the_looped_one(name, layer):
 @pytest.mark.parametrize("name", ["l1", "groups", "nuclear", "signs", "birkhoff"])
 def test_conic_gradient_on_uncentred_columns_equals_finite_differences(name, layer):
     X, y, lam = STRUCTURES[name].problem(n=25)
-    exact = slopes(layer(STRUCTURES[name].make(), solver=gi.Conic()), X + 10, y, lam)[0]
-    # An interior point's θ is too rough to take differences of.
-    numeric = slopes(layer(STRUCTURES[name].make(), tol=1e-10), X + 10, y, lam, step=1e-4)[1]
+    norm = STRUCTURES[name].make()
+    conic, native = layer(norm, solver=gi.Conic()), layer(norm, tol=1e-10)
+    exact, numeric = slopes(conic, X + 10, y, lam, step=1e-4, reference=native)
     assert exact == pytest.approx(numeric, rel=2e-3, abs=1e-6)
 
 
