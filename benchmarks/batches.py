@@ -1,4 +1,4 @@
-"""Batches, forward and backward, on a device and on two CPU threads."""
+"""Batches, single problems and the front doors, on a device and on two CPU threads."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -52,6 +52,7 @@ class HostTraffic(TorchFunctionMode):
 
 
 type Rows = Iterator[tuple[str, Callable[..., Tensor], list[Tensor]]]
+type Step = Callable[[Callable[..., Tensor], list[Tensor]], float]
 
 
 def _dantzig(cases: dict[str, Case]) -> Rows:
@@ -82,6 +83,41 @@ def _batches() -> Rows:
     )
 
 
+def _doors() -> Rows:
+    wide, tall, matrix = (
+        [drawn.X, drawn.y]
+        for case in (
+            Case("l1", 1000, sparse(4000, 50)),
+            Case("l1", 50_000, sparse(1000, 50)),
+            Case("nuclear", 800, low_rank(40, 2)),
+        )
+        if (drawn := case.draw(SEEDS[0]))
+    )
+    many = Case("l1", 500, sparse(1000, 10), responses=20).draw(SEEDS[0])
+    seen = Case("completion", 27_000, low_rank(300, 5)).draw(SEEDS[0])
+    holed = seen.X.adjoint(seen.y) / seen.X.adjoint(torch.ones_like(seen.y))
+    nuclear, lasso = gi.Nuclear(), gi.Penalized(gi.L1())
+    infer, tune = partial(gi.infer, progress=False), partial(gi.tune, lasso, progress=False)
+    yield "`gi.fit`, 1000 × 4000", lambda X, y: gi.fit(X, y).coef, wide
+    yield "`gi.infer`, the same", lambda X, y: infer(X, y).stderr, wide
+    yield "`gi.tune`, the same", lambda X, y: tune(X, y).lam, wide
+    yield "`gi.fit`, 50,000 × 1000", lambda X, y: gi.fit(X, y).coef, tall
+    yield "`gi.infer`, the same", lambda X, y: infer(X, y).stderr, tall
+    yield (
+        "`gi.fit`, rank 2, 40 × 40, from 800 rows",
+        lambda X, y: gi.fit(X, y, nuclear).coef,
+        matrix,
+    )
+    yield "`gi.infer`, the same", lambda X, y: infer(X, y, nuclear).stderr, matrix
+    yield "`gi.fit`, rank 5, 300 × 300, 30% seen", lambda M: gi.fit(M, norm=nuclear).coef, [holed]
+    yield "`gi.infer`, the same", lambda M: infer(M, norm=nuclear).stderr, [holed]
+    yield "`gi.fit`, 20 responses, 500 × 1000", lambda X, Y: gi.fit(X, Y).coef, [many.X, many.y.T]
+
+
+def _call(door: Callable[..., Tensor], data: list[Tensor]) -> float:
+    return float(torch.as_tensor(door(*data)).sum())
+
+
 def _step(layer: Callable[..., Tensor], data: list[Tensor]) -> float:
     """Reading a gradient at the end waits for the device."""
     leaves = [value.detach().requires_grad_() for value in data]
@@ -91,27 +127,27 @@ def _step(layer: Callable[..., Tensor], data: list[Tensor]) -> float:
 def rows(device: str | None) -> None:
     """All but `AltEst`'s items share one design."""
     torch.set_num_threads(2)
-    _table("Batches", _batches(), device, "ratio (target 10×)")
-    _table("Single problems", _dantzig(_SINGLE), device, "ratio")
+    _table("Batches, forward + backward", _batches(), _step, device, "ratio (target 10×)")
+    _table("Single problems, forward + backward", _dantzig(_SINGLE), _step, device, "ratio")
 
 
-def _table(title: str, cases: Rows, device: str | None, ratio: str) -> None:
+def door_rows(device: str | None) -> None:
+    """With their defaults, on data that is already on the device."""
+    torch.set_num_threads(2)
+    _table("Front doors", _doors(), _call, device, "ratio")
+
+
+def _table(title: str, cases: Rows, step: Step, device: str | None, ratio: str) -> None:
     other = device not in (None, "cpu")
     card = torch.cuda.get_device_name(device) if str(device).startswith("cuda") else device
     more = (str(card), ratio) if other else ()
-    header(
-        f"{title}, forward + backward",
-        "case",
-        "waits for the host, forward",
-        "2 CPU threads",
-        *more,
-    )
+    header(title, "case", "waits for the host, forward", "2 CPU threads", *more)
     for name, layer, data in cases:
         with HostTraffic() as traffic:
             layer(*data)
-        seconds = timed(partial(_step, layer, data))[0]
+        seconds = timed(partial(step, layer, data))[0]
         cells = [name, f"{traffic.waits:,}", duration(seconds)]
         if other:
-            there = timed(partial(_step, layer, [value.to(device) for value in data]))[0]
+            there = timed(partial(step, layer, [value.to(device) for value in data]))[0]
             cells += [duration(there), f"{seconds / there:.1f}×"]
         row(*cells)

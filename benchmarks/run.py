@@ -12,6 +12,7 @@ TABLES = {
     "specialists": ("specialists", "rows", None),
     "structures": ("layers", "structure_rows", None),
     "batches": ("batches", "rows", "device"),
+    "doors": ("batches", "door_rows", "device"),
     "completion": ("large", "completion_rows", None),
     "imaging": ("large", "imaging_rows", None),
     "inference": ("inference", "main", None),
@@ -36,10 +37,10 @@ def main() -> None:
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; all by default")
     parser.add_argument("--data", type=Path, default=DATA, help="the folder of public data sets")
     parser.add_argument(
-        "--device", help="run the batches on this device, with the Python on PATH and no peers"
+        "--device", help="run batches and doors on this device, with the Python on PATH"
     )
     options = parser.parse_args()
-    known = ["batches"] if options.device else list(TABLES)
+    known = ["batches", "doors"] if options.device else list(TABLES)
     if unknown := set(options.tables) - set(known):
         parser.error(f"the table {unknown.pop()!r} is not among {', '.join(known)}")
     for name in options.tables or known:
