@@ -1,8 +1,7 @@
 """A user's regression, checked, and its reduction to a program."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -22,20 +21,6 @@ from torchgeo_inv.operators import (
 from torchgeo_inv.programs.free import FreeCoordinates
 from torchgeo_inv.programs.program import Program
 from torchgeo_inv.validation import Values, real_tensor, require_finite, require_size
-
-
-class _Cached[T]:
-    """`functools.cached_property` without its lock, which `torch.compile` cannot trace."""
-
-    def __init__(self, compute: Callable[[Any], T]) -> None:
-        self.compute, self.name, self.__doc__ = compute, compute.__name__, compute.__doc__
-
-    def __get__(self, instance: object, owner: type) -> T:
-        if instance is None:
-            return self  # type: ignore[return-value]
-        value = self.compute(instance)
-        object.__setattr__(instance, self.name, value)
-        return value
 
 
 @dataclass(frozen=True)
@@ -95,23 +80,23 @@ class Problem:
         result = torch.promote_types(given[0], given[-1]) if given else torch.float64
         return cls(norm, design, response.double(), result)
 
-    @_Cached
+    @cached_property
     def batch_shape(self) -> torch.Size:
         """The batch axes of X and y together."""
         return broadcast(X=self.design.batch_shape, y=self.y.shape[:-1])
 
-    @_Cached
+    @cached_property
     def lift(self) -> Lift:
         """The norm as the solvers take it."""
         return self.norm.lift(self.design.shape)
 
-    @_Cached
+    @cached_property
     def free(self) -> FreeCoordinates | None:
         """The unpenalised coordinates, if there are any."""
         index = self.lift.free
         return None if index is None else FreeCoordinates(self.design, index.to(self.y.device))
 
-    @_Cached
+    @cached_property
     def reduced(self) -> Operator:
         """The design on the variable that the solvers work on."""
         design = self.design if self.free is None else self.free.reduced
@@ -120,7 +105,7 @@ class Problem:
             design if atoms is None else Composed(design, atoms.shape, atoms.combine, atoms.adjoint)
         )
 
-    @_Cached
+    @cached_property
     def b(self) -> Tensor:
         """Xᵀy/n for the reduced design, `(*batch, p)`."""
         center = self.lift.center
@@ -130,7 +115,7 @@ class Problem:
             y = self.free.remainder(y)
         return self.reduced.rmatvec(y) / self.design.n
 
-    @_Cached
+    @cached_property
     def _cache(self) -> GramCache:
         return GramCache()
 

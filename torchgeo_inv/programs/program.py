@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import torch
@@ -74,12 +75,19 @@ class Program(ABC):
 
         X shows through b. A b that is not made from X must itself ask, for X to get a gradient.
         """
-        return torch.is_grad_enabled() and tracked(self.b, self.lam, self.dual_norm(self.b[:1]))
+        data = tracked(self.b, self.lam)
+        return data or (torch.is_grad_enabled() and tracked(self.dual_norm(self.b[:1])))
+
+    @cached_property
+    @torch.no_grad()
+    def lam_max(self) -> Tensor:
+        """R°(b), `(b,)`, without gradient."""
+        return self.dual_norm(self.b)
 
     @property
     def live(self) -> Tensor:
         """Which items have a solution other than zero, `(b,)`."""
-        return below_top(self.lam, self.dual_norm(self.b))
+        return below_top(self.lam, self.lam_max)
 
     def select(self, items: Tensor) -> Self:
         """The programs of `items`."""
@@ -105,13 +113,15 @@ class Program(ABC):
         """The prox of step·R at `(..., p)`."""
         return self.norm.prox(v.unflatten(-1, self.shape), step).flatten(-len(self.shape))
 
-    def unit(self, lam_max: Tensor) -> Tensor:
+    @cached_property
+    @torch.no_grad()
+    def unit(self) -> Tensor:
         """What the certificate measures a violation against.
 
         One large column can put R°(b) so far above λ that a share of it would hide any error.
         """
-        most = _SHARE * lam_max
-        extra = (_MOST_LAMS * self.lam).maximum(_LEAST_SHARE * self.gram.eps * lam_max)
+        most = _SHARE * self.lam_max
+        extra = (_MOST_LAMS * self.lam).maximum(_LEAST_SHARE * self.gram.eps * self.lam_max)
         return self.lam + extra.minimum(most).where(self.lam > 0, most)
 
     @abstractmethod
@@ -125,14 +135,14 @@ class DantzigProgram(Program):
     def certify(self, theta: Tensor, dual: Tensor) -> Certificate:
         pair = torch.stack([theta, dual])
         fitted, slope = self.gram(pair)
-        reach, steepness, lam_max = self.dual_norm(torch.stack([self.b - fitted, slope, self.b]))
+        reach, steepness = self.dual_norm(torch.stack([self.b - fitted, slope]))
         primal, size = self.value(pair)
         shrink = steepness.clamp(min=1)
         gain = torch.linalg.vecdot(dual, self.b) / shrink
         gap = (primal - gain + self.lam * size / shrink).abs()
         return Certificate(
             _ratio(gap, primal + _SHARE * gain.abs()),
-            _ratio((reach - self.lam).clamp(min=0), self.unit(lam_max)),
+            _ratio((reach - self.lam).clamp(min=0), self.unit),
         )
 
 
@@ -147,9 +157,7 @@ class PenalizedProgram(Program):
 
     def judge(self, theta: Tensor, residual: Tensor) -> Certificate:
         """The certificate of θ, for a solver that has just computed its `residual`."""
-        reach, lam_max = self.dual_norm(torch.stack([residual, self.b]))
-        size = self.value(theta)
-        unit = self.unit(lam_max)
+        reach, size, unit = self.dual_norm(residual), self.value(theta), self.unit
         gap = (self.lam * size - torch.linalg.vecdot(theta, residual)).abs()
         return Certificate(_ratio(gap, unit * size), _ratio((reach - self.lam).clamp(min=0), unit))
 

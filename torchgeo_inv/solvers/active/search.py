@@ -46,10 +46,9 @@ def precision(program: Program) -> float:
     return max(1e-11, 4 * program.gram.eps)
 
 
-def lowest_level(program: Program, lam_max: Tensor | None = None) -> Tensor:
+def lowest_level(program: Program) -> Tensor:
     """λ, raised where it is too near zero for a Lasso fit to be a quick guess."""
-    lam_max = program.dual_norm(program.b) if lam_max is None else lam_max
-    return program.lam.maximum(_LOWEST_LEVEL * lam_max)
+    return program.lam.maximum(_LOWEST_LEVEL * program.lam_max)
 
 
 def require_columns(size: int) -> None:
@@ -78,17 +77,16 @@ def search(
     """
     b, lam = program.b, program.lam[:, None]
     own, none = penalty.lengths(b) / penalty.weights, torch.zeros_like(program.lam)
-    top = own.amax(1, keepdim=True)
     # Columns may differ in scale, so rounding is measured against each one's own correlation.
-    rounding = own.add_(top, alpha=1e-4).add_(lam).mul_(precision)
+    rounding = own.add_(program.lam_max[:, None], alpha=1e-4).add_(lam).mul_(precision)
     if start is None:
         found = Found(torch.zeros_like(b), b, none, none < 0)
     else:
         residual = program.residual(start)
         pull = (start / penalty.lengths(start)).mul_(lam).sub_(residual / penalty.weights)
         found = Found(start, residual, none, (pull.nan_to_num_(0).abs_() <= rounding).all(1))
-    floor, rough = lowest_level(program, top[:, 0])[:, None].mul_(3), guess and len(b) >= _MANY
-    slack = program.unit(top[:, 0])[:, None] * (tol / 2) if loose else None
+    floor, rough = lowest_level(program)[:, None].mul_(3), guess and len(b) >= _MANY
+    slack = program.unit[:, None] * (tol / 2) if loose else None
     goal = _Goal(penalty, precision, tol, rounding.add_(lam), floor, rough, slack)
     return _Rounds(program, goal, found, 1).run()
 

@@ -46,7 +46,7 @@ class Search:
         """Solve from `start`, or from a Lasso fit."""
         program, state = self.program, self.state
         if self.linear:
-            faint = _FAINT * program.dual_norm(program.b)
+            faint = _FAINT * program.lam_max
             self.approached = program.lam <= faint
         if start is None and self.linear and self.approached.all():
             # At λ = 0 both programs agree, and the Lasso's path there has far fewer pivots.

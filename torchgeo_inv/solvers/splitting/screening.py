@@ -27,7 +27,7 @@ def screens(program: Program) -> bool:
 
 def guess(program: Program) -> Point:
     """A rough penalised fit, which nearly solves the Dantzig program too, with μ = −∂θ/∂λ."""
-    level = program.lam.maximum(_ROUGH * program.dual_norm(program.b))
+    level = program.lam.maximum(_ROUGH * program.lam_max)
     lasso = PenalizedProgram(program.norm, program.gram, program.b, level)
     if not Penalty.fits(program.norm):
         theta, _, _ = descend(lasso, None, _ROUGH, _STEPS)
