@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.sparse.linalg import aslinearoperator
 from torch import Tensor
 
 import torchgeo_inv as gi
@@ -102,3 +103,10 @@ def low_rank(side: int, rank: int) -> Truth:
 def orthogonal(side: int) -> Truth:
     """A random orthogonal matrix."""
     return lambda rng: np.linalg.qr(rng.normal(size=(side, side)))[0]
+
+
+def for_spgl1(X: Any) -> Any:
+    """X as an operator. spgl1 needs an array from `np.isreal`, which reads `imag`."""
+    operator = aslinearoperator(X)
+    operator.imag = np.zeros(1)
+    return operator

@@ -11,7 +11,7 @@ from scipy.sparse.linalg import LinearOperator
 from torch import Tensor
 
 import torchgeo_inv as gi
-from benchmarks.cases import SIGMA, Case, low_rank, sparse
+from benchmarks.cases import SIGMA, Case, for_spgl1, low_rank, sparse
 from benchmarks.measure import SEEDS, duration, header, in_child, megabytes, row, timed
 
 SIDE, MEASUREMENTS, IMAGES = 128, 6000, 8
@@ -77,7 +77,7 @@ def _spgl1(kept: Any, y: Any, truth: Tensor) -> tuple[Any, ...]:
         full[kept] = values
         return SIDE * scipy.fft.idctn(full.reshape(SIDE, SIDE), norm="ortho").ravel()
 
-    X = LinearOperator((MEASUREMENTS, SIDE**2), forward, adjoint, dtype=float)
+    X = for_spgl1(LinearOperator((MEASUREMENTS, SIDE**2), forward, adjoint, dtype=float))
     start = time.perf_counter()
     found = [spg_bpdn(X, values, SIGMA * MEASUREMENTS**0.5, opt_tol=1e-4)[0] for values in y]
     seconds, theta = time.perf_counter() - start, torch.from_numpy(np.array(found)).view_as(truth)

@@ -17,7 +17,7 @@ from spgl1 import spg_bp
 from statsmodels.api import OLS, add_constant
 
 import torchgeo_inv as gi
-from benchmarks.cases import SIGMA, Case, sparse
+from benchmarks.cases import SIGMA, Case, for_spgl1, sparse
 from benchmarks.measure import duration, header, row, seconds_of, timed
 from torchgeo_inv.programs import PenalizedProgram, Problem
 
@@ -86,7 +86,7 @@ def _calls(n: int, p: int) -> Iterator[tuple[str, Callable[[], Any], str, Callab
     clean = X @ sparse(p, n // 8)(np.random.default_rng(_SEED))
     layer, low = gi.Penalized(gi.L1()), lam / 100
     lars = partial(lars_path, X, y, method="lasso", max_iter=10**5)
-    pursuit = partial(spg_bp, X, clean, opt_tol=1e-6, bp_tol=1e-8)
+    pursuit = partial(spg_bp, for_spgl1(X), clean, opt_tol=1e-6, bp_tol=1e-8)
     yield (
         "`Dantzig` at λ = 0, no noise",
         partial(gi.Dantzig(gi.L1(), 0), X, clean),
