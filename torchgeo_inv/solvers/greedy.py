@@ -10,6 +10,8 @@ from torchgeo_inv.solvers.factors import cholesky_solve
 DEPENDENT = 1e-12
 """A unit column lies in a span when projection leaves less than this of its square."""
 
+_BUSY = 0.8
+
 
 def forward_residuals(
     design: Operator, targets: Tensor, given: Tensor, threshold: float, most: int
@@ -49,6 +51,7 @@ def _select(
     # What the selection leaves of each column's square. Infinity takes a column out of the running.
     left = torch.ones_like(inner).scatter_(1, targets[:, None], torch.inf)
     active, basis = torch.arange(len(targets), device=targets.device), own[:, None][:, :0]
+    going = active >= 0
     # A target's selection must not depend on how far the other targets pad its given columns.
     given, widest = given.gather(1, (given < 0).argsort(dim=1, stable=True)), given.shape[1]
     allowed, chosen = (given >= 0).sum(1) + most, given.new_full((len(given), widest + most), -1)
@@ -62,25 +65,29 @@ def _select(
             due = given[active, step]
             best, gain = due.where(due >= 0, best), gain.masked_fill(due >= 0, torch.inf)
         useful = (gain > threshold * size) & (size > DEPENDENT)
-        going = (useful & (allowed[active] > step)).nonzero()[:, 0]
-        if not len(going):
+        going = going & useful & (allowed[active] > step)
+        if not (count := int(going.sum())):
             break
-        if len(going) < len(active):
-            active, best, residual, inner, left, basis = (
-                v[going] for v in (active, best, residual, inner, left, basis)
+        # Copying the bases costs as much as a step, so finished targets idle until many can leave.
+        if step == basis.shape[1] or count < _BUSY * len(active):
+            kept = going.nonzero()[:, 0]
+            active, going, best, residual, inner, left = (
+                v[kept] for v in (active, going, best, residual, inner, left)
             )
-        new = design.columns(best[None], ()).transpose(0, 1)
+            basis, before = own.new_empty(count, step + 1 + step // 2, design.n), basis[:, :step]
+            torch.index_select(before, 0, kept, out=basis[:, :step])
+        new, before = design.columns(best[None], ()).transpose(0, 1), basis[:, :step]
         # One pass would lose the orthogonality of a smooth run of columns.
         for _ in range(2):
-            new = new.baddbmm(new @ basis.mT, basis, alpha=-1)
+            new = new.baddbmm(new @ before.mT, before, alpha=-1)
         # A given column may add nothing to those before it.
         square = new.square().sum(2, keepdim=True)
-        adds = square > DEPENDENT
+        adds = (square > DEPENDENT) & going[:, None, None]
         new, chosen[active, step] = (
             new * square.rsqrt().where(adds, 0),
             best.where(adds[:, 0, 0], -1),
         )
-        basis, new = torch.cat([basis, new], 1), new[:, 0]
+        basis[:, step] = new = new[:, 0]
         share = (new * residual).sum(1, keepdim=True)
         result[active] = residual = residual - share * new
         overlap = design.rmatvec(new)
