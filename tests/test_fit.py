@@ -220,15 +220,17 @@ def test_a_fold_that_cannot_be_solved_is_named():
         gi.fit(X, X[:, 0, 0], gi.Nuclear(), solver=gi.Splitting(max_iter=1))
 
 
+@pytest.mark.parametrize("program", ["penalized", "dantzig"])
 @pytest.mark.parametrize(("p", "apart"), [(30, 0.1), (80, 0.2)])
-def test_cross_validation_finds_a_contrast_that_enters_after_a_rise(p, apart):
+def test_cross_validation_finds_a_contrast_that_enters_after_a_rise(p, apart, program):
     for seed in range(3):
         rng = np.random.default_rng(seed)
         X = rng.standard_normal((2100, p))
         y = X[:, 1] + 2 * X[:, 2] + 0.3 * rng.standard_normal(2100)
         X[:, 1] = X[:, 0] + apart * X[:, 1]
         # Without the contrast, the error is above 1.
-        assert np.mean((gi.fit(X[:100], y[:100]).predict(X[100:]) - y[100:]) ** 2) < 0.4
+        fit = gi.fit(X[:100], y[:100], program=program)
+        assert np.mean((fit.predict(X[100:]) - y[100:]) ** 2) < 0.4
 
 
 def test_a_curve_with_large_supports_is_right_to_the_folds_tolerance():

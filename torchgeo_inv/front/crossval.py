@@ -86,7 +86,12 @@ def cross_validate(
         _PROBES if problem.norm.rescalable and problem.design.p <= 1.5 * problem.design.n else ()
     )
 
-    def tried(shares: list[float], tol: float) -> tuple[list[_Trial], Solution]:
+    # At so low a λ the two ℓ1 programs agree closely, and the Lasso is far quicker.
+    probing = PenalizedProgram if exact else kind
+
+    def tried(
+        kind: type[Program], shares: list[float], tol: float
+    ) -> tuple[list[_Trial], Solution]:
         lams = lam_max * lam_max.new_tensor(shares)[:, None]
         solution = solve(kind, problem, lams, solver=solver, tol=tol, strict=False, start=last)
         found = errors_of(refit(problem, solution)[0] if refitted else solution.theta)
@@ -98,7 +103,7 @@ def cross_validate(
         # A batch stops where the search would, unless it gains on the way.
         needed = math.ceil(math.log(min(gained_at, _SHRUNKEN) / patience, ratio)) - len(errors)
         places = range(len(errors), len(errors) + max(1, min(size, needed)))
-        (trials, last), size = tried([ratio**k for k in places], _TOL), stride
+        (trials, last), size = tried(kind, [ratio**k for k in places], _TOL), stride
         for share, error, solved in trials:
             if not solved and share > _SINGULAR and gained_at * ratio < share * 1.01:
                 raise ConvergenceError(
@@ -111,9 +116,8 @@ def cross_validate(
                 gained_at, record = min(gained_at, share), min(record, error)
             reach = share * ratio * (2 if error > _CLEAR_RISE * record else patience)
             if solved and reach <= gained_at and (deeper := [v for v in probes if v < share / 2]):
-                gains = [
-                    v for v, e, met in tried(deeper, _PROBE_TOL)[0] if met and e < _GAIN * record
-                ]
+                probed = tried(probing, deeper, _PROBE_TOL)[0]
+                gains = [v for v, e, met in probed if met and e < _GAIN * record]
                 gained_at, probes = max(gains, default=gained_at), ()
             if not solved or reach <= gained_at or share * ratio <= _LOWEST:
                 counts = torch.arange(len(errors), dtype=lam_max.dtype, device=lam_max.device)
