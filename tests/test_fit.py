@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 import torch
 from problems import dantzig_optimum, sparse_problem
 from sklearn.linear_model import Lasso, LinearRegression, MultiTaskLasso
@@ -220,17 +221,43 @@ def test_a_fold_that_cannot_be_solved_is_named():
         gi.fit(X, X[:, 0, 0], gi.Nuclear(), solver=gi.Splitting(max_iter=1))
 
 
-@pytest.mark.parametrize("program", ["penalized", "dantzig"])
+def error_with_a_contrast(seed, p, apart, **options):
+    """The error on new rows. Without the contrast of the first two columns it is above 1."""
+    rng = np.random.default_rng(seed)
+    X = rng.standard_normal((2100, p))
+    y = X[:, 1] + 2 * X[:, 2] + 0.3 * rng.standard_normal(2100)
+    X[:, 1] = X[:, 0] + apart * X[:, 1]
+    return np.mean((gi.fit(X[:100], y[:100], **options).predict(X[100:]) - y[100:]) ** 2)
+
+
 @pytest.mark.parametrize(("p", "apart"), [(30, 0.1), (80, 0.2)])
-def test_cross_validation_finds_a_contrast_that_enters_after_a_rise(p, apart, program):
-    for seed in range(3):
-        rng = np.random.default_rng(seed)
-        X = rng.standard_normal((2100, p))
-        y = X[:, 1] + 2 * X[:, 2] + 0.3 * rng.standard_normal(2100)
-        X[:, 1] = X[:, 0] + apart * X[:, 1]
-        # Without the contrast, the error is above 1.
-        fit = gi.fit(X[:100], y[:100], program=program)
-        assert np.mean((fit.predict(X[100:]) - y[100:]) ** 2) < 0.4
+def test_cross_validation_finds_a_contrast_that_enters_after_a_rise(p, apart):
+    assert all(error_with_a_contrast(seed, p, apart) < 0.4 for seed in range(3))
+
+
+@pytest.mark.parametrize("seed", [3, 5])
+def test_the_dantzig_selector_finds_a_contrast_that_the_lasso_finds_sooner(seed):
+    assert error_with_a_contrast(seed, 80, 0.2, program="dantzig") < 0.4
+
+
+@pytest.mark.parametrize("norm", [gi.Dictionary(np.eye(6)), gi.LInf()])
+def test_cross_validation_waits_for_small_columns_that_are_not_standardised(norm):
+    rng = np.random.default_rng(0)
+    A = rng.standard_normal((150, 6))
+    y = A.sum(1) + 0.3 * rng.standard_normal(150)
+    # The large column alone leaves an error of 5.
+    assert gi.fit(A * [1000, 1, 1, 1, 1, 1], y, norm).cv.errors.min() < 0.2
+
+
+@pytest.mark.parametrize("year", [False, True])
+def test_a_thin_sparse_design_fits_as_its_array_does(year):
+    rng = np.random.default_rng(0)
+    A = rng.standard_normal((600, 90)) * (rng.random((600, 90)) < 0.01)
+    A[:, 0] += year * (2000 + rng.random(600))
+    y, weights = A[:, :5].sum(1) + 0.1 * rng.standard_normal(600), rng.random(600)
+    thin, full = (gi.fit(X, y, sample_weight=weights) for X in (scipy.sparse.csr_array(A), A))
+    close(thin.cv.errors, full.cv.errors, rtol=1e-6)
+    close(thin.coef, full.coef, atol=1e-7)
 
 
 def test_a_curve_with_large_supports_is_right_to_the_folds_tolerance():

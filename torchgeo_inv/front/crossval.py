@@ -82,9 +82,9 @@ def cross_validate(
     gained_at, record = 1.0, math.inf
     size, stride = _batches(problem, ratio, isinstance(used, ActiveSet))
     # With about as many rows as columns, a contrast of close columns can enter after a long rise.
-    probes = (
-        _PROBES if problem.norm.rescalable and problem.design.p <= 1.5 * problem.design.n else ()
-    )
+    # So can a small column, where they are not standardised.
+    n, p = problem.design.n, problem.design.p
+    probes = _PROBES if p <= 1.5 * n and not problem.design.diagonal else ()
 
     # At so low a λ the two ℓ1 programs agree closely, and the Lasso is far quicker.
     probing = PenalizedProgram if exact else kind
@@ -118,7 +118,9 @@ def cross_validate(
             if solved and reach <= gained_at and (deeper := [v for v in probes if v < share / 2]):
                 probed = tried(probing, deeper, _PROBE_TOL)[0]
                 gains = [v for v, e, met in probed if met and e < _GAIN * record]
-                gained_at, probes = max(gains, default=gained_at), ()
+                # The Dantzig selector may need a lower λ than its stand-in for the same gain.
+                gained_at = (max if probing is kind else min)(gains, default=gained_at)
+                probes = ()
             if not solved or reach <= gained_at or share * ratio <= _LOWEST:
                 counts = torch.arange(len(errors), dtype=lam_max.dtype, device=lam_max.device)
                 return lam_max * ratio**counts, lam_max.new_tensor(errors)

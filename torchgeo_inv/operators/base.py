@@ -33,6 +33,7 @@ class Operator(ABC):
         device: Where the map's tensors live. None if it follows its argument.
         stored: Whether the entries are held in an array, so that factorising them is in scale.
         matrix_free: Whether reading a column costs a whole product.
+        sparse: Whether so few entries are stored that `block` is quicker than its `columns`.
         reading: What reading an entry costs, in multiplications.
         sharded: Whether the rows are spread over processes, none of which may hold them all.
         diagonal: Whether XᵀWX is diagonal for every diagonal W.
@@ -47,6 +48,7 @@ class Operator(ABC):
     device: torch.device | None = None
     stored: bool = False
     matrix_free: bool = False
+    sparse: bool = False
     reading: int = 64
     sharded: bool = False
     diagonal: bool = False

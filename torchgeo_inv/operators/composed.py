@@ -1,12 +1,14 @@
 """Designs made from another design without copying it."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from torchgeo_inv.operators.base import Items, Operator, broadcast, inner_products, pick
 from torchgeo_inv.operators.dense import Dense, take_columns
+from torchgeo_inv.operators.sparse import Sparse
 
 _ROWS = 2048
 
@@ -29,6 +31,7 @@ class Scaled(Derived):
     def __init__(self, base: Operator, rows: Tensor, cols: Tensor) -> None:
         super().__init__(base, broadcast(rows=rows.shape[:-1], cols=cols.shape[:-1]))
         self.rows, self.cols, self.diagonal = rows, cols, base.diagonal
+        self.sparse = isinstance(base, Sparse) and base.sparse
 
     def matvec(self, theta: Tensor) -> Tensor:
         return self.rows * self.base.matvec(self.cols * theta)
@@ -40,6 +43,15 @@ class Scaled(Derived):
         cols = pick(self.cols, items, 1).expand(len(index), -1).gather(1, index)
         rows = pick(self.rows, items, 1)
         return self.base.columns(index, items).mul_(cols[:, :, None]).mul_(rows[:, None])
+
+    def block(self, index: Tensor, items: Items) -> Tensor:
+        if not self.sparse:
+            return super().block(index, items)
+        assert isinstance(self.base, Sparse)
+        rows, cols = (pick(v, items, 1).expand(len(index), -1) for v in (self.rows, self.cols))
+        blocks = torch.stack([*map(self.base.scaled_block, index, rows, strict=True)])
+        cols = cols.gather(1, index)
+        return blocks.mul_(cols[:, :, None]).mul_(cols[:, None])
 
     def dense(self, like: Tensor) -> Tensor:
         matrix = self.base.dense(like) * self.rows[..., :, None].to(like)
@@ -75,7 +87,7 @@ class Residualized(Derived):
 
     def __init__(self, base: Operator, basis: Tensor) -> None:
         super().__init__(base, basis.shape[:-2])
-        self.basis = basis
+        self.basis, self.sparse = basis, base.sparse
 
     def residualize(self, values: Tensor) -> Tensor:
         """(I − QQᵀ) applied to `(..., n)`."""
@@ -104,14 +116,21 @@ class Residualized(Derived):
     def normal(self, like: Tensor) -> Tensor | None:
         if self.base.batch_shape != self.batch_shape or (whole := self.base.normal(like)) is None:
             return None
+        return _less_products(whole, self._loadings)
+
+    def block(self, index: Tensor, items: Items) -> Tensor:
+        if self.sparse:
+            loadings = pick(self._loadings, items, 2).take_along_dim(index[:, None], 2)
+            if (block := _less_products(self.base.block(index, items), loadings)) is not None:
+                return block
+        return super().block(index, items)
+
+    @cached_property
+    @torch.no_grad()
+    def _loadings(self) -> Tensor:
+        """QX, `(*batch_shape, f, p)`."""
         basis = self.basis.expand(*self.batch_shape, -1, -1)
-        loadings = self.base.rmatvec(basis.movedim(-2, 0)).movedim(0, -2)
-        # Of a column that lies mostly in the span, the difference would keep too few digits.
-        if (loadings.square().sum(-2) > 0.9 * whole.diagonal(dim1=-2, dim2=-1)).any():
-            return None
-        loadings = loadings.reshape(-1, *loadings.shape[-2:])
-        whole.view(-1, self.p, self.p).baddbmm_(loadings.mT, loadings, alpha=-1)
-        return whole
+        return self.base.rmatvec(basis.movedim(-2, 0)).movedim(0, -2)
 
     def squares(self, weights: Tensor) -> Tensor:
         if not self.sharded:
@@ -123,6 +142,18 @@ class Residualized(Derived):
         return self.base.squares(weights) + (
             loadings * (inner - 2 * self.base.rmatvec(weighted))
         ).sum(0)
+
+
+def _less_products(whole: Tensor, loadings: Tensor) -> Tensor | None:
+    """`whole`, `(..., k, k)`, less LᵀL in place, for the columns' `loadings` L on a span.
+
+    There is None if a column lies mostly in the span, as the difference would keep too few digits.
+    """
+    if (loadings.square().sum(-2) > 0.999 * whole.diagonal(dim1=-2, dim2=-1)).any():
+        return None
+    loadings = loadings.reshape(-1, *loadings.shape[-2:])
+    whole.view(-1, *whole.shape[-2:]).baddbmm_(loadings.mT, loadings, alpha=-1)
+    return whole
 
 
 class Mixed(Derived):

@@ -125,13 +125,24 @@ class Gram:
             parts = identity(p, like)[:, *[None] * len(batch)].split(max(1, WORKSPACE // design.n))
             rows = torch.cat([design.rmatvec(design.matvec(part)) for part in parts])
             return rows.movedim(0, -2) / design.n
-        if (normal := design.normal(like)) is not None:
-            return normal.div_(design.n)
-        if isinstance(design, Scaled | Residualized) and design.stored:
-            # Column by column, a batch of designs that are derived from one is never held whole.
-            index = torch.arange(p, device=like.device).expand(batch.numel(), p)
-            return Gram(design, batch)._computed(index).view(*batch, p, p)
+        if (matrix := self._quickly(like)) is not None:
+            return matrix
+        if isinstance(design, Scaled | Residualized) and not design.matrix_free:
+            return self._by_blocks(like)
         return inner_products(design.dense(like).mT).div_(design.n)
+
+    def _quickly(self, like: Tensor) -> Tensor | None:
+        """G, if there is a shortcut to it."""
+        if self.design.sparse:
+            return self._by_blocks(like)
+        normal = self.design.normal(like)
+        return None if normal is None else normal.div_(self.design.n)
+
+    def _by_blocks(self, like: Tensor) -> Tensor:
+        """G for one design at a time, so that a batch derived from one is never held whole."""
+        batch, p = self.design.batch_shape, self.design.p
+        index = torch.arange(p, device=like.device).expand(batch.numel(), p)
+        return Gram(self.design, batch)._computed(index).view(*batch, p, p)
 
     @torch.no_grad()
     def prepare(self, like: Tensor) -> None:
@@ -139,8 +150,7 @@ class Gram:
         design = self.design
         entries = design.batch_shape.numel() * design.p**2
         if self.cache.matrix is None and design.p < 2 * design.n and entries <= _KEPT_ENTRIES:
-            normal = design.normal(like)
-            self.cache.matrix = None if normal is None else normal.div_(design.n)
+            self.cache.matrix = self._quickly(like)
 
     @torch.no_grad()
     def block(self, index: Tensor) -> Tensor:
@@ -171,7 +181,7 @@ class Gram:
             return principal(matrices, self.own(designs.view(design.batch_shape), 0), index)
         if (
             k * k * n >= room(_WORTH_KEEPING, index) or (design.matrix_free and k * n >= WORKSPACE)
-        ) and not design.sharded:
+        ) and not (design.sharded or design.sparse):
             items = torch.arange(count, device=index.device)[:, None]
             return torch.stack(
                 [self.select(i)._updated(own) for i, own in zip(items, index, strict=True)]

@@ -13,6 +13,8 @@ from torchgeo_inv.implicit import tracked
 from torchgeo_inv.operators.base import Items, Operator
 from torchgeo_inv.validation import real_tensor, require_size
 
+_THIN = 0.025
+
 
 class Sparse(Operator):
     """The sparse design `X` of shape `(n, *shape)`, in float64. Gradients reach its values."""
@@ -32,6 +34,7 @@ class Sparse(Operator):
                 cols = cols * size + index
             self._by_col = _compress(cols, rows, X.values().double(), (self.p, self.n))
         self.values = self._by_col.values
+        self.sparse = len(self.values) <= _THIN * self.n * self.p
 
     @cached_property
     def _by_row(self) -> _Compressed:
@@ -61,8 +64,14 @@ class Sparse(Operator):
         return columns.index_put_((part.rows, part.cols), part.values).unflatten(0, index.shape)
 
     def block(self, index: Tensor, items: Items) -> Tensor:
-        parts = (self._by_col.select(own).csr for own in index)
-        return torch.stack([(part @ part.mT).to_dense() for part in parts])
+        return torch.stack([self.scaled_block(own, None) for own in index])
+
+    def scaled_block(self, index: Tensor, rows: Tensor | None) -> Tensor:
+        """The inner products of the columns `index`, `(k,)`, with each row times that of `rows`."""
+        part = self._by_col.select(index)
+        values = part.values if rows is None else part.values * rows[part.cols]
+        columns = _csr(part.starts, part.cols, values.detach(), self.n)
+        return (columns @ columns.mT).to_dense()
 
     def squares(self, weights: Tensor) -> Tensor:
         by_col = self._by_col
