@@ -159,6 +159,11 @@ def decaying(rng, shape):
     return left / np.arange(1, 41) @ right.T
 
 
+def in_units(rng, shape):
+    """A matrix of rank 3 whose columns have units from 1 to 1000."""
+    return low_rank(3)(rng, shape) * np.geomspace(1, 1000, shape[1])
+
+
 def volcano(rng, shape):
     return np.loadtxt(DATA / "volcano.csv", delimiter=",")
 
@@ -181,6 +186,10 @@ def gaussian(rng, size, X, theta):
 
 def student(rng, size, X, theta):
     return rng.standard_t(5, size) * np.sqrt(3 / 5)
+
+
+def noise_in_units(rng, size, X, theta):
+    return rng.standard_normal(size) * np.geomspace(1, 1000, X.shape[1])[X.cols]
 
 
 def uneven(rng, size, X, theta):
@@ -325,6 +334,15 @@ HARD = [
     _completion("completion, rank 8", observed(0.4, 0.4), low_rank(8)),
     _completion("completion, two blocks that share 6 columns", two_blocks(6), low_rank(3)),
     _completion("completion, factors of weight 1/k", observed(0.4, 0.4), decaying),
+    *(
+        _other(
+            f"completion, {name}, units of 1 to 1000", X, in_units, gi.Nuclear, noise_in_units, 2
+        )
+        for name, X in (
+            ("150 × 20", observed(0.75, 0.75, (150, 20))),
+            ("20% observed", observed(0.2, 0.2)),
+        )
+    ),
     _completion("volcano, half observed, σ = 1", observed(0.5, 0.5, (87, 61)), volcano, 1.0),
 ]
 HARD = [replace(setting, designs=min(100, setting.designs)) for setting in HARD]

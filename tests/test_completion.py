@@ -1,6 +1,8 @@
 """Completions from so few entries that least squares alone goes astray."""
 
 import numpy as np
+import pytest
+import scipy.stats
 import torch
 from torch.autograd import gradcheck
 
@@ -110,3 +112,55 @@ def test_a_factor_that_fades_during_the_search_is_not_kept():
     inf = gi.Debias(gi.Nuclear())(X, X(truth) + 0.5 * torch.tensor(rng.standard_normal(X.n)))
     low, high = inf.conf_int()
     assert 5 <= inf.rank <= 8 and ((low < truth) & (truth < high)).double().mean() > 0.93
+
+
+def table(rng, units, shape=(120, 16)):
+    """A table of rank 2 whose columns have `units`, in their noise too."""
+    X, y, truth = sample(rng, 0.75, 0.3, shape, 2)
+    return X, y * units[X.cols], truth * units
+
+
+@pytest.mark.parametrize("robust", [False, True])
+@pytest.mark.parametrize("turned", [False, True])
+def test_columns_in_their_own_units_are_covered(robust, turned):
+    # Long runs give 0.95. One level for all columns gives a wrong rank, and about 0.8.
+    rng, shares, units = np.random.default_rng(0), [], torch.logspace(0, 4, 16).double()
+    for _ in range(4):
+        X, y, truth = table(rng, units)
+        if turned:
+            X, truth = gi.Entries(X.cols, X.rows, truth.T.shape), truth.T
+        inf = gi.Debias(gi.Nuclear(), robust=robust)(X, y)
+        low, high = inf.conf_int()
+        assert inf.rank == 2 and inf.identified.all()
+        shares.append(((low < truth) & (truth < high)).double().mean())
+    assert 0.92 < np.mean(shares) < 0.98
+
+
+def test_units_carry_into_contrasts_joint_tests_and_gradients():
+    units, layer = torch.logspace(0, 3, 16).double(), gi.Debias(gi.Nuclear())
+    X, y, truth = table(np.random.default_rng(1), units)
+    inf, plain = layer(X, y), layer(X, y / units[X.cols])
+    assert ((inf.estimate - plain.estimate * units) / inf.stderr).square().mean() < 0.1
+    assert 0.8 < (inf.stderr / (plain.stderr * units)).median() < 1.25
+    total = torch.zeros_like(truth).index_fill(1, torch.tensor([3]), 1.0)
+    assert 0.75 < inf.contrast(total).stderr / plain.contrast(total * units).stderr < 1.33
+    entries = [0, 15, 40, 300]
+    null = truth.flatten()[entries]
+    tests = inf.wald(entries, null), plain.wald(entries, (truth / units).flatten()[entries])
+    assert 0.5 < tests[0].statistic / tests[1].statistic < 2
+    low, high = inf.conf_int(simultaneous=True)
+    assert 3 < ((high - low) / (2 * inf.stderr)).median() < 5
+
+    def outputs(y):
+        inf = layer(X, y * units[X.cols], coords=entries)
+        return inf.estimate, inf.stderr
+
+    leaf = (y / units[X.cols]).requires_grad_()
+    assert gradcheck(outputs, leaf, eps=1e-4, atol=1e-3, fast_mode=True)
+
+
+def test_robust_intervals_count_the_few_residuals_of_a_short_row():
+    X, y, _ = sample(np.random.default_rng(0), 1, 0.3, (2000, 6), 1)
+    inf = gi.Debias(gi.Nuclear(), robust=True)(X, y)
+    critical = (inf.conf_int()[1] - inf.estimate) / inf.stderr
+    assert float(critical.median()) == pytest.approx(scipy.stats.t.ppf(0.975, 5))

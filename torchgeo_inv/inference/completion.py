@@ -13,10 +13,10 @@ from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.identity import Flaw, Identification
 from torchgeo_inv.inference.linkage import exact_leverage
 from torchgeo_inv.inference.lowrank import Factors, Sample
-from torchgeo_inv.inference.matrices import fit_matrix
 from torchgeo_inv.inference.pilot import noise_floor
 from torchgeo_inv.inference.progress import tracked
 from torchgeo_inv.inference.tangent import Tangent
+from torchgeo_inv.inference.units import fit_in_units
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.operators import Entries
 
@@ -37,7 +37,7 @@ def complete(
     )
     designs = [Entries(*pair, design.shape) for pair in zip(rows, cols, strict=True)]
     results = [
-        fit_matrix(designs[i], values[i], given[i], robust)
+        fit_in_units(designs[i], values[i], given[i], robust)
         for i in tracked(range(len(given)), "fits", progress)
     ]
     found = [item for item, _ in results]
@@ -50,6 +50,8 @@ def complete(
     def padded(factors: list[Tensor]) -> Tensor:
         return stack([torch.nn.functional.pad(f, (0, most - f.shape[1])) for f in factors])
 
+    units = stack([levels.flatten() for _, levels in results])
+    y = y / design.matvec(units)
     matrix, used = stack([item.matrix for item in found]), stack([fit.sample.used for fit in fits])
     left = padded([torch.linalg.qr(fit.left).Q for fit in fits])
     right = padded([fit.right for fit in fits])
@@ -70,7 +72,7 @@ def complete(
     flaw = stack([_flaws(fit) for fit in fits]).flatten(-2)
     known, flaw = flaw == 0, flaw[..., index]
     # A missing factor is an error in every entry, however small its leverage.
-    unseen = stack([remainder for _, remainder in results])[..., None]
+    unseen = stack([item.remainder for item in found])[..., None]
     unseen = unseen * median(leverage.where(known, torch.nan)).nan_to_num()
     believed = stack([item.variance.flatten() for item in found]) / or_one(
         sigma[..., None].square()
@@ -83,14 +85,16 @@ def complete(
     unseen = unseen.minimum((enough - doubt * leverage).relu()).where(counts > 0, unseen)
     widening = (doubt + unseen / or_one(leverage)).sqrt()
     errors = replace(unit, spread=spread, index=index, linkage=leverage / or_one(local))
-    errors = replace(errors, widening=widening, doubt=doubt.sqrt(), unseen=unseen)
+    errors = replace(errors, widening=widening, doubt=doubt.sqrt(), unseen=unseen, units=units)
     if slow.any():
         loose, patient = errors.loose(_FIRM), believed.any(-1, True)
         if (loose & patient).any():
             loose = errors.loose().where(patient, loose)
         flaw = flaw.where(flaw > 0, loose * Flaw.LOOSE)
     identification = Identification(flaw, torch.zeros_like(flaw))
-    estimates = Estimates(matrix.flatten(-2)[..., index], errors, identification, sigma, dof)
+    estimates = Estimates(
+        (matrix.flatten(-2) * units)[..., index], errors, identification, sigma, dof
+    )
     return estimates, index.new_tensor([fit.rank for fit in fits]).view(batch)
 
 

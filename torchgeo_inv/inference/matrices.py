@@ -1,6 +1,7 @@
 """The fit behind a completion: least squares, or belief propagation where that is in doubt."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -44,6 +45,7 @@ class Completed:
         factors: A fit of low rank that equals `matrix` in the holes.
         residual: The noise that it finds in each observation that it used, `(n,)`.
         spectrum: Its singular values, and σ.
+        remainder: The `Spectrum.remainder` that it leaves.
     """
 
     matrix: Tensor
@@ -51,12 +53,11 @@ class Completed:
     factors: Factors
     residual: Tensor
     spectrum: Spectrum
+    remainder: Tensor = field(default_factory=partial(torch.zeros, ()))
 
 
-def fit_matrix(
-    design: Entries, y: Tensor, limit: int | None, robust: bool
-) -> tuple[Completed, Tensor]:
-    """A fit of a rank up to `limit`, and the `Spectrum.remainder` that it leaves.
+def fit_matrix(design: Entries, y: Tensor, limit: int | None, robust: bool) -> Completed:
+    """A fit of a rank up to `limit`.
 
     Rows and columns that are never observed take no part, and get zeros.
     """
@@ -75,7 +76,7 @@ def fit_matrix(
     )
     factors = Factors(left, right, replace(fit.factors.sample, counts=counts))
     remainder = fit.spectrum.remainder(compact, fit.factors, fit.residual)
-    return replace(fit, matrix=matrix, variance=variance, factors=factors), remainder
+    return replace(fit, matrix=matrix, variance=variance, factors=factors, remainder=remainder)
 
 
 def _fit(design: Entries, y: Tensor, limit: int | None, robust: bool) -> Completed:

@@ -59,6 +59,13 @@ class Spectrum:
         rival = (_MAJOR * (share - _MINOR).relu().square() * fitted).minimum(peak)
         return (energy + rival) / (n - self.sample.dof)
 
+    @torch.no_grad()
+    def surprise(self) -> Tensor:
+        """Roughly, minus the log of the data's likelihood under Gaussian factors."""
+        lines = sum(self._shape()) - len(self.values)
+        factors = (self._scaled().square() / lines).log1p().sum() * lines / 2
+        return len(self.sample.used) * self.sigma.log() + factors
+
     def _scaled(self) -> Tensor:
         """The values, in units in which noise gives the fit an error of energy 1 per parameter."""
         rate = self.sample.counts.sum() / math.prod(self._shape())

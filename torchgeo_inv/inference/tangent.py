@@ -39,6 +39,7 @@ class Tangent(Errors):
         widening: The factor on each entry's error for the next two together, likewise.
         doubt: That for the noise in U and V, which the tangent space takes for signal, likewise.
         unseen: The variance of the factors left out, over σ², likewise.
+        units: The factor from the fit's scale to the user's, likewise.
     """
 
     design: Entries
@@ -52,12 +53,37 @@ class Tangent(Errors):
     widening: Tensor | float = 1.0
     doubt: Tensor | float = 1.0
     unseen: Tensor | float = 0.0
+    units: Tensor | float = 1.0
 
     def __post_init__(self) -> None:
         self.n = self.design.n
 
     def variance(self) -> Tensor:
-        """That of row i's regression on V plus that of column j's on U, at their own samples.
+        rows, cols = self._halves()
+        return ((rows + cols).flatten(-2) * self.linkage * self._gain**2)[..., self.index]
+
+    @torch.no_grad()
+    def dof(self, pooled: Tensor) -> Tensor:
+        """A line's own level rests on its own residuals, and robust errors on those of two lines.
+
+        The second count is Welch's. It is rounded, since degrees of freedom carry no gradient.
+        """
+        counts, rank = self.design.adjoint(self.used), self.left.any(-2).sum(-1)[..., None, None]
+        spare = [(counts.sum(axis, True) - rank).clamp(min=1) for axis in (-1, -2)]
+        if self.spread.shape[-1] > 1:
+            rows, cols = self._halves()
+            share = rows / or_one(rows + cols)
+            dof = 1 / (share.square() / spare[0] + (1 - share).square() / spare[1])
+        else:
+            units = (self.units * torch.ones_like(counts).flatten(-2)).view_as(counts)
+            by_row, by_col = (units.diff(dim=axis).any((-2, -1), True) for axis in (-2, -1))
+            if not (by_row | by_col).any():
+                return super().dof(pooled)
+            dof = spare[0].where(by_row, spare[1].where(by_col, torch.inf))
+        return dof.round().flatten(-2)[..., self.index].minimum(pooled[..., None])
+
+    def _halves(self) -> tuple[Tensor, Tensor]:
+        """The variances of row i's regression on V and of column j's on U, at their own samples.
 
         Each regression loses the share of its observations that the other one fits.
         """
@@ -72,8 +98,7 @@ class Tangent(Errors):
         for_rows, for_cols = ((1 - counts * h).clamp(min=0.05) for h in (by_cols.mT, by_rows))
         rows = half(counts * for_rows, power * for_rows, self.right)
         cols = half((counts * for_cols).mT, (power * for_cols).mT, self.left).mT
-        total = rows * for_rows + cols * for_cols
-        return (total.flatten(-2) * self.linkage * self.widening**2)[..., self.index]
+        return rows * for_rows, cols * for_cols
 
     def simulate(self, noise: Tensor) -> Tensor:
         noise = noise.view(len(noise), *[1] * (self.used.ndim - 1), self.n)
@@ -91,11 +116,11 @@ class Tangent(Errors):
         moved = leverage(self.left + _ALLOWANCE * shifts[0], self.right + _ALLOWANCE * shifts[1])
         errors = _product(a, self.right + shifts[1], self.left, b)
         errors = errors * (leverage(self.left, self.right) / moved).sqrt()
-        return (errors.flatten(-2) * self.widening)[..., self.index]
+        return (errors.flatten(-2) * self._gain)[..., self.index]
 
     def combine(self, mix: Tensor) -> Curved:
         dense = mix.new_zeros(len(mix), self.design.p).index_add(1, self.index, mix)
-        dense = dense.view(len(mix), *[1] * (self.used.ndim - 1), -1) * self.widening
+        dense = dense.view(len(mix), *[1] * (self.used.ndim - 1), -1) * self._gain
         a, b = self._regress(dense.unflatten(-1, self.design.shape))
         weights = self.design(_product(a, self.right, self.left, b)) * self.used
         return Curved(weights.movedim(0, -2), self.spread, self, mix)
@@ -109,7 +134,9 @@ class Tangent(Errors):
         rows = inverse.mT @ row_solver(counts, self.right) @ inverse
         product = rows.flatten(-2) @ row_solver(counts.mT, self.left).flatten(-2).mT
         power = (self.spread.square() * self.used).sum(-1, True) / self.used.sum(-1, True)
-        return (power * (power * product.flatten(-2) + self.unseen))[..., self.index]
+        return (self.units**2 * power * (power * product.flatten(-2) + self.unseen))[
+            ..., self.index
+        ]
 
     def moved(self, pull: Tensor) -> Tangent:
         """The tangent space once the fit has followed noise `pull`, `(*batch, n)`."""
@@ -134,6 +161,10 @@ class Tangent(Errors):
         missed = (_product(a, self.right, self.left, b) - probes).square().mean(0)
         size = self.left.square().sum(-1)[..., None] + self.right.square().sum(-1)[..., None, :]
         return ((missed > _REPRODUCED**2 * size) & (counts == 0)).flatten(-2)[..., self.index]
+
+    @property
+    def _gain(self) -> Tensor | float:
+        return self.widening * self.units
 
     def _shifts(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         """The changes in U and V that move the fit by AVᵀ + UBᵀ."""

@@ -1,0 +1,117 @@
+"""The level of the noise in each column or row of a matrix, as where a table's columns have units.
+
+A matrix keeps its rank when its lines are rescaled. Unless they are, the noise of the largest line
+passes for a factor, and the factors of the smallest pass for noise.
+"""
+
+import math
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.inference.lowrank import Factors, outer, row_solver
+from torchgeo_inv.inference.matrices import Completed, fit_matrix
+from torchgeo_inv.norms.base import or_one
+from torchgeo_inv.operators import Entries
+from torchgeo_inv.programs import ConvergenceError
+
+_UNEVEN = math.log(2)
+"""The range of the log levels from which they count as unequal."""
+_SCATTERED = 0.8
+"""The deviation of the lines' log sizes from which they may have units."""
+_ABSORBED = 0.25
+_FEWEST = 3
+"""The residual degrees of freedom that a typical line needs for a level of its own."""
+_ROUNDS, _STEPS = 4, 16
+_QUIET = 1e-5
+"""A smaller share of a line's size is the fit's error, and not noise."""
+
+
+def fit_in_units(
+    design: Entries, y: Tensor, limit: int | None, robust: bool
+) -> tuple[Completed, Tensor]:
+    """The fit to y over each entry's level of noise, and those levels, `(rows, cols)`.
+
+    They are all 1 unless they differ clearly, and have a mean square of 1 over the observations.
+    """
+    # Unless it is robust, a fit spends long on giving each of many large lines a factor.
+    wary = robust or any(
+        _log_sizes(design, y, axis).std(correction=0) > _SCATTERED for axis in (0, 1)
+    )
+    fit, ones = fit_matrix(design, y, limit, wary), y.new_ones(design.shape)
+    # Levels under which the entries are too few for a fit are no better than none.
+    with suppress(ValueError, ConvergenceError):
+        if (units := _units(design, y, limit, fit)) is not None:
+            scaled = fit_matrix(design, y / design(units), limit, robust)
+            if scaled.spectrum.surprise() + design(units).log().sum() < fit.spectrum.surprise():
+                return scaled, units
+    return fit if wary == robust else fit_matrix(design, y, limit, robust), ones
+
+
+@torch.no_grad()
+def _units(design: Entries, y: Tensor, limit: int | None, fit: Completed) -> Tensor | None:
+    """Levels by fits that are weighted with them. None if they or those of `fit` are even."""
+    # A factor can absorb one large line, whose tiny residuals then give it away.
+    shares = _left_over(design, fit.factors).maximum(_ABSORBED * fit.factors.sample.used)
+    ranges = [_range(_levels(design, y, fit, axis, shares)) for axis in (0, 1)]
+    if max(ranges) < _UNEVEN:
+        return None
+    axis, ones = ranges.index(max(ranges)), y.new_ones(design.shape)
+    # From above, since a level that is too low wins its line a factor, and falls further.
+    departures = y - design(_means(design, y, axis) * ones)
+    logs = _log_sizes(design, departures.abs().maximum(_QUIET * y.abs()), axis)
+    for _ in range(_ROUNDS):
+        scaled = y / design(logs.exp() * ones)
+        fit = fit_matrix(design, scaled, limit, True)
+        change = _levels(design, scaled, fit, axis, _left_over(design, fit.factors))
+        logs = logs + change
+        if _range(change) < _UNEVEN:
+            break
+    # Rounding makes them locally constant in y.
+    units = (logs * _STEPS).round().div(_STEPS).exp() * ones
+    return units / design(units).square().mean().sqrt() if _range(logs) >= _UNEVEN else None
+
+
+def _means(design: Entries, values: Tensor, axis: int) -> Tensor:
+    total, count = (design.adjoint(v).sum(axis, True) for v in (values, torch.ones_like(values)))
+    return total / or_one(count)
+
+
+def _log_sizes(design: Entries, values: Tensor, axis: int) -> Tensor:
+    power = _means(design, values.detach().square(), axis)
+    return _centred(power.log().where(power > 0, torch.nan) / 2)
+
+
+def _left_over(design: Entries, fit: Factors) -> Tensor:
+    """The share of each observation's noise that stays in its residual, `(n,)`."""
+    counts, left, right = fit.sample.counts, torch.linalg.qr(fit.left).Q, fit.right
+    by_row = row_solver(counts, right).flatten(1) @ outer(right).T
+    by_col = outer(left) @ row_solver(counts.T, left).flatten(1).T
+    return design((1 - by_row) * (1 - by_col)) * fit.sample.used
+
+
+def _levels(design: Entries, y: Tensor, fit: Completed, axis: int, shares: Tensor) -> Tensor:
+    """The log of each line's residual deviation, less what chance would spread them by."""
+    squares = fit.residual.square()
+    power, fourth, dof, size, count = (
+        design.adjoint(v).sum(axis, True)
+        for v in (squares, squares.square(), shares, y.square(), fit.factors.sample.used)
+    )
+    known, floor = (dof > 0) & (size > 0), _QUIET**2 * size
+    if not (power > floor)[known].any() or dof[known].median() < _FEWEST:
+        return torch.zeros_like(power)
+    power, half = power.maximum(floor), dof.clamp(min=1) / 2
+    logs = _centred(((power / dof).log() + half.log() - half.digamma()).where(known, torch.nan) / 2)
+    kurtosis = ((count + 2) * fourth / power.square())[known].mean()
+    chance = half.polygamma(1) / 8 * (kurtosis - 1).clamp(min=2)
+    real = ((logs.square() - chance) / chance)[known].sum().relu() / (1 / chance)[known].sum()
+    return logs * real / (real + chance)
+
+
+def _centred(logs: Tensor) -> Tensor:
+    return (logs - logs.nanmean()).nan_to_num(0)
+
+
+def _range(logs: Tensor) -> float:
+    return float(logs.amax() - logs.amin())
