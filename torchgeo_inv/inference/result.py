@@ -202,10 +202,11 @@ class Inference:
 
         Args:
             v: Weights shaped like one item of `estimate`, a stack of m such, or a mapping from
-                names or positions in θ to weights. A pandas series is matched by its index.
+                names or positions in θ to weights. A pandas object is matched by its labels.
             null: One value, or one for each contrast.
         """
-        return self._derive(Targets.contrasts(v, self._labels, self._estimates.value, "v"), null)
+        targets = Targets.contrasts(v, self._labels, self._estimates.value, "v")
+        return self._derive(targets, targets.aligned(null, v))
 
     def wald(self, coords: Coords = None, null: Values | None = None) -> WaldTest:
         """The joint test that several quantities equal `null`.
@@ -224,7 +225,7 @@ class Inference:
         mix = targets.matrix(like.shape[-1], like)
         if null is None:
             null = (mix * self._null).sum(-1).view(targets.labels.shape)
-        joint = self._derive(targets, null)
+        joint = self._derive(targets, targets.aligned(null, coords))
         if not joint._identified().all():
             raise ValueError("coords holds a quantity that is not identified: see reasons()")
         statistic, rank, pvalue = wald_test(joint._estimates, joint._null)

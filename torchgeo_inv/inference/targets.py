@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from torchgeo_inv.operators import identity
@@ -68,20 +69,46 @@ class Labels:
         raise ValueError(f"{argument} holds {key!r}, which is the name of {count} columns")
 
     def aligned(self, values: Any, argument: str) -> Any:
-        """A pandas series in the order of the names, with zero for the rest; else `values`."""
-        if not hasattr(values, "iloc") or values.ndim != 1:
+        """A pandas object in the order of the names, with zero for the rest; else `values`.
+
+        A data frame is shaped like a matrix, and otherwise each of its rows is like a series.
+        """
+        if not hasattr(values, "iloc"):
             return values
-        keys, names = list(values.index), [self[j] for j in range(self.shape.numel())]
+        array = np.asarray(values)
+        if values.ndim == 1:
+            return self._placed(array, list(values.index), argument)
+        if len(self.shape) != 2:
+            return self._by_columns(array, list(values.columns), argument)
+        array = self._axis(1)._by_columns(array, list(values.columns), argument)
+        return self._axis(0)._by_columns(array.T, list(values.index), argument).T
+
+    def _axis(self, axis: int) -> Labels:
+        """The labels of a matrix's rows or columns, which it has if its names are pairs."""
+        shape, names, width = self.shape[axis : axis + 1], self.names or (), self.shape[1]
+        line = names[:width] if axis else names[::width]
+        paired = line and all(isinstance(name, tuple) and len(name) == 2 for name in line)
+        return Labels(shape, tuple(name[axis] for name in line) if paired else None)
+
+    def _by_columns(self, array: NDArray[Any], keys: list[Any], argument: str) -> NDArray[Any]:
+        """As `_placed`, but by position if the entries have no names, or mere numbers."""
+        own = (self.whole or self).names
+        if own is None or (own == tuple(range(len(own))) and set(own).isdisjoint(keys)):
+            return array
+        return self._placed(array, keys, argument)
+
+    def _placed(self, array: NDArray[Any], keys: list[Any], argument: str) -> NDArray[Any]:
+        """`array`, whose last axis has the labels `keys`, as `(..., *shape)`."""
+        names = [self[j] for j in range(self.shape.numel())]
         place = {name: j for j, name in enumerate(names)}
-        named = all(key in place for key in keys)
+        named, shape = all(key in place for key in keys), (*array.shape[:-1], *self.shape)
         if keys == names or (not named and keys == list(range(len(names)))):
-            return np.asarray(values).reshape(self.shape)
+            return array.reshape(shape)
         if len(set(keys)) < len(keys) or (named and len(place) < len(names)):
             raise ValueError(f"{argument} cannot be matched by its index, since names repeat")
-        array = np.asarray(values)
-        dense = np.zeros(self.shape, array.dtype)
-        dense.flat[[place[key] if named else self.position(key, argument) for key in keys]] = array
-        return dense
+        dense = np.zeros((*array.shape[:-1], len(names)), array.dtype)
+        dense[..., [place[key] if named else self.position(key, argument) for key in keys]] = array
+        return dense.reshape(shape)
 
 
 @dataclass(frozen=True)
@@ -166,6 +193,23 @@ class Targets:
             raise ValueError(f"{argument} must hold contrasts that each have a non-zero weight")
         index = (mix.any(0) | mix.requires_grad).nonzero()[:, 0]
         return cls(index, mix[:, index], Labels(shape, tuple(_spell(row, among) for row in mix)))
+
+    def aligned(self, null: Any, coords: Any) -> Any:
+        """A pandas `null` in the order of these quantities, which were read from `coords`.
+
+        A data frame's rows label its contrasts. With no label in common, the order stays.
+        """
+        labels = self.labels
+        if not hasattr(null, "iloc") or null.shape != labels.shape:
+            return null
+        if self.mix is not None and hasattr(coords, "iloc"):
+            labels = Labels(labels.shape, tuple(coords.index))
+        known = {*(labels.names or ()), *((labels.whole or labels).names or ()), *labels.picked}
+        return (
+            null
+            if null.ndim == 1 and known.isdisjoint(null.index)
+            else labels.aligned(null, "null")
+        )
 
     def matrix(self, size: int, like: Tensor) -> Tensor:
         """The weights on all `size` entries, `(m, size)`."""

@@ -1,0 +1,73 @@
+"""Pandas labels in another order, against the same call on arrays in the right one."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from problems import shared_problem
+
+import torchgeo_inv as gi
+
+A, B, _, SIGMA = (v.numpy() for v in shared_problem(n=50, m=3, p=6))
+X, Y = pd.DataFrame(A, columns=list("abcdef")), pd.DataFrame(B, columns=list("uvw"))
+C = np.random.default_rng(0).standard_normal((3, 6))
+close = np.testing.assert_allclose
+
+
+def turned(values):
+    """Each axis in another order, by a permutation that is not its own inverse."""
+    return values.iloc[tuple(np.roll(np.arange(size), 1) for size in values.shape)]
+
+
+def holed():
+    rng = np.random.default_rng(0)
+    full = np.outer(rng.standard_normal(12), A[0]) + 0.05 * rng.standard_normal((12, 6))
+    return pd.DataFrame(full, range(2000, 2012), X.columns).mask(rng.random((12, 6)) < 0.15)
+
+
+def test_a_frame_of_contrasts_is_matched_by_its_columns():
+    inf, frame = gi.infer(X, Y.u), pd.DataFrame(C, columns=X.columns)
+    for same in (frame[list("fabcde")], pd.DataFrame(C)):
+        close(inf.contrast(same).estimate, C @ inf.estimate)
+        close(inf.wald(same).statistic, inf.wald(C).statistic)
+        close(gi.infer(X, Y.u, coords=same).estimate, C @ inf.estimate)
+    close(inf.contrast(frame[["c", "a"]]).estimate, C[:, [2, 0]] @ inf.estimate[[2, 0]])
+    for unnamed in (A, pd.DataFrame(A)):
+        close(gi.infer(unnamed, Y.u).contrast(frame).estimate, C @ inf.estimate)
+    with pytest.raises(ValueError, match="'z'"):
+        inf.contrast(frame.rename(columns={"a": "z"}))
+
+
+def test_a_frame_shaped_like_a_matrix_is_matched_on_both_axes():
+    inf, frame = gi.infer(X, Y), pd.DataFrame(C.T, X.columns, Y.columns)
+    for same in (turned(frame), frame.reset_index(drop=True)[list("wuv")], pd.DataFrame(C.T)):
+        close(inf.contrast(same).estimate, (C.T * inf.estimate).sum())
+    close(gi.infer(X, B).contrast(frame[::-1]).estimate, (C.T * inf.estimate).sum())
+    close(inf.wald(null=turned(frame)).statistic, inf.wald(null=C.T).statistic)
+
+
+def test_a_mask_of_a_completion_is_matched_on_both_axes():
+    M = holed()
+    plain = gi.infer(M.to_numpy(), norm=gi.Nuclear(), coords=M.isna().to_numpy())
+    for matrix, mask in [(M, turned(M.isna())), (M.to_numpy(), M.isna())]:
+        close(gi.infer(matrix, norm=gi.Nuclear(), coords=mask).estimate, plain.estimate)
+
+
+def test_a_null_is_matched_by_its_index():
+    inf, null, names = gi.infer(X, Y.u), [2.0, 0.0, -1.0], list("dab")
+    expected = inf.wald(names, null).statistic
+    for same in (turned(pd.Series(null, names)), pd.Series(null)):
+        close(inf.wald(names, same).statistic, expected)
+    for same in (turned(pd.Series(null, [3, 0, 1])), pd.Series(null), pd.Series(null, names)):
+        close(gi.infer(A, Y.u).wald([3, 0, 1], same).statistic, expected)
+    frame, plain = pd.DataFrame(C, list("xyz"), X.columns), inf.contrast(C, null)
+    by_row = pd.Series(null, frame.index)
+    for v, same in [
+        (frame, turned(by_row)),
+        (C, by_row),
+        (C, turned(pd.Series(null, plain.names))),
+    ]:
+        close(inf.contrast(v, same).statistic, plain.statistic)
+        close(inf.wald(v, same).statistic, plain.wald().statistic)
+    for wrong in ("daz", "cef"):
+        with pytest.raises(ValueError, match="null holds"):
+            inf.wald(names, pd.Series(null, list(wrong)))
