@@ -71,3 +71,22 @@ def test_a_null_is_matched_by_its_index():
     for wrong in ("daz", "cef"):
         with pytest.raises(ValueError, match="null holds"):
             inf.wald(names, pd.Series(null, list(wrong)))
+
+
+def test_a_column_stands_for_all_its_responses():
+    plain = gi.infer(A, B)
+    close(gi.infer(X, Y, coords=X.columns[:2]).estimate, plain.estimate[:2].ravel())
+    mixed = gi.infer(X, Y, coords=["c", ("b", "v"), 0])
+    close(mixed.estimate, plain.estimate.ravel()[[6, 7, 8, 4, 0]])
+    for inf in (gi.infer(X, Y), mixed):
+        close(inf.wald("c").statistic, plain.wald([6, 7, 8]).statistic)
+    with pytest.raises(ValueError, match="'z'"):
+        gi.infer(X, Y, coords=["a", "z"])
+
+
+def test_a_list_of_mappings_or_series_is_a_stack_of_contrasts():
+    inf, stack = gi.infer(X, Y.u), -np.diff(np.eye(6)[:3], axis=0)
+    mappings = [{"a": 1, "b": -1}, {"b": 1, "c": -1}]
+    for same in (mappings, [pd.Series(row) for row in mappings], [stack[0], mappings[1]]):
+        close(inf.wald(same).statistic, inf.wald(stack).statistic)
+        close(inf.contrast(same).estimate, stack @ inf.estimate)

@@ -100,9 +100,7 @@ def infer(
         last = partial(alternate, noise=given, solver=None)
         estimator = None if isinstance(given, Tensor) else given
         debiasing = Debiasing(procedure, model, last, labels, ready.units, estimator)
-        analysis = debiasing(
-            _by_column(coords, labels) if isinstance(raw.design, Kronecker) else coords
-        )
+        analysis = debiasing(coords)
         constants = _intercepts(data, ready, debiasing, analysis) if intercept else None
         return analysis.result(labels, data.output, constants)
     route = procedure.route(raw, lam is not None)
@@ -133,20 +131,7 @@ def _labels(data: Dataset, names: Any) -> Labels:
             raise ValueError(f"names must hold {count} names, but holds {len(listed)}")
     if shared and (listed or data.targets):
         listed = tuple(product(listed or range(count), data.targets or range(design.responses)))
-    return Labels(design.shape, listed)
-
-
-def _by_column(coords: Coords, labels: Labels) -> Coords:
-    """A column's name alone stands for its entry in every response."""
-    keys = [coords] if isinstance(coords, str) else coords
-    if (
-        labels.names is None
-        or not isinstance(keys, list)
-        or not all(isinstance(k, str) for k in keys)
-    ):
-        return coords
-    matches = [[name for name in labels.names if name[0] == key] or [key] for key in keys]
-    return [labels.position(name, "coords") for match in matches for name in match]
+    return Labels(design.shape, listed, shared=shared and listed is not None)
 
 
 def _intercepts(

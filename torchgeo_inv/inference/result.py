@@ -201,8 +201,8 @@ class Inference:
         """Inference for ⟨v, θ⟩, with p-values against the value `null`.
 
         Args:
-            v: Weights shaped like one item of `estimate`, a stack of m such, or a mapping from
-                names or positions in θ to weights. A pandas object is matched by its labels.
+            v: Weights shaped like one item of `estimate`, a mapping from names or positions in θ
+                to weights, or a stack of m such. A pandas object is matched by its labels.
             null: One value, or one for each contrast.
         """
         targets = Targets.contrasts(v, self._labels, self._estimates.value, "v")

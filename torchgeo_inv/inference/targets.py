@@ -1,6 +1,6 @@
 """Which quantities a user asks about: coordinates by position or name, or linear contrasts."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from torchgeo_inv.operators import identity
 from torchgeo_inv.validation import Values, real_tensor, require_finite
 
-type Contrasts = Values | Mapping[Any, float]
+type Contrasts = Values | Mapping[Any, float] | Sequence[Mapping[Any, float]]
 type Coords = Contrasts | Iterable[Any] | slice | None
 
 
@@ -25,12 +25,14 @@ class Labels:
         names: A name for each entry. By default its index.
         whole: The array from which the entries were picked, if they were.
         picked: Their flat positions in that array.
+        shared: Whether the names are pairs (column, response) on one design.
     """
 
     shape: torch.Size
     names: tuple[Any, ...] | None = None
     whole: Labels | None = None
     picked: tuple[int, ...] = ()
+    shared: bool = False
 
     def __getitem__(self, position: int) -> Any:
         if self.names is not None:
@@ -67,6 +69,12 @@ class Labels:
                 raise ValueError(f"{argument} holds {key}, outside the shape {tuple(self.shape)}")
             return int(np.ravel_multi_index(key, self.shape, mode="wrap"))
         raise ValueError(f"{argument} holds {key!r}, which is the name of {count} columns")
+
+    def positions(self, key: Any, argument: str) -> list[int]:
+        """As `position`, but a shared column's name stands for its entry in every response."""
+        alone = isinstance(key, str) and (self.whole or self).shared
+        pairs = [name for name in self.names or () if name[0] == key] if alone else []
+        return [self.position(name, argument) for name in pairs or [key]]
 
     def aligned(self, values: Any, argument: str) -> Any:
         """A pandas object in the order of the names, with zero for the rest; else `values`.
@@ -143,6 +151,10 @@ class Targets:
             and not hasattr(given, "shape")
         ):
             given = given if isinstance(given, tuple) else list(given)
+        if isinstance(given, list | tuple) and any(isinstance(v, Mapping) for v in given):
+            return cls.contrasts(given, among, like, argument)
+        if isinstance(given, list) and any(isinstance(key, str) for key in given):
+            given = np.fromiter(given, object)  # NumPy would not stack a name with a pair.
         array = given.detach().cpu().numpy() if isinstance(given, Tensor) else np.asarray(given)
         if not array.size:
             raise ValueError(f"{argument} is empty")
@@ -161,10 +173,11 @@ class Targets:
         single = array.ndim == 0 or (isinstance(given, tuple) and array.ndim < len(among.shape))
         keys = np.asarray(given if array.dtype.kind == "U" else array, dtype=object).tolist()
         positions = [
-            among.position(tuple(key) if isinstance(key, list) else key, argument)
+            j
             for key in ([keys] if single else keys)
+            for j in among.positions(tuple(key) if isinstance(key, list) else key, argument)
         ]
-        return cls._entries(positions, single, among, every)
+        return cls._entries(positions, single and len(positions) == 1, among, every)
 
     @classmethod
     def _entries(cls, positions: list[int], single: bool, among: Labels, every: Tensor) -> Targets:
@@ -174,13 +187,8 @@ class Targets:
 
     @classmethod
     def contrasts(cls, v: Contrasts, among: Labels, like: Tensor, argument: str) -> Targets:
-        """⟨v, θ⟩ for `v` shaped like θ, a stack of those, or a mapping from names to weights."""
-        if isinstance(v, Mapping):
-            dense = np.zeros(among.shape)
-            for key, weight in v.items():
-                dense.flat[among.position(key, argument)] += weight
-            v = dense
-        weights = real_tensor(among.aligned(v, argument), argument).to(like)
+        """⟨v, θ⟩ for `v` shaped like θ, a mapping from names to weights, or a stack of those."""
+        weights = real_tensor(_dense(v, among, argument), argument).to(like)
         require_finite(weights, argument)
         if among.shape not in (weights.shape, weights.shape[1:]):
             raise ValueError(
@@ -215,6 +223,21 @@ class Targets:
         """The weights on all `size` entries, `(m, size)`."""
         mix = identity(len(self.index), like) if self.mix is None else self.mix
         return mix.new_zeros(len(mix), size).index_add(1, self.index, mix)
+
+
+def _dense(v: Any, among: Labels, argument: str) -> Any:
+    """Contrasts with each weight in its place, wherever they give it a label."""
+    if isinstance(v, Mapping):
+        dense = np.zeros(among.shape)
+        for key, weight in v.items():
+            dense.flat[among.position(key, argument)] += weight
+        return dense
+    if isinstance(v, list | tuple) and any(
+        isinstance(row, Mapping) or (hasattr(row, "iloc") and row.ndim == len(among.shape))
+        for row in v
+    ):
+        return [_dense(row, among, argument) for row in v]
+    return among.aligned(v, argument)
 
 
 def _spell(weights: Tensor, among: Labels) -> str:
