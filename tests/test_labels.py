@@ -90,3 +90,16 @@ def test_a_list_of_mappings_or_series_is_a_stack_of_contrasts():
     for same in (mappings, [pd.Series(row) for row in mappings], [stack[0], mappings[1]]):
         close(inf.wald(same).statistic, inf.wald(stack).statistic)
         close(inf.contrast(same).estimate, stack @ inf.estimate)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_holdout_is_matched_inside_a_design_for_several_responses(shared):
+    def loss(train, y, held, held_y):
+        wrap = gi.SharedDesign if shared else lambda X: gi.BlockDesign([X] * 3)
+        layer = gi.Penalized(gi.L1(ndim=1 + shared))
+        return gi.tune(layer, wrap(train), y, gi.Holdout(wrap(held), held_y), trials=2).loss
+
+    plain = loss(A[:30], B[:30], A[30:], B[30:])
+    close(loss(X[:30], Y[:30], turned(X[30:]), turned(Y[30:])), plain)
+    with pytest.raises(ValueError, match="different orders"):
+        loss(X[:30], turned(Y[:30]), X[30:], Y[30:])

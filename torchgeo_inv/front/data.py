@@ -76,8 +76,6 @@ class Dataset:
         names = column_names(X.X if isinstance(X, Sharded) else X)
         targets, blocks = column_names(y), None
         if isinstance(X, BlockDesign):
-            for block in X.given:
-                require_aligned(block, y=y, sample_weight=sample_weight)
             blocks = tuple(column_names(block) for block in X.given)
             X = read_blocks(X, blocks)
         response = real_tensor(read_frame(y, "y"), "y")

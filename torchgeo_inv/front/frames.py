@@ -1,7 +1,10 @@
 """Data frames: columns are matched by name, and rows by position."""
 
+from collections.abc import Collection
+from itertools import product
 from typing import Any
 
+from torchgeo_inv.operators import BlockDesign, SharedDesign
 from torchgeo_inv.validation import column_names, first_index, real_tensor
 
 
@@ -35,15 +38,35 @@ def in_order(frame: Any, argument: str, names: tuple[Any, ...] | None) -> Any:
     return frame[list(names)]
 
 
+def design_in_order(X: Any, argument: str, like: Any) -> Any:
+    """`in_order` for each data frame of a design, by the columns of its counterpart in `like`."""
+    if isinstance(X, SharedDesign) and isinstance(like, SharedDesign):
+        return SharedDesign(in_order(X.X, argument, column_names(like.X)))
+    if (
+        isinstance(X, BlockDesign)
+        and isinstance(like, BlockDesign)
+        and X.responses == like.responses
+    ):
+        pairs = zip(X.given, like.given, strict=True)
+        return BlockDesign([in_order(own, argument, column_names(other)) for own, other in pairs])
+    return in_order(X, argument, column_names(like))
+
+
 def require_aligned(X: Any, **others: Any) -> None:
     """Rows are matched by position, so the same labels in another order would be a silent slip."""
-    labels = getattr(X, "index", None)
-    for name, other in others.items():
-        theirs = getattr(other, "index", None)
-        if labels is None or theirs is None or callable(labels) or callable(theirs):
+    X = X.X if isinstance(X, SharedDesign) else X
+    for frame, name in product(X.given if isinstance(X, BlockDesign) else [X], others):
+        other = others[name]
+        if not hasattr(frame, "iloc") or not hasattr(other, "iloc"):
             continue
-        if len(labels) == len(theirs) and not labels.equals(theirs) and set(labels) == set(theirs):
+        if not frame.index.equals(other.index) and _same_labels(frame.index, other.index):
             raise ValueError(
                 f"X and {name} have the same row labels in different orders. Pass "
                 f"{name}.loc[X.index] to match by label, or {name}.to_numpy() to match by position"
             )
+
+
+def _same_labels(own: Collection[Any] | None, names: Collection[Any] | None) -> bool:
+    return (
+        own is not None and names is not None and len(own) == len(names) and set(own) == set(names)
+    )
