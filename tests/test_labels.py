@@ -3,9 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from problems import shared_problem
 
 import torchgeo_inv as gi
+from torchgeo_inv.sklearn import AtomicRegressor
 
 A, B, _, SIGMA = (v.numpy() for v in shared_problem(n=50, m=3, p=6))
 X, Y = pd.DataFrame(A, columns=list("abcdef")), pd.DataFrame(B, columns=list("uvw"))
@@ -103,3 +105,22 @@ def test_a_holdout_is_matched_inside_a_design_for_several_responses(shared):
     close(loss(X[:30], Y[:30], turned(X[30:]), turned(Y[30:])), plain)
     with pytest.raises(ValueError, match="different orders"):
         loss(X[:30], turned(Y[:30]), X[30:], Y[30:])
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        lambda cv: gi.fit(X, Y.u, cv=cv).cv.errors,
+        lambda cv: gi.fit(gi.SharedDesign(X), Y, cv=cv).cv.errors,
+        lambda cv: gi.tune(gi.Penalized(gi.L1()), X, Y.u, cv, trials=2).loss,
+        lambda cv: AtomicRegressor(cv=cv).fit(X, Y.u).result_.cv.errors,
+    ],
+)
+def test_fold_labels_are_read_as_y_is(chosen):
+    labels = np.arange(50) // 17
+    series, expected = pd.Series(labels), chosen(labels)
+    for same in (series, series.to_frame(), labels[:, None], torch.tensor(labels)[:, None]):
+        close(chosen(same), expected)
+    for wrong in (turned(series), turned(series.to_frame())):
+        with pytest.raises(ValueError, match="X and cv have the same row labels"):
+            chosen(wrong)

@@ -56,7 +56,7 @@ class AtomicRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fit to X, `(n, features)`, and y, `(n,)` or `(n, responses)`."""
-        require_aligned(X, y=y, sample_weight=sample_weight)
+        require_aligned(X, y=y, sample_weight=sample_weight, cv=self.cv)
         features, target = self._checked(X, y=y, multi_output=True, y_numeric=True)
         if self.shape is not None and np.prod(self.shape) != self.n_features_in_:
             raise ValueError(f"shape is {self.shape}, but X has {self.n_features_in_} features")

@@ -11,6 +11,7 @@ from torchgeo_inv.front.crossval import Curve, cross_validate
 from torchgeo_inv.front.data import Dataset
 from torchgeo_inv.front.fitted import Fit, block_widths
 from torchgeo_inv.front.folds import Folds, fold_weights
+from torchgeo_inv.front.frames import require_aligned
 from torchgeo_inv.front.noise import NoiseModel, Whitening, require_noise
 from torchgeo_inv.front.standardize import Standardized
 from torchgeo_inv.norms import L1, Norm
@@ -85,6 +86,7 @@ def fit(
     # Rows of zero weight count in n, and so inflate the other rows by this much.
     inflation = (data.weights > 0).double().mean().rsqrt()
     if isinstance(lam, str) and lam == "cv":
+        require_aligned(X, cv=cv)
         by_row = fold_weights(cv, data.problem.y[::m], data.weights[::m])
         train, test = (weights.repeat_interleave(m, 1) for weights in by_row)
         folds = Standardized.of(data.problem, train, intercept, standardize)

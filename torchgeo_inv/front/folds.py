@@ -24,6 +24,8 @@ type Folds = int | Splitter | Iterable[tuple[ArrayLike, ArrayLike]] | ArrayLike
 def fold_weights(cv: Folds, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """Each fold's weights on its training rows and on its test rows, both `(folds, n)`."""
     n = len(y)
+    if getattr(cv, "shape", ())[1:] == (1,):
+        cv = cv[:, 0] if isinstance(cv, Tensor) else np.asarray(cv)[:, 0]
     if isinstance(cv, int | np.integer):
         used = weights.cpu().numpy().nonzero()[0]
         if cv < 2 or len(used) < 2:

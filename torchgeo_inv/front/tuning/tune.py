@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from torchgeo_inv.front.folds import Folds
-from torchgeo_inv.front.frames import design_in_order, in_order
+from torchgeo_inv.front.frames import design_in_order, in_order, require_aligned
 from torchgeo_inv.front.tuning.criteria import SURE, Criterion, Holdout
 from torchgeo_inv.front.tuning.descent import Descent
 from torchgeo_inv.front.tuning.result import Steps, Tuned
@@ -65,6 +65,7 @@ def tune[L: Layer](
     trials, steps = at_least(trials, 1, "trials"), at_least(steps, 0, "steps")
     if not (isinstance(lr, int | float | np.floating) and 0 < lr < math.inf):
         raise ValueError(f"lr must be positive and finite, but is {lr!r}")
+    require_aligned(X, cv=cv)
     if isinstance(cv, Holdout):
         held = design_in_order(cv.X, "the Holdout's X", X)
         cv = Holdout(held, in_order(cv.y, "the Holdout's y", column_names(y)))
