@@ -124,3 +124,32 @@ def test_fold_labels_are_read_as_y_is(chosen):
     for wrong in (turned(series), turned(series.to_frame())):
         with pytest.raises(ValueError, match="X and cv have the same row labels"):
             chosen(wrong)
+
+
+@pytest.mark.parametrize(
+    "covariance",
+    [
+        lambda y, noise: gi.fit(X, y, lam=0.1, noise=noise).covariance,
+        lambda y, noise: gi.infer(X, y, noise=noise).covariance,
+        lambda y, noise: AtomicRegressor(lam=0.1, noise=noise).fit(X, y).result_.covariance,
+    ],
+)
+def test_a_covariance_is_matched_to_the_responses(covariance):
+    matrix = SIGMA * np.outer([1, 2, 5], [1, 2, 5])
+    frame, expected = pd.DataFrame(matrix, Y.columns, Y.columns), covariance(B, matrix)
+    moved = turned(frame)
+    for same in (moved, moved.reset_index(drop=True), frame[::-1], pd.DataFrame(matrix)):
+        close(covariance(Y, same), expected)
+    close(covariance(B, frame), expected)
+
+
+def test_the_weights_of_a_completion_are_matched_by_their_columns():
+    def completed(weights):
+        return gi.fit(M, norm=gi.Nuclear(), lam=0.01, sample_weight=weights).coef
+
+    M, weights = holed(), A[:12] ** 2
+    frame = pd.DataFrame(weights, M.index, M.columns)
+    for same in (frame[list("fabcde")], pd.DataFrame(weights)):
+        close(completed(same), completed(weights))
+    with pytest.raises(ValueError, match="different orders"):
+        completed(turned(frame))

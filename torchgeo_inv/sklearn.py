@@ -10,10 +10,11 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torchgeo_inv.calibration import Calibrated
 from torchgeo_inv.front import fit
 from torchgeo_inv.front.folds import Folds
-from torchgeo_inv.front.frames import in_order, read_frame, require_aligned
+from torchgeo_inv.front.frames import in_order, noise_in_order, read_frame, require_aligned
 from torchgeo_inv.front.noise import NoiseModel
 from torchgeo_inv.norms import Norm
 from torchgeo_inv.solvers import Solver
+from torchgeo_inv.validation import column_names
 
 
 class AtomicRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignore[misc]
@@ -61,6 +62,7 @@ class AtomicRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
         if self.shape is not None and np.prod(self.shape) != self.n_features_in_:
             raise ValueError(f"shape is {self.shape}, but X has {self.n_features_in_} features")
         options = self.get_params(deep=False)
+        options["noise"] = noise_in_order(self.noise, column_names(y))
         shape, intercept = options.pop("shape"), options.pop("fit_intercept")
         design = features if shape is None else features.reshape(-1, *shape)
         result = fit(design, target, intercept=intercept, sample_weight=sample_weight, **options)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchgeo_inv.alternation import Responses
-from torchgeo_inv.front.frames import read_frame, require_aligned
+from torchgeo_inv.front.frames import read_frame, require_aligned, unshuffled
 from torchgeo_inv.norms import L1, Norm, require_norm
 from torchgeo_inv.operators import BlockDesign, Design, Entries, Operator, Sharded, SharedDesign
 from torchgeo_inv.programs import Problem
@@ -174,6 +174,8 @@ def _observed(
         )
     seen = ~values.isnan()
     if weights is not None:
+        require_aligned(matrix, sample_weight=weights)
+        weights = unshuffled(weights, "sample_weight", column_names(matrix))
         weights = real_tensor(weights, "sample_weight").to(seen.device)
         weights = weights[seen] if weights.shape == seen.shape else weights
     rows, cols = seen.nonzero().T

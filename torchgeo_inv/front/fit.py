@@ -11,7 +11,7 @@ from torchgeo_inv.front.crossval import Curve, cross_validate
 from torchgeo_inv.front.data import Dataset
 from torchgeo_inv.front.fitted import Fit, block_widths
 from torchgeo_inv.front.folds import Folds, fold_weights
-from torchgeo_inv.front.frames import require_aligned
+from torchgeo_inv.front.frames import noise_in_order, require_aligned
 from torchgeo_inv.front.noise import NoiseModel, Whitening, require_noise
 from torchgeo_inv.front.standardize import Standardized
 from torchgeo_inv.norms import L1, Norm
@@ -77,6 +77,7 @@ def fit(
     whole = Standardized.of(data.problem, data.weights, intercept, standardize)
     m, whitening = data.problem.design.responses, None
     if data.responses is not None:
+        noise = noise_in_order(noise, data.targets)
         whitening = Whitening.of(
             data.responses, data.weights, noise, intercept, standardize, solver
         )

@@ -38,6 +38,20 @@ def in_order(frame: Any, argument: str, names: tuple[Any, ...] | None) -> Any:
     return frame[list(names)]
 
 
+def unshuffled(frame: Any, argument: str, names: tuple[Any, ...] | None) -> Any:
+    """As `in_order` if the columns are just those `names`. Other labels count by position."""
+    return in_order(frame, argument, names) if _same_labels(column_names(frame), names) else frame
+
+
+def noise_in_order(noise: Any, names: tuple[Any, ...] | None) -> Any:
+    """A data frame of the responses' covariance with both axes `unshuffled`."""
+    if not hasattr(noise, "iloc") or noise.shape != (len(noise),) * 2:
+        return noise
+    if not _same_labels(noise.index, noise.columns):
+        noise = noise.set_axis(noise.columns)
+    return unshuffled(unshuffled(noise, "noise", names).T, "noise", names).T
+
+
 def design_in_order(X: Any, argument: str, like: Any) -> Any:
     """`in_order` for each data frame of a design, by the columns of its counterpart in `like`."""
     if isinstance(X, SharedDesign) and isinstance(like, SharedDesign):

@@ -12,6 +12,7 @@ from torchgeo_inv.alternation import Debiasing
 from torchgeo_inv.alternation.errors import Joint
 from torchgeo_inv.calibration import Calibrated
 from torchgeo_inv.front.data import Dataset
+from torchgeo_inv.front.frames import noise_in_order
 from torchgeo_inv.front.noise import NoiseModel, alternate, read_noise, require_noise
 from torchgeo_inv.front.standardize import Standardized
 from torchgeo_inv.inference import (
@@ -96,7 +97,7 @@ def infer(
             raise ValueError("lam is for one response: with several, the pilot tunes itself")
         ready = Standardized.of(raw, data.weights, intercept, standardize)
         model = replace(data.responses, problem=ready.problem)
-        given = read_noise(noise, raw.y, model.m)
+        given = read_noise(noise_in_order(noise, data.targets), raw.y, model.m)
         last = partial(alternate, noise=given, solver=None)
         estimator = None if isinstance(given, Tensor) else given
         debiasing = Debiasing(procedure, model, last, labels, ready.units, estimator)
