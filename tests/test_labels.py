@@ -153,3 +153,18 @@ def test_the_weights_of_a_completion_are_matched_by_their_columns():
         close(completed(same), completed(weights))
     with pytest.raises(ValueError, match="different orders"):
         completed(turned(frame))
+
+
+@pytest.mark.parametrize("frame", [X, pd.DataFrame(A)])
+@pytest.mark.parametrize("y", [B[:, 0], B])
+def test_the_regressor_matches_names_of_any_type(frame, y):
+    model, expected = AtomicRegressor(lam=0.1).fit(frame, y), gi.fit(A, y, lam=0.1).predict(A)
+    assert model.result_.names == tuple(frame.columns)
+    close(model.predict(frame.iloc[:, ::-1]), expected)
+    close(model.result_.predict(frame.iloc[:, ::-1]), expected)
+
+
+def test_the_regressor_refuses_a_shape_for_several_responses():
+    with pytest.raises(ValueError, match="shape is for one response, but y has 2"):
+        AtomicRegressor(shape=(2, 3)).fit(A, B[:, :2])
+    assert AtomicRegressor(gi.Nuclear(), 0.1, shape=(2, 3)).fit(A, B[:, :1]).coef_.shape == (1, 6)

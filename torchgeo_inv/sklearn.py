@@ -1,5 +1,6 @@
 """`gi.fit` as a scikit-learn regressor. It needs the extra `sklearn`."""
 
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -61,21 +62,26 @@ class AtomicRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
         features, target = self._checked(X, y=y, multi_output=True, y_numeric=True)
         if self.shape is not None and np.prod(self.shape) != self.n_features_in_:
             raise ValueError(f"shape is {self.shape}, but X has {self.n_features_in_} features")
+        if self.shape is not None and len(self.shape) > 1 and target.shape[1:] not in ((), (1,)):
+            raise ValueError(
+                f"shape is for one response, but y has {target.shape[1]}. Leave it out, and the "
+                "norm applies to the (features, responses) matrix"
+            )
         options = self.get_params(deep=False)
         options["noise"] = noise_in_order(self.noise, column_names(y))
         shape, intercept = options.pop("shape"), options.pop("fit_intercept")
         design = features if shape is None else features.reshape(-1, *shape)
         result = fit(design, target, intercept=intercept, sample_weight=sample_weight, **options)
         coef = np.asarray(result.coef).reshape(self.n_features_in_, *target.shape[1:])
-        self.result_, self.lam_ = result, result.lam
+        self.result_, self.lam_ = replace(result, names=column_names(X)), result.lam
         self.coef_, self.intercept_ = coef.T, result.intercept
         return self
 
     def predict(self, X: ArrayLike) -> NDArray[Any]:
         """X·coef_ᵀ + intercept_. A data frame's columns are matched by name."""
         check_is_fitted(self)
-        if hasattr(self, "feature_names_in_"):
-            X = in_order(X, "X", tuple(self.feature_names_in_))
+        # scikit-learn records the names only if they are strings.
+        X = in_order(X, "X", tuple(getattr(self, "feature_names_in_", ())) or self.result_.names)
         return self._checked(X, reset=False) @ self.coef_.T + self.intercept_
 
     def _checked(self, X: ArrayLike, **options: Any) -> Any:
