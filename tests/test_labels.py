@@ -168,3 +168,37 @@ def test_the_regressor_refuses_a_shape_for_several_responses():
     with pytest.raises(ValueError, match="shape is for one response, but y has 2"):
         AtomicRegressor(shape=(2, 3)).fit(A, B[:, :2])
     assert AtomicRegressor(gi.Nuclear(), 0.1, shape=(2, 3)).fit(A, B[:, :1]).coef_.shape == (1, 6)
+
+
+@pytest.mark.parametrize(
+    "door",
+    [
+        lambda X, norm: gi.fit(X, Y.u, norm, 0.1).coef,
+        lambda X, norm: gi.infer(X, Y.u, norm, lam=0.1).estimate,
+        lambda X, norm: gi.tune(gi.Penalized(norm), X, Y.u, trials=2).loss,
+        lambda X, norm: AtomicRegressor(norm, 0.1).fit(X, Y.u).coef_,
+    ],
+)
+@pytest.mark.parametrize("kind", [gi.L1, gi.GroupL2])
+def test_a_norm_with_the_columns_in_another_order_is_refused(door, kind):
+    values = np.array([0.0, 0, 1, 1, 2, 2])
+    series, expected = pd.Series(values, X.columns), door(A, kind(values))
+    for design, same in [(X, series), (A, series), (X, pd.Series(values))]:
+        close(door(design, kind(same)), expected)
+    assert kind(series).state_dict().keys() == kind(values).state_dict().keys()
+    with pytest.raises(ValueError, match="labels in a different order"):
+        door(X, kind(turned(series)))
+
+
+def test_a_frame_of_weights_is_checked_on_both_axes():
+    weights, M = pd.DataFrame(C.T**2, X.columns, Y.columns), holed()
+    close(gi.fit(X, Y, gi.L1(weights), 0.1).coef, gi.fit(A, B, gi.L1(C.T**2), 0.1).coef)
+    for data, wrong in [((X, Y), weights[list("wuv")]), ((M,), M.isna()[::-1])]:
+        with pytest.raises(ValueError, match="labels in a different order"):
+            gi.fit(*data, norm=gi.L1(wrong))
+
+
+def test_the_weights_of_groups_are_matched_to_their_labels():
+    labels = pd.Series(list("yzzzxx"))
+    assert gi.GroupL2(labels, labels.value_counts()).weights.tolist() == [2, 1, 3]
+    assert gi.GroupL2(labels, pd.Series([3, 1, 2])).weights.tolist() == [3, 1, 2]

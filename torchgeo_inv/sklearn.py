@@ -11,7 +11,13 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torchgeo_inv.calibration import Calibrated
 from torchgeo_inv.front import fit
 from torchgeo_inv.front.folds import Folds
-from torchgeo_inv.front.frames import in_order, noise_in_order, read_frame, require_aligned
+from torchgeo_inv.front.frames import (
+    in_order,
+    noise_in_order,
+    read_frame,
+    require_aligned,
+    require_ordered,
+)
 from torchgeo_inv.front.noise import NoiseModel
 from torchgeo_inv.norms import Norm
 from torchgeo_inv.solvers import Solver
@@ -59,6 +65,7 @@ class AtomicRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fit to X, `(n, features)`, and y, `(n,)` or `(n, responses)`."""
         require_aligned(X, y=y, sample_weight=sample_weight, cv=self.cv)
+        require_ordered(self.norm, column_names(X), column_names(y))
         features, target = self._checked(X, y=y, multi_output=True, y_numeric=True)
         if self.shape is not None and np.prod(self.shape) != self.n_features_in_:
             raise ValueError(f"shape is {self.shape}, but X has {self.n_features_in_} features")

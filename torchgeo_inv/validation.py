@@ -52,6 +52,11 @@ def column_names(values: Any) -> tuple[Any, ...] | None:
     return None if columns is None or callable(columns) else tuple(columns)
 
 
+def axis_labels(values: Any) -> tuple[tuple[Any, ...], ...]:
+    """The labels along each axis of a pandas object, and none for anything else."""
+    return tuple(map(tuple, values.axes)) if hasattr(values, "iloc") else ()
+
+
 def _require_numbers(table: NDArray[Any], labels: tuple[Any, ...]) -> None:
     """NumPy would read text such as "02134" as a number, and would not name the column."""
     for label, column in zip(labels, table.T, strict=True):

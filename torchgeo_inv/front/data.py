@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchgeo_inv.alternation import Responses
-from torchgeo_inv.front.frames import read_frame, require_aligned, unshuffled
+from torchgeo_inv.front.frames import read_frame, require_aligned, require_ordered, unshuffled
 from torchgeo_inv.norms import L1, Norm, require_norm
 from torchgeo_inv.operators import BlockDesign, Design, Entries, Operator, Sharded, SharedDesign
 from torchgeo_inv.programs import Problem
-from torchgeo_inv.validation import Values, column_names, nonnegative, real_tensor
+from torchgeo_inv.validation import Values, axis_labels, column_names, nonnegative, real_tensor
 
 type Array = Tensor | NDArray[Any]
 type BlockNames = tuple[tuple[Any, ...] | None, ...]
@@ -71,6 +71,7 @@ class Dataset:
         X = X.X if isinstance(X, SharedDesign) else X
         tensors = isinstance(X, Tensor) or isinstance(y, Tensor)
         if y is None:
+            require_ordered(norm, *axis_labels(X))
             X, y, sample_weight = _observed(X, norm, sample_weight)
         require_aligned(X, y=y, sample_weight=sample_weight)
         names = column_names(X.X if isinstance(X, Sharded) else X)
@@ -104,6 +105,7 @@ class Dataset:
         if isinstance(problem.design, BlockDesign) and blocks is not None and any(blocks):
             each = zip(blocks, problem.design.blocks, targets or range(m), strict=True)
             names = tuple((j, k) for own, block, k in each for j in own or range(block.p))
+        require_ordered(norm, names, targets)
         return cls(
             problem,
             _weights(sample_weight, problem.y[::m]).repeat_interleave(m),

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from itertools import product
 from typing import Any
 
+from torchgeo_inv.norms import Norm, Weighted
 from torchgeo_inv.operators import BlockDesign, SharedDesign
 from torchgeo_inv.validation import column_names, first_index, real_tensor
 
@@ -77,6 +78,19 @@ def require_aligned(X: Any, **others: Any) -> None:
             raise ValueError(
                 f"X and {name} have the same row labels in different orders. Pass "
                 f"{name}.loc[X.index] to match by label, or {name}.to_numpy() to match by position"
+            )
+
+
+def require_ordered(norm: Norm | None, *axes: tuple[Any, ...] | None) -> None:
+    """A norm is matched to θ by position, so its labels must not be `axes` in another order."""
+    for own, names in zip(
+        norm.axis_labels if isinstance(norm, Weighted) else (), axes, strict=False
+    ):
+        if own != names and _same_labels(own, names):
+            raise ValueError(
+                "the norm's weights or groups have the data's labels in a different order. Build "
+                "it from values.loc[X.columns] to match by label, or values.to_numpy() to match "
+                "by position"
             )
 
 

@@ -1,6 +1,6 @@
 """Group sparsity, with groups that may overlap."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchgeo_inv.lifted.base import Lifted
 from torchgeo_inv.norms import Atoms, Blocks, Lift, Weighted
-from torchgeo_inv.validation import Values, at_least, integers
+from torchgeo_inv.validation import Values, at_least, axis_labels, integers
 
 
 class GroupL2(Weighted, Lifted):
@@ -22,7 +22,8 @@ class GroupL2(Weighted, Lifted):
         groups: A size, for consecutive groups in row-major order; a label for each entry of θ; or
             a list of groups, each a list of flat positions. Every entry must lie in a group.
         weights: The w_g ≥ 0, in the order of the groups or of the sorted labels; all 1 by default.
-            √size is usual for unequal sizes. A zero leaves the group unpenalised.
+            A pandas series is matched to the labels by its index. √size is usual for unequal
+            sizes. A zero leaves the group unpenalised.
         ndim: The number of axes of θ. With more than one, give labels in row-major order.
         learn_weights: As for `L1`.
 
@@ -43,13 +44,14 @@ class GroupL2(Weighted, Lifted):
         ndim: int = 1,
         learn_weights: bool = False,
     ) -> None:
-        super().__init__(weights, learn_weights)
+        super().__init__(_by_group(weights, groups), learn_weights)
         self.ndim, self.size = at_least(ndim, 1, "ndim"), None
         members = labels = None
         if np.isscalar(groups):
             self.size = at_least(groups, 1, "groups")  # type: ignore[arg-type]
         else:
             members, labels = _memberships(groups)
+            self.axis_labels = axis_labels(groups)
         self.register_buffer("members", members)
         self.register_buffer("labels", labels)
 
@@ -147,6 +149,15 @@ class GroupL2(Weighted, Lifted):
         if self.labels is None:
             return f"groups of {self.size}"
         return f"{int(self.labels.max()) + 1} groups"
+
+
+def _by_group(weights: Any, groups: Any) -> Any:
+    """A series of weights in the order of the groups' sorted labels, if they are its index."""
+    if not hasattr(weights, "iloc") or np.isscalar(groups):
+        return weights
+    given = _listed(groups)
+    labelled = all(map(np.isscalar, given)) and set(given) == set(weights.index)
+    return weights.loc[np.unique(given)] if labelled else weights
 
 
 def _memberships(groups: Any) -> tuple[Tensor, Tensor]:

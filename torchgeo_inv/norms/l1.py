@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torchgeo_inv.norms.base import ConicForm, Lift, may_branch, per_item
 from torchgeo_inv.norms.weighted import Weighted
-from torchgeo_inv.validation import Values, at_least
+from torchgeo_inv.validation import Values, at_least, axis_labels
 
 
 class L1(Weighted):
@@ -29,7 +29,7 @@ class L1(Weighted):
         self, weights: Values | None = None, *, ndim: int | None = None, learn_weights: bool = False
     ) -> None:
         super().__init__(weights, learn_weights)
-        given = self.base_weights
+        given, self.axis_labels = self.base_weights, axis_labels(weights)
         if ndim is None:
             ndim = 1 if given is None else max(1, given.ndim)
         self.ndim = at_least(ndim, 1, "ndim")

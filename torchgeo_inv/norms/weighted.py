@@ -1,5 +1,7 @@
 """Norms with a tensor that can be fixed, trained, or come from another network."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -19,9 +21,13 @@ def hold(module: nn.Module, name: str, value: Tensor | None) -> None:
 
 
 class Weighted(Norm):
-    """A norm with weights ≥ 0: `base_weights`, times exp(`log_factor`) if they are learned."""
+    """A norm with weights ≥ 0: `base_weights`, times exp(`log_factor`) if they are learned.
+
+    `axis_labels` holds those that pandas gave to θ's axes, for the front doors to check.
+    """
 
     base_weights: Tensor | None
+    axis_labels: tuple[tuple[Any, ...], ...] = ()
     _built_positive = False
 
     def __init__(self, weights: Values | None, learn_weights: bool) -> None:

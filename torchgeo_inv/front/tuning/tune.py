@@ -7,14 +7,14 @@ import numpy as np
 import torch
 
 from torchgeo_inv.front.folds import Folds
-from torchgeo_inv.front.frames import design_in_order, in_order, require_aligned
+from torchgeo_inv.front.frames import design_in_order, in_order, require_aligned, require_ordered
 from torchgeo_inv.front.tuning.criteria import SURE, Criterion, Holdout
 from torchgeo_inv.front.tuning.descent import Descent
 from torchgeo_inv.front.tuning.result import Steps, Tuned
 from torchgeo_inv.front.tuning.scale import Scale
 from torchgeo_inv.front.tuning.tasks import Layer, Tasks
 from torchgeo_inv.inference.progress import DELAY
-from torchgeo_inv.operators import Design
+from torchgeo_inv.operators import Design, SharedDesign
 from torchgeo_inv.precision import full_precision
 from torchgeo_inv.validation import Values, at_least, column_names
 
@@ -66,6 +66,8 @@ def tune[L: Layer](
     if not (isinstance(lr, int | float | np.floating) and 0 < lr < math.inf):
         raise ValueError(f"lr must be positive and finite, but is {lr!r}")
     require_aligned(X, cv=cv)
+    names = column_names(X.X if isinstance(X, SharedDesign) else X)
+    require_ordered(layer.norm, names, column_names(y))
     if isinstance(cv, Holdout):
         held = design_in_order(cv.X, "the Holdout's X", X)
         cv = Holdout(held, in_order(cv.y, "the Holdout's y", column_names(y)))
