@@ -202,3 +202,8 @@ def test_the_weights_of_groups_are_matched_to_their_labels():
     labels = pd.Series(list("yzzzxx"))
     assert gi.GroupL2(labels, labels.value_counts()).weights.tolist() == [2, 1, 3]
     assert gi.GroupL2(labels, pd.Series([3, 1, 2])).weights.tolist() == [3, 1, 2]
+
+
+def test_groups_as_a_mapping_are_refused():
+    with pytest.raises(TypeError, match="a label for each entry"):
+        gi.GroupL2(dict(zip("abcdef", "xxxyyy", strict=True)))

@@ -180,4 +180,9 @@ def _memberships(groups: Any) -> tuple[Tensor, Tensor]:
 
 
 def _listed(values: Any) -> list[Any]:
+    if isinstance(values, Mapping):
+        raise TypeError(
+            "groups must not be a mapping. Pass a label for each entry, as in "
+            "[groups[name] for name in X.columns], or a list of each group's positions"
+        )
     return values.tolist() if hasattr(values, "tolist") else list(values)
