@@ -37,6 +37,8 @@ def test_a_frame_of_contrasts_is_matched_by_its_columns():
         close(gi.infer(unnamed, Y.u).contrast(frame).estimate, C @ inf.estimate)
     with pytest.raises(ValueError, match="'z'"):
         inf.contrast(frame.rename(columns={"a": "z"}))
+    with pytest.raises(ValueError, match=r"must have shape \(6,\)"):
+        inf.contrast(pd.DataFrame(C[0]))
 
 
 def test_a_frame_shaped_like_a_matrix_is_matched_on_both_axes():

@@ -99,9 +99,11 @@ class Labels:
         return Labels(shape, tuple(name[axis] for name in line) if paired else None)
 
     def _by_columns(self, array: NDArray[Any], keys: list[Any], argument: str) -> NDArray[Any]:
-        """As `_placed`, but by position if the entries have no names, or mere numbers."""
-        own = (self.whole or self).names
-        if own is None or (own == tuple(range(len(own))) and set(own).isdisjoint(keys)):
+        """As `_placed`, but by position without names, or if one side has only default ones."""
+        if (own := (self.whole or self).names) is None:
+            return array
+        numbered = any(list(side) == list(range(len(side))) for side in (own, keys))
+        if numbered and set(own).isdisjoint(keys):
             return array
         return self._placed(array, keys, argument)
 
