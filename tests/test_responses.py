@@ -131,6 +131,21 @@ def test_fit_takes_a_response_matrix_in_every_layout():
     close(pooled.predict(A), A @ pooled.coef + pooled.intercept)
 
 
+def test_held_out_errors_count_in_each_responses_noise():
+    variances, rows = np.array([0.25, 1, 9]), np.arange(50)
+    options = {"noise": np.diag(variances), "cv": [(rows[:30], rows[30:])]}
+    curve = gi.fit(X, Y, **options).cv
+    best = curve.errors.argmin()
+    missed = gi.fit(X[:30], Y[:30], lam=curve.lams[best], **options).predict(X[30:]) - Y[30:]
+    close(curve.errors[best], np.mean(missed**2 / variances) * variances.mean(), rtol=1e-2)
+
+
+@pytest.mark.parametrize("constant", [0.0, 5.3])
+def test_a_constant_response_leaves_the_held_out_errors_their_scale(constant):
+    plain, padded = (gi.fit(X, B).cv.errors.min() for B in (Y, np.c_[Y, np.full(50, constant)]))
+    assert plain / 2 < padded < plain
+
+
 @pytest.mark.parametrize("lam", ["cv", "noise"])
 @pytest.mark.parametrize("noise", ["correlated", "independent", gi.CLIME()], ids=str)
 def test_fit_ignores_units_and_rows_of_no_weight(lam, noise):

@@ -89,13 +89,18 @@ def fit(
     if isinstance(lam, str) and lam == "cv":
         require_aligned(X, cv=cv)
         by_row = fold_weights(cv, data.problem.y[::m], data.weights[::m])
-        train, test = (weights.repeat_interleave(m, 1) for weights in by_row)
-        folds = Standardized.of(data.problem, train, intercept, standardize)
-        if whitening is not None:
-            # Each response's errors count in units of its own noise.
-            test = (by_row[1][..., None] / whitening.shape.diagonal()).flatten(1)
-            folds = whitening(folds)
+        folds = Standardized.of(
+            data.problem, by_row[0].repeat_interleave(m, 1), intercept, standardize
+        )
+        # Each response's errors count in units of its own noise.
+        precision = (
+            data.weights.new_ones(m) if whitening is None else 1 / whitening.shape.diagonal()
+        )
+        test = (by_row[1][..., None] * precision).flatten(1)
+        folds = folds if whitening is None else whitening(folds)
         lams, errors = cross_validate(kind, folds, test, problem.lam_max(), solver, refit)
+        # A weighted mean would have the scale of the quietest response, and not that of σ².
+        errors = errors * precision.mean()
         curve, lam = Curve(data.output(lams), data.output(errors)), float(lams[errors.argmin()])
     chosen = None if isinstance(lam, str | Calibrated) else nonnegative(lam, "lam")
     if chosen is not None and chosen.ndim:
