@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import torchgeo_inv as gi
 from torchgeo_inv.alternation import Debiasing
+from torchgeo_inv.alternation.errors import Joint
 from torchgeo_inv.inference import procedure
 
 X, Y, THETA, SIGMA = (v.numpy() for v in shared_problem(n=50, m=3, p=6))
@@ -225,6 +226,18 @@ def test_intercepts_have_the_errors_of_each_response(robust):
     B = (Y - X @ THETA) * np.c_[1 + X[:, 0] ** 2, np.ones(50), np.full(50, 1e-6)] + X @ THETA
     apart = [gi.infer(X + 1, y, robust=robust).intercept_stderr for y in B.T]
     close(gi.infer(X + 1, B, robust=robust).intercept_stderr, apart, rtol=1e-5)
+
+
+def test_intercepts_on_one_design_take_no_contrast_for_each_response():
+    rng = np.random.default_rng(0)
+    A, B = np.c_[X + 3, 2 * X[:, 0] + 6], rng.standard_normal((50, 40))
+    full = np.c_[np.ones(50), A[:, :-1]]
+    coef, rss = np.linalg.lstsq(full, B)[:2]
+    with patch.object(Joint, "__init__", side_effect=AssertionError):
+        inference = gi.infer(A, B, coords=[(2, 1)])
+    close(inference.intercept, coef[0])
+    close(inference.intercept_stderr, np.sqrt(rss / 43 * np.linalg.inv(full.T @ full)[0, 0]), 1e-6)
+    assert np.isinf(gi.infer(np.c_[X, X[:, 0] + 1], Y).intercept_stderr).all()
 
 
 def test_blocks_as_data_frames_and_with_large_means():

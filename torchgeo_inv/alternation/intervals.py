@@ -134,7 +134,7 @@ class Debiasing:
         return Problem(L1(), design.left, Y.movedim(-1, 0), spent=model.problem.spent // model.m)
 
     @cached_property
-    def _exact_scores(self) -> Scores:
+    def exact_scores(self) -> Scores:
         """Those of least squares. One factorisation serves the coefficients and the intercepts."""
         shared = isinstance(self.model.problem.design, Kronecker)
         problem = self._apart if shared else self._trusted[0]
@@ -148,7 +148,7 @@ class Debiasing:
         if procedure.method == "auto" and not is_tall(_effective_rows(white, m), p):
             procedure = replace(procedure, method="adjusted")
         if procedure.route(white, False) == "least_squares":
-            scores = self._exact_scores.only(Targets.read(coords, self.labels, white.y))
+            scores = self.exact_scores.only(Targets.read(coords, self.labels, white.y))
         else:
             # Where whitening cancels the signal, the pilot misses it and the scores let it through.
             if any(last.doubt.any() for last in (self._last, *self._held_out)):
@@ -211,7 +211,7 @@ class Debiasing:
         response = targets.index % m
         columns = Labels(design.left.shape)
         if procedure.route(apart, False) == "least_squares":
-            scores = self._exact_scores.only(Targets(used, None, columns))
+            scores = self.exact_scores.only(Targets(used, None, columns))
         else:
             scores = procedure.scores(apart, False, used.tolist(), columns)
         rows, robust = scores.rows, procedure.robust

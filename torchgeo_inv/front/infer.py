@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.alternation import Debiasing
-from torchgeo_inv.alternation.errors import Joint
+from torchgeo_inv.alternation.errors import Joint, Separable
 from torchgeo_inv.calibration import Calibrated
 from torchgeo_inv.front.data import Dataset
 from torchgeo_inv.front.frames import noise_in_order
@@ -144,6 +144,17 @@ def _intercepts(
     if analysis.scores.method != "least_squares":
         theta = analysis.theta.view(design.shape)
         return Intercept(data.output(whole.coefficients(theta)[1]))
+    if isinstance(design, Kronecker):
+        # Each intercept has the same weights on its own response, so m contrasts are not needed.
+        rows, errors, Y = debiasing.exact_scores.rows, analysis.estimates.errors, whole.raw.y
+        assert rows is not None and isinstance(errors, Separable)
+        average, each = whole.average.T[:1], torch.arange(model.m, device=Y.device)
+        means = design.left.rmatvec(average) * whole.units[:: model.m]
+        weights = means @ rows.weights
+        variance = Separable(average - weights, 0 * each, each, errors.noise).variance()
+        stderr = variance.sqrt().where(rows.identification.combine(means).flaw == 0, torch.inf)
+        value = average @ Y.view(model.n, model.m) - weights @ model.Y
+        return Intercept(data.output(value[0]), data.output(stderr))
     member = identity(model.m, whole.average).repeat(1, model.n)
     means = design.rmatvec(member / model.n).view(model.m, *design.shape)
     # A contrast cannot be empty, as it would be on centred columns.
