@@ -164,3 +164,30 @@ def test_robust_intervals_count_the_few_residuals_of_a_short_row():
     inf = gi.Debias(gi.Nuclear(), robust=True)(X, y)
     critical = (inf.conf_int()[1] - inf.estimate) / inf.stderr
     assert float(critical.median()) == pytest.approx(scipy.stats.t.ppf(0.975, 5))
+
+
+@pytest.mark.parametrize("turned", [False, True])
+def test_fit_completes_the_small_columns_of_a_table_as_well_as_the_large(turned):
+    units = torch.logspace(0, 4, 16).double()
+    X, y, truth = table(np.random.default_rng(2), units)
+    holed = X.adjoint(y + 5 * units[X.cols]) / X.adjoint(torch.ones_like(y))
+    given = holed.T if turned else holed
+    fit = gi.fit(given, norm=gi.Nuclear())
+    completed = (fit.coef.T if turned else fit.coef) + fit.intercept
+    errors = ((completed - truth) / units - 5).where(holed.isnan(), torch.nan)
+    # The entries have a deviation of 1 in their units. Unscaled, the smallest miss by over 10.
+    assert errors.square().nanmean(0).sqrt().max() < 0.4
+    assert fit.intercept == pytest.approx(float(holed.nanmean()))
+    assert 0.7 < fit.sigma / (0.3 * units.square().mean().sqrt()) < 1.3
+    again = gi.fit(given, norm=gi.Nuclear(), lam=fit.lam)
+    assert torch.allclose(again.coef, fit.coef)
+
+
+def test_a_table_is_rescaled_without_its_dropped_entries_and_not_unless_asked():
+    X, y, _ = table(np.random.default_rng(2), torch.logspace(0, 4, 16).double())
+    kept, options = torch.arange(X.n) % 9 > 0, {"norm": gi.Nuclear(), "lam": 1.0}
+    fewer = gi.fit(gi.Entries(X.rows[kept], X.cols[kept], X.shape), y[kept], **options)
+    dropped = gi.fit(X, y.where(kept, 1e9), sample_weight=kept, **options)
+    assert torch.allclose(dropped.coef, fewer.coef, rtol=1e-3, atol=1e-2)
+    plain = gi.fit(X, y, standardize=False, intercept=False, **options)
+    assert torch.allclose(plain.coef, gi.Penalized(gi.Nuclear(), 1.0)(X, y), atol=1e-2)

@@ -40,7 +40,7 @@ class Curve:
 
     Attributes:
         lams: The λ that were tried, falling.
-        errors: The weighted mean squared error on held-out rows at each.
+        errors: The weighted mean squared error on held-out rows at each, on the scale of σ².
     """
 
     lams: Array

@@ -14,6 +14,7 @@ from torchgeo_inv.front.folds import Folds, fold_weights
 from torchgeo_inv.front.frames import noise_in_order, require_aligned
 from torchgeo_inv.front.noise import NoiseModel, Whitening, require_noise
 from torchgeo_inv.front.standardize import Standardized
+from torchgeo_inv.front.table import Table
 from torchgeo_inv.norms import L1, Norm
 from torchgeo_inv.operators import Design, Entries, Kronecker
 from torchgeo_inv.precision import full_precision
@@ -54,7 +55,8 @@ def fit(
         noise: For several responses: "correlated" or "independent", each with its own variance; an
             estimator such as `CLIME()`; or their covariance, up to a factor.
         intercept: Whether to fit an unpenalised intercept.
-        standardize: Whether to give columns unit variance, where that keeps the structure.
+        standardize: Whether to give columns unit variance, where that keeps the structure. In a
+            completion, columns or rows that clearly have their own units get a common one.
         sample_weight: `(n,)`. Weights on the rows' squared errors; 0 drops a row. For σ and a λ
             set from it, they are read as inverse variances.
         cv: The number of shuffled folds, a fold label for each row, (train, test) pairs, or a
@@ -74,6 +76,8 @@ def fit(
     kind = program_named(program)
     require_noise(noise)
     data = Dataset.read(X, y, L1() if norm is None else norm, sample_weight)
+    if table := standardize and Table.of(data, intercept):
+        data = table(data)
     whole = Standardized.of(data.problem, data.weights, intercept, standardize)
     m, whitening = data.problem.design.responses, None
     if data.responses is not None:
@@ -117,6 +121,8 @@ def fit(
     solution = solution or solve(kind, problem, sigma * rule.level(problem), solver=solver)
     theta, latent = refit_on_face(problem, solution) if refit else (solution.theta, solution.latent)
     coef, constant = whole.coefficients(theta)
+    if table:
+        coef, constant = table.restore(coef, constant)
     sigma = sigma / inflation
     return Fit(
         coef=data.output(_without_unseen_lines(coef, data)),

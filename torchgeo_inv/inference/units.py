@@ -20,6 +20,8 @@ _UNEVEN = math.log(2)
 """The range of the log levels from which they count as unequal."""
 _SCATTERED = 0.8
 """The deviation of the lines' log sizes from which they may have units."""
+_WIDE = math.log(8)
+"""The range of their log spreads from which units matter to an estimate."""
 _ABSORBED = 0.25
 _FEWEST = 3
 """The residual degrees of freedom that a typical line needs for a level of its own."""
@@ -49,6 +51,15 @@ def fit_in_units(
     return fit if wary == robust else fit_matrix(design, y, limit, robust), ones
 
 
+def clear_units(design: Entries, y: Tensor) -> Tensor | None:
+    """The levels of `fit_in_units`, if they are uneven and the lines' spreads differ widely."""
+    if any(_range(_log_spreads(design, y, axis)) > _WIDE for axis in (0, 1)):
+        with suppress(ValueError, ConvergenceError):
+            units = fit_in_units(design, y, None, True)[1]
+            return units if (units != 1).any() else None
+    return None
+
+
 @torch.no_grad()
 def _units(design: Entries, y: Tensor, limit: int | None, fit: Completed) -> Tensor | None:
     """Levels by fits that are weighted with them. None if they or those of `fit` are even."""
@@ -59,8 +70,7 @@ def _units(design: Entries, y: Tensor, limit: int | None, fit: Completed) -> Ten
         return None
     axis, ones = ranges.index(max(ranges)), y.new_ones(design.shape)
     # From above, since a level that is too low wins its line a factor, and falls further.
-    departures = y - design(_means(design, y, axis) * ones)
-    logs = _log_sizes(design, departures.abs().maximum(_QUIET * y.abs()), axis)
+    logs = _log_spreads(design, y, axis)
     for _ in range(_ROUNDS):
         scaled = y / design(logs.exp() * ones)
         fit = fit_matrix(design, scaled, limit, True)
@@ -73,13 +83,19 @@ def _units(design: Entries, y: Tensor, limit: int | None, fit: Completed) -> Ten
     return units / design(units).square().mean().sqrt() if _range(logs) >= _UNEVEN else None
 
 
-def _means(design: Entries, values: Tensor, axis: int) -> Tensor:
+def line_means(design: Entries, values: Tensor, axis: int) -> Tensor:
+    """The mean of the observed `values` along `axis`, which stays; 0 where there is none."""
     total, count = (design.adjoint(v).sum(axis, True) for v in (values, torch.ones_like(values)))
     return total / or_one(count)
 
 
+def _log_spreads(design: Entries, y: Tensor, axis: int) -> Tensor:
+    departures = y - design(line_means(design, y, axis).expand(design.shape))
+    return _log_sizes(design, departures.abs().maximum(_QUIET * y.abs()), axis)
+
+
 def _log_sizes(design: Entries, values: Tensor, axis: int) -> Tensor:
-    power = _means(design, values.detach().square(), axis)
+    power = line_means(design, values.detach().square(), axis)
     return _centred(power.log().where(power > 0, torch.nan) / 2)
 
 
