@@ -24,15 +24,14 @@ from torchgeo_inv.validation import first_index
 
 _ACTIVE_SET, _HOMOTOPY = ActiveSet(), Homotopy()
 _FEW, _LARGE = 256, 1024
+_BLOCK_SHARE = 1.5
 
 
-def default_solver(program: Program, tol: float) -> Solver:
+def default_solver(program: Program, tol: float, start: Point | None = None) -> Solver:
     """The solver that suits the program's norm."""
     norm = program.norm
     if ActiveSet.fits(program):
-        # The supports of many responses are large together, and their G is quick to invert.
-        many = isinstance(program.gram.design, Kronecker) and program.b.shape[1] > _FEW
-        return Splitting() if many and tol >= 1e-4 else _ACTIVE_SET
+        return Splitting() if tol >= 1e-4 and _crowded(program, start) else _ACTIVE_SET
     if isinstance(norm, L1):
         return _HOMOTOPY
     if isinstance(norm, LInf):
@@ -43,6 +42,20 @@ def default_solver(program: Program, tol: float) -> Solver:
     if InteriorPoint.fits(norm) and program.b.shape[1] <= MOST_UNKNOWNS:
         return InteriorPoint()
     return Conic() if norm.conic_only else Splitting()
+
+
+@torch.no_grad()
+def _crowded(program: Program, start: Point | None) -> bool:
+    """Whether many responses' supports are together so large that their G is quicker to invert."""
+    design = program.gram.design
+    if not isinstance(design, Kronecker) or design.p <= _FEW:
+        return False
+    theta = torch.zeros_like(program.b) if start is None else start.theta
+    pull = program.b if start is None else program.residual(theta)
+    # Of the columns that break their bound, few enter on a wide design.
+    entering = program.prox(pull, program.lam).count_nonzero(1).clamp(max=design.n // 2)
+    used = int((theta.count_nonzero(1) + entering).amax())
+    return used**2 > _BLOCK_SHARE * design.p * min(design.left.n, design.left.p)
 
 
 def require_options(solver: object, tol: float | None) -> None:
@@ -71,10 +84,11 @@ def solve(
     require_options(solver, tol)
     tol = _tolerance(tol, problem.dtype)
     program = problem.program(kind, lam)
-    solver = default_solver(program, tol) if solver is None else solver
     batch, b = program.gram.batch_shape, program.b
     if len(b):
-        point = solver(program, tol, None if start is None else _flatten(start, program))
+        first = None if start is None else _flatten(start, program)
+        solver = default_solver(program, tol, first) if solver is None else solver
+        point = solver(program, tol, first)
         with torch.no_grad():
             certificate = program.certify(point.theta, point.dual)
         gap, violation, converged = *certificate, certificate.error <= tol
@@ -92,7 +106,7 @@ def solve(
         lam=program.lam.reshape(batch),
         latent=latent.unflatten(-1, program.shape),
     )
-    if strict and solver.exact and not converged.all():
+    if strict and solver is not None and solver.exact and not converged.all():
         raise ConvergenceError(_report(solution, solver, tol))
     return solution
 
