@@ -6,6 +6,7 @@ non-zeros, or ten times as many on correlated columns. Some 200 steps save most 
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchgeo_inv.implicit import unrecorded
 from torchgeo_inv.operators import inner_products
@@ -111,7 +112,8 @@ def _basis_near(work: WorkingSet, point: Tensor, ratio: Tensor) -> Tensor:
     k = max(1, int(sizes.count_nonzero(2).amax()))
     (primal, dual), index = sizes.topk(k)
     block = work.block(index[1], index[0]).mul_(dual[:, :, None]).mul_(primal.sign()[:, None])
-    faint = (_LEAST_PIVOT / primal).clamp_(max=1)
-    tight, dropped = pivot_rows(torch.cat([block, faint.diag_embed()], 1)).chunk(2, 1)
+    block = pad(block, (0, 0, 0, k))
+    block.diagonal(-k, 1, 2).copy_((_LEAST_PIVOT / primal).clamp_(max=1))
+    tight, dropped = pivot_rows(block).chunk(2, 1)
     kept = torch.stack([~dropped, tight]).to(point)
     return torch.zeros_like(point).scatter_(2, index, kept).mul_(point.sign())
