@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
+from sklearn.datasets import load_wine
 from torch.autograd import gradcheck
 
 import torchgeo_inv as gi
@@ -191,3 +192,42 @@ def test_a_table_is_rescaled_without_its_dropped_entries_and_not_unless_asked():
     assert torch.allclose(dropped.coef, fewer.coef, rtol=1e-3, atol=1e-2)
     plain = gi.fit(X, y, standardize=False, intercept=False, **options)
     assert torch.allclose(plain.coef, gi.Penalized(gi.Nuclear(), 1.0)(X, y), atol=1e-2)
+
+
+@pytest.mark.parametrize("robust", [False, True])
+def test_a_columns_own_mean_is_not_taken_for_its_noise(robust):
+    for seed in range(3):
+        X, y, truth = table(np.random.default_rng(seed), torch.ones(16).double())
+        inf = gi.Debias(gi.Nuclear(), robust=robust)(X, y + 5 * (X.cols == 0))
+        errors = X(inf.estimate - truth)[X.cols == 0] - 5
+        assert inf.sigma < 0.45 and errors.square().mean().sqrt() < 0.35
+
+
+def test_fit_centres_a_column_that_lies_far_from_the_others():
+    X, y, truth = table(np.random.default_rng(0), torch.ones(16).double())
+    fit = gi.fit(X, y.masked_fill(X.cols == 0, 2024), gi.Nuclear())
+    errors = fit.coef + fit.intercept - truth.index_fill(1, torch.tensor([0]), 2024)
+    assert errors.square().mean().sqrt() < 0.3 and fit.sigma < 0.4
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_outlier_gives_its_row_no_unit(seed):
+    X, y, _ = sample(np.random.default_rng(seed), 0.75, 0.3, (40, 12), 2)
+    y[7] = 100
+    fits = [gi.fit(X, y, gi.Nuclear(), 0.003, standardize=on) for on in (True, False)]
+    assert torch.equal(fits[0].coef, fits[1].coef)
+
+
+def test_a_constant_added_to_a_table_moves_only_the_intercept():
+    X, y, _ = table(np.random.default_rng(3), torch.logspace(0, 1.5, 16).double())
+    one, other = (gi.fit(X, y + shift, gi.Nuclear(), 0.01) for shift in (0, 100))
+    assert torch.allclose(one.coef, other.coef, atol=1e-3)
+
+
+def test_beliefs_that_lose_a_factor_give_way_to_least_squares():
+    wine = load_wine().data
+    hidden = np.random.default_rng(1).random(wine.shape) < 0.2
+    fit = gi.fit(np.where(hidden, np.nan, wine), norm=gi.Nuclear())
+    errors = (fit.coef + fit.intercept - wine) / wine.std(0)
+    # Each column's mean has an error of 1.
+    assert np.sqrt(np.mean(errors[hidden] ** 2)) < 0.8

@@ -209,3 +209,17 @@ def test_the_weights_of_groups_are_matched_to_their_labels():
 def test_groups_as_a_mapping_are_refused():
     with pytest.raises(TypeError, match="a label for each entry"):
         gi.GroupL2(dict(zip("abcdef", "xxxyyy", strict=True)))
+
+
+def test_labels_that_name_nothing_count_by_position():
+    inf, null = gi.infer(X, Y.u), pd.Series([1.0, 0.0, -1.0], index=[1, 2, 0])
+    close(inf.wald(list("abc"), null).statistic, inf.wald(list("abc"), null.to_numpy()).statistic)
+    rows = [pd.Series(row, index=list("ghijkl")) for row in C]
+    for contrasts in (rows, pd.DataFrame(rows)):
+        close(inf.contrast(contrasts).estimate, C @ inf.estimate)
+
+
+@pytest.mark.filterwarnings("ignore:X has feature names")
+def test_a_regressor_fitted_on_default_columns_takes_named_ones_by_position():
+    model = AtomicRegressor(lam=0.1).fit(pd.DataFrame(A), B[:, 0])
+    close(model.predict(X), model.predict(A))

@@ -17,6 +17,7 @@ from torchgeo_inv.front.frames import (
     read_frame,
     require_aligned,
     require_ordered,
+    unshuffled,
 )
 from torchgeo_inv.front.noise import NoiseModel
 from torchgeo_inv.norms import Norm
@@ -88,7 +89,8 @@ class AtomicRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
         """X·coef_ᵀ + intercept_. A data frame's columns are matched by name."""
         check_is_fitted(self)
         # scikit-learn records the names only if they are strings.
-        X = in_order(X, "X", tuple(getattr(self, "feature_names_in_", ())) or self.result_.names)
+        named = tuple(getattr(self, "feature_names_in_", ()))
+        X = in_order(X, "X", named) if named else unshuffled(X, "X", self.result_.names)
         return self._checked(X, reset=False) @ self.coef_.T + self.intercept_
 
     def _checked(self, X: ArrayLike, **options: Any) -> Any:

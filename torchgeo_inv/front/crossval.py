@@ -86,8 +86,8 @@ def cross_validate(
     n, p = problem.design.n, problem.design.p
     probes = _PROBES if p <= 1.5 * n and not problem.design.diagonal else ()
 
-    # At so low a λ the two ℓ1 programs agree closely, and the Lasso is far quicker.
-    probing = PenalizedProgram if exact else kind
+    # At so low a λ the two programs agree closely, and the penalised one is far quicker.
+    probing = PenalizedProgram if solver is None else kind
 
     def tried(
         kind: type[Program], shares: list[float], tol: float

@@ -1,13 +1,27 @@
 """A matrix to complete whose columns or rows have units of their own."""
 
+import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
+from torchgeo_inv.devices import median
 from torchgeo_inv.front.data import Dataset
-from torchgeo_inv.inference.units import clear_units, line_means
+from torchgeo_inv.inference.lowrank import rough_fits
+from torchgeo_inv.inference.units import centred, fit_in_units, line_means, span, uneven_axis
 from torchgeo_inv.norms import Nuclear
 from torchgeo_inv.operators import Entries
+from torchgeo_inv.programs import ConvergenceError
+
+_WIDE = math.log(8)
+"""The range of the lines' log spreads from which units matter to an estimate."""
+_FAR = 20
+"""The typical spreads by which a line with an origin of its own stands apart."""
+_RANK = 8
+"""At a higher rank, chance does not set the lines' spreads so far apart."""
+_LIGHT = 0.05
 
 
 @dataclass(frozen=True)
@@ -20,15 +34,17 @@ class Table:
 
     @classmethod
     def of(cls, data: Dataset, intercept: bool) -> Table | None:
-        """None unless `data` is a completion of low rank with such units."""
-        design, kept = data.problem.design, data.weights > 0
+        """None unless `data` is a completion of low rank with such units or origins."""
+        design, y, weights = data.problem.design, data.problem.y, data.weights
         if not (isinstance(design, Entries) and isinstance(data.problem.norm, Nuclear)):
             return None
-        design, y = Entries(design.rows[kept], design.cols[kept], design.shape), data.problem.y
-        if (units := clear_units(design, y[kept])) is None:
+        mean = weights @ y / weights.sum() * intercept
+        kept = weights > _LIGHT * weights[weights > 0].median()
+        trusted = Entries(design.rows[kept], design.cols[kept], design.shape)
+        if (found := _units(trusted, y[kept])) is None:
             return None
-        mean = data.weights @ y / data.weights.sum() * intercept
-        centres = line_means(design, y[kept] - mean, int(units.diff(dim=0).any())) * intercept
+        units, axis = found
+        centres = line_means(design, y - mean, axis, weights) * intercept
         return cls(centres.expand_as(units), units, mean)
 
     def __call__(self, data: Dataset) -> Dataset:
@@ -40,3 +56,34 @@ class Table:
     def restore(self, coef: Tensor, constant: Tensor) -> tuple[Tensor, Tensor]:
         """The coefficients and the intercept on the user's scale."""
         return self.centres + self.units * (coef + constant), self.mean
+
+
+def _units(design: Entries, y: Tensor) -> tuple[Tensor, int] | None:
+    """The lines' units and the axis along them, if they have their own units or origins.
+
+    Units are levels of noise that show in the spreads too. An outlier raises only the level.
+    """
+    cells = design.adjoint(y) / design.adjoint(torch.ones_like(y))
+    far = []
+    for axis in (0, 1) if len(cells) >= cells.shape[1] else (1, 0):
+        lines = cells.movedim(axis, 1)
+        middles = median(lines)
+        spreads = median((lines - middles).abs())[:, 0]
+        logs = spreads.log().where(spreads > 0, torch.nan)
+        if span(centred(logs)) > _WIDE:
+            units = _levels(design, y - design(middles.movedim(1, axis).expand_as(cells)))
+            left = centred(logs - units.select(axis, 0).log())
+            if units.diff(dim=1 - axis).any() and left.norm() < centred(logs).norm():
+                return units, axis
+        if ((middles - middles.nanmedian()).abs() > _FAR * logs.nanmedian().exp()).any():
+            far.append((torch.ones_like(cells), axis))
+    return far[0] if far else None
+
+
+def _levels(design: Entries, y: Tensor) -> Tensor:
+    with suppress(ValueError, ConvergenceError):
+        # A rough fit that misses a factor can look uneven. One that looks even saves the search.
+        rough = rough_fits(design, y, _RANK, True)[-1]
+        if uneven_axis(design, y, rough, rough.residual(design, y)) is not None:
+            return fit_in_units(design, y, _RANK, True)[1]
+    return y.new_ones(design.shape)

@@ -66,7 +66,7 @@ class Belief:
 
     def turned(self, basis: Tensor) -> Belief:
         """That about the factors times `basis`, `(r, r)`."""
-        dual = torch.linalg.inv(basis)
+        dual = torch.linalg.inv_ex(basis).inverse
         spreads = basis.T @ self.covariance @ basis, dual @ self.information @ dual.T
         return Belief(self.mean @ basis, *spreads, self.messages @ basis, self.doubt)
 
@@ -165,7 +165,7 @@ class Posterior:
         if anchor is not None:
             fixed = anchor.cols.mean
             drift = torch.linalg.solve(fixed.T @ fixed, fixed.T @ cols.mean)
-            rows, cols = rows.turned(drift.T), cols.turned(torch.linalg.inv(drift))
+            rows, cols = rows.turned(drift.T), cols.turned(torch.linalg.inv_ex(drift).inverse)
         left = noise * errors / variances
         seen = (cells.counts * left.square()).sum() + (y - means[cells.cell]).square().sum()
         dof = (noise / variances).sum() + len(y) - len(means)
@@ -179,8 +179,9 @@ class Posterior:
         for _ in range(sweeps):
             old, fit = fit, fit.swept(cells, y, anchor)
             moves = (fit.errors - old.errors).square() / fit.variances
-            if moves.mean() + (old.noise / fit.noise - 1) ** 2 <= tol**2:
-                return fit, True
+            change = moves.mean() + (old.noise / fit.noise - 1) ** 2
+            if not change > tol**2:
+                return fit, not change.isnan()
         return fit, False
 
     def following(self, cells: Cells, y: Tensor, tol: float, sweeps: int) -> Posterior:

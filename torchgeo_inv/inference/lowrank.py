@@ -1,5 +1,6 @@
 """Least squares of low rank on observed entries, with the rank read from the residuals."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +15,7 @@ _ROUGH = (1e-2, 500)
 _FINE = (1e-6, 5000)
 _UNROLLED = 60
 _LIGHT = 0.1
-_DRAWS = 8
+_DRAWS, _CHANCE = 8, 1e-3
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ def rough_fits(
         if robust:
             # Noisy rows raise the top value too. Random signs keep them, and break up a factor.
             sizes = residual * (fit.sample.used.sum() / fit.sample.dof).sqrt()
-            if top <= _noise_edge(design, fit.sample, sizes):
+            if top <= _noise_edge(design, fit.sample, sizes) and not _offset(design, residual):
                 break
         sample, wider = Sample.of(design, fit.rank + 1, y), fit
         if sample.dof > 0:
@@ -149,6 +150,13 @@ def balanced(design: Entries, sample: Sample, residual: Tensor) -> Tensor:
     """The residuals as a matrix, scaled so that often and rarely observed rows weigh the same."""
     rows, cols = (sample.counts.sum(axis).clamp(min=1).rsqrt() for axis in (1, 0))
     return design.adjoint(residual) * rows[:, None] * cols
+
+
+def _offset(design: Entries, residual: Tensor) -> bool:
+    """Whether a line's residuals lean one way. Random signs leave a factor of one line whole."""
+    sums, squares = design.adjoint(residual), design.adjoint(residual.square())
+    bound = 2 * math.log(2 * sum(design.shape) / _CHANCE)
+    return any((sums.sum(axis).square() > bound * squares.sum(axis)).any() for axis in (0, 1))
 
 
 def _noise_edge(design: Entries, sample: Sample, sizes: Tensor | None = None) -> Tensor:

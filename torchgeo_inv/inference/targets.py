@@ -99,11 +99,8 @@ class Labels:
         return Labels(shape, tuple(name[axis] for name in line) if paired else None)
 
     def _by_columns(self, array: NDArray[Any], keys: list[Any], argument: str) -> NDArray[Any]:
-        """As `_placed`, but by position without names, or if one side has only default ones."""
-        if (own := (self.whole or self).names) is None:
-            return array
-        numbered = any(list(side) == list(range(len(side))) for side in (own, keys))
-        if numbered and set(own).isdisjoint(keys):
+        """As `_placed`, but by position if no key is a name."""
+        if set((self.whole or self).names or ()).isdisjoint(keys):
             return array
         return self._placed(array, keys, argument)
 
@@ -112,7 +109,10 @@ class Labels:
         names = [self[j] for j in range(self.shape.numel())]
         place = {name: j for j, name in enumerate(names)}
         named, shape = all(key in place for key in keys), (*array.shape[:-1], *self.shape)
-        if keys == names or (not named and keys == list(range(len(names)))):
+        # As text, a NaN equals itself.
+        if [*map(str, keys)] == [*map(str, names)] or (
+            not named and keys == list(range(len(names)))
+        ):
             return array.reshape(shape)
         if len(set(keys)) < len(keys) or (named and len(place) < len(names)):
             raise ValueError(f"{argument} cannot be matched by its index, since names repeat")
@@ -214,7 +214,7 @@ class Targets:
             return null
         if self.mix is not None and hasattr(coords, "iloc"):
             labels = Labels(labels.shape, tuple(coords.index))
-        known = {*(labels.names or ()), *((labels.whole or labels).names or ()), *labels.picked}
+        known = {*(labels.names or ()), *((labels.whole or labels).names or labels.picked)}
         return (
             null
             if null.ndim == 1 and known.isdisjoint(null.index)
@@ -238,7 +238,9 @@ def _dense(v: Any, among: Labels, argument: str) -> Any:
         isinstance(row, Mapping) or (hasattr(row, "iloc") and row.ndim == len(among.shape))
         for row in v
     ):
-        return [_dense(row, among, argument) for row in v]
+        # A series among them counts as the row of a data frame does.
+        rows = (row.to_frame().T if hasattr(row, "to_frame") else row for row in v)
+        return [np.reshape(_dense(row, among, argument), among.shape) for row in rows]
     return among.aligned(v, argument)
 
 

@@ -20,8 +20,6 @@ _UNEVEN = math.log(2)
 """The range of the log levels from which they count as unequal."""
 _SCATTERED = 0.8
 """The deviation of the lines' log sizes from which they may have units."""
-_WIDE = math.log(8)
-"""The range of their log spreads from which units matter to an estimate."""
 _ABSORBED = 0.25
 _FEWEST = 3
 """The residual degrees of freedom that a typical line needs for a level of its own."""
@@ -51,41 +49,39 @@ def fit_in_units(
     return fit if wary == robust else fit_matrix(design, y, limit, robust), ones
 
 
-def clear_units(design: Entries, y: Tensor) -> Tensor | None:
-    """The levels of `fit_in_units`, if they are uneven and the lines' spreads differ widely."""
-    if any(_range(_log_spreads(design, y, axis)) > _WIDE for axis in (0, 1)):
-        with suppress(ValueError, ConvergenceError):
-            units = fit_in_units(design, y, None, True)[1]
-            return units if (units != 1).any() else None
-    return None
-
-
 @torch.no_grad()
 def _units(design: Entries, y: Tensor, limit: int | None, fit: Completed) -> Tensor | None:
     """Levels by fits that are weighted with them. None if they or those of `fit` are even."""
-    # A factor can absorb one large line, whose tiny residuals then give it away.
-    shares = _left_over(design, fit.factors).maximum(_ABSORBED * fit.factors.sample.used)
-    ranges = [_range(_levels(design, y, fit, axis, shares)) for axis in (0, 1)]
-    if max(ranges) < _UNEVEN:
+    if (axis := uneven_axis(design, y, fit.factors, fit.residual)) is None:
         return None
-    axis, ones = ranges.index(max(ranges)), y.new_ones(design.shape)
+    ones = y.new_ones(design.shape)
     # From above, since a level that is too low wins its line a factor, and falls further.
     logs = _log_spreads(design, y, axis)
     for _ in range(_ROUNDS):
         scaled = y / design(logs.exp() * ones)
         fit = fit_matrix(design, scaled, limit, True)
-        change = _levels(design, scaled, fit, axis, _left_over(design, fit.factors))
+        shares = _left_over(design, fit.factors)
+        change = _levels(design, scaled, fit.residual, axis, shares)
         logs = logs + change
-        if _range(change) < _UNEVEN:
+        if span(change) < _UNEVEN:
             break
     # Rounding makes them locally constant in y.
     units = (logs * _STEPS).round().div(_STEPS).exp() * ones
-    return units / design(units).square().mean().sqrt() if _range(logs) >= _UNEVEN else None
+    return units / design(units).square().mean().sqrt() if span(logs) >= _UNEVEN else None
 
 
-def line_means(design: Entries, values: Tensor, axis: int) -> Tensor:
+def uneven_axis(design: Entries, y: Tensor, fit: Factors, residual: Tensor) -> int | None:
+    """The axis along whose lines the level of `residual` differs the most, if it does clearly."""
+    # A factor can absorb one large line, whose tiny residuals then give it away.
+    shares = _left_over(design, fit).maximum(_ABSORBED * fit.sample.used)
+    spans = [span(_levels(design, y, residual, axis, shares)) for axis in (0, 1)]
+    return spans.index(max(spans)) if max(spans) >= _UNEVEN else None
+
+
+def line_means(design: Entries, values: Tensor, axis: int, weights: Tensor | None = None) -> Tensor:
     """The mean of the observed `values` along `axis`, which stays; 0 where there is none."""
-    total, count = (design.adjoint(v).sum(axis, True) for v in (values, torch.ones_like(values)))
+    weights = torch.ones_like(values) if weights is None else weights
+    total, count = (design.adjoint(v).sum(axis, True) for v in (values * weights, weights))
     return total / or_one(count)
 
 
@@ -96,7 +92,7 @@ def _log_spreads(design: Entries, y: Tensor, axis: int) -> Tensor:
 
 def _log_sizes(design: Entries, values: Tensor, axis: int) -> Tensor:
     power = line_means(design, values.detach().square(), axis)
-    return _centred(power.log().where(power > 0, torch.nan) / 2)
+    return centred(power.log().where(power > 0, torch.nan) / 2)
 
 
 def _left_over(design: Entries, fit: Factors) -> Tensor:
@@ -107,27 +103,32 @@ def _left_over(design: Entries, fit: Factors) -> Tensor:
     return design((1 - by_row) * (1 - by_col)) * fit.sample.used
 
 
-def _levels(design: Entries, y: Tensor, fit: Completed, axis: int, shares: Tensor) -> Tensor:
+def _levels(design: Entries, y: Tensor, residual: Tensor, axis: int, shares: Tensor) -> Tensor:
     """The log of each line's residual deviation, less what chance would spread them by."""
-    squares = fit.residual.square()
+    used = (shares > 0).to(y)
+    # A line's own mean is a factor that the fit has missed, and not noise.
+    means = line_means(design, residual, axis, used).expand(design.shape)
+    squares = (residual - design(means)).square() * used
     power, fourth, dof, size, count = (
-        design.adjoint(v).sum(axis, True)
-        for v in (squares, squares.square(), shares, y.square(), fit.factors.sample.used)
+        design.adjoint(v).sum(axis, True) for v in (squares, squares**2, shares, y.square(), used)
     )
+    dof = dof * (1 - 1 / or_one(count))
     known, floor = (dof > 0) & (size > 0), _QUIET**2 * size
     if not (power > floor)[known].any() or dof[known].median() < _FEWEST:
         return torch.zeros_like(power)
     power, half = power.maximum(floor), dof.clamp(min=1) / 2
-    logs = _centred(((power / dof).log() + half.log() - half.digamma()).where(known, torch.nan) / 2)
+    logs = centred(((power / dof).log() + half.log() - half.digamma()).where(known, torch.nan) / 2)
     kurtosis = ((count + 2) * fourth / power.square())[known].mean()
     chance = half.polygamma(1) / 8 * (kurtosis - 1).clamp(min=2)
     real = ((logs.square() - chance) / chance)[known].sum().relu() / (1 / chance)[known].sum()
     return logs * real / (real + chance)
 
 
-def _centred(logs: Tensor) -> Tensor:
+def centred(logs: Tensor) -> Tensor:
+    """`logs` less their mean, and 0 in place of NaN."""
     return (logs - logs.nanmean()).nan_to_num(0)
 
 
-def _range(logs: Tensor) -> float:
+def span(logs: Tensor) -> float:
+    """The largest less the smallest."""
     return float(logs.amax() - logs.amin())
