@@ -79,6 +79,13 @@ def _tall() -> Iterator[tuple[str, Any, Any, float]]:
         yield name, drawn.X.numpy(), drawn.y.numpy(), 1.0
 
 
+def _tall_sparse() -> tuple[str, Any, Any, float]:
+    rng = np.random.default_rng(_SEED)
+    X = scipy.sparse.random_array((50_000, 500), density=0.01, rng=rng, data_sampler=rng.normal)
+    y = X @ sparse(500, 25)(rng) + SIGMA * rng.normal(size=50_000)
+    return "50,000 × 500, 1% stored", scipy.sparse.csc_matrix(X), y, 1.0
+
+
 def _calls(n: int, p: int) -> Iterator[tuple[str, Callable[[], Any], str, Callable[[], Any]]]:
     """The name of a call of ours and the call, and then a peer's."""
     drawn = Case("l1", n, sparse(p, n // 8)).draw(_SEED)
@@ -142,7 +149,7 @@ def rows(folder: Path) -> None:
             ours = timed(partial(gi.Penalized(norm, lam), X, y), 0.3)[0]
             _row(name, ours, *_fastest(peers, norm, X, y, lam))
     header("Five-fold cross-validation", "design", "`gi.fit`", "peer", "ours over it")
-    for name, X, y, _ in chain(designs(folder, 1, _SEED), _tall()):
+    for name, X, y, _ in chain(designs(folder, 1, _SEED), _tall(), [_tall_sparse()]):
         if "λ" not in name:
             _row(name, _rested(gi.fit, X, y), _rested(LassoCV().fit, X, y), "`LassoCV`")
     header("Intervals by least squares", "design", "`gi.infer`", "peer", "ours over it")
