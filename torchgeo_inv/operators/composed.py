@@ -116,12 +116,14 @@ class Residualized(Derived):
     def normal(self, like: Tensor) -> Tensor | None:
         if self.base.batch_shape != self.batch_shape or (whole := self.base.normal(like)) is None:
             return None
-        return _less_products(whole, self._loadings)
+        return _less_products(whole, self._loadings, 0.9)
 
     def block(self, index: Tensor, items: Items) -> Tensor:
         if self.sparse:
             loadings = pick(self._loadings, items, 2).take_along_dim(index[:, None], 2)
-            if (block := _less_products(self.base.block(index, items), loadings)) is not None:
+            # A sparse design is not centred beforehand, so its columns lie nearer the span.
+            block = _less_products(self.base.block(index, items), loadings, 0.999)
+            if block is not None:
                 return block
         return super().block(index, items)
 
@@ -144,12 +146,12 @@ class Residualized(Derived):
         ).sum(0)
 
 
-def _less_products(whole: Tensor, loadings: Tensor) -> Tensor | None:
+def _less_products(whole: Tensor, loadings: Tensor, most: float) -> Tensor | None:
     """`whole`, `(..., k, k)`, less LᵀL in place, for the columns' `loadings` L on a span.
 
-    There is None if a column lies mostly in the span, as the difference would keep too few digits.
+    There is None if the span holds over `most` of a column's square: too few digits would be left.
     """
-    if (loadings.square().sum(-2) > 0.999 * whole.diagonal(dim1=-2, dim2=-1)).any():
+    if (loadings.square().sum(-2) > most * whole.diagonal(dim1=-2, dim2=-1)).any():
         return None
     loadings = loadings.reshape(-1, *loadings.shape[-2:])
     whole.view(-1, *whole.shape[-2:]).baddbmm_(loadings.mT, loadings, alpha=-1)
