@@ -40,7 +40,7 @@ def complete(
         fit_in_units(designs[i], values[i], given[i], robust)
         for i in tracked(range(len(given)), "fits", progress)
     ]
-    found = [item for item, _ in results]
+    found = [item for item, _, _ in results]
     fits = [item.factors for item in found]
     most = max(1, *(fit.rank for fit in fits))
 
@@ -50,7 +50,7 @@ def complete(
     def padded(factors: list[Tensor]) -> Tensor:
         return stack([torch.nn.functional.pad(f, (0, most - f.shape[1])) for f in factors])
 
-    units = stack([levels.flatten() for _, levels in results])
+    units = stack([levels.flatten() for _, levels, _ in results])
     y = y / design.matvec(units)
     matrix, used = stack([item.matrix for item in found]), stack([fit.sample.used for fit in fits])
     left = padded([torch.linalg.qr(fit.left).Q for fit in fits])
@@ -72,7 +72,7 @@ def complete(
     flaw = stack([_flaws(fit) for fit in fits]).flatten(-2)
     known, flaw = flaw == 0, flaw[..., index]
     # A missing factor is an error in every entry, however small its leverage.
-    unseen = stack([item.remainder for item in found])[..., None]
+    unseen = stack([remainder for _, _, remainder in results])[..., None]
     unseen = unseen * median(leverage.where(known, torch.nan)).nan_to_num()
     believed = stack([item.variance.flatten() for item in found]) / or_one(
         sigma[..., None].square()

@@ -1,6 +1,7 @@
 """The fit behind a completion: least squares, or belief propagation where that is in doubt."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -45,7 +46,6 @@ class Completed:
         factors: A fit of low rank that equals `matrix` in the holes.
         residual: The noise that it finds in each observation that it used, `(n,)`.
         spectrum: Its singular values, and σ.
-        remainder: The `Spectrum.remainder` that it leaves.
     """
 
     matrix: Tensor
@@ -53,11 +53,12 @@ class Completed:
     factors: Factors
     residual: Tensor
     spectrum: Spectrum
-    remainder: Tensor = field(default_factory=partial(torch.zeros, ()))
 
 
-def fit_matrix(design: Entries, y: Tensor, limit: int | None, robust: bool) -> Completed:
-    """A fit of a rank up to `limit`.
+def fit_matrix(
+    design: Entries, y: Tensor, limit: int | None, robust: bool
+) -> tuple[Completed, Callable[[], Tensor]]:
+    """A fit of a rank up to `limit`, and a call for its `Spectrum.remainder`, which is slow.
 
     Rows and columns that are never observed take no part, and get zeros.
     """
@@ -75,8 +76,8 @@ def fit_matrix(design: Entries, y: Tensor, limit: int | None, robust: bool) -> C
         for values in (fit.matrix, fit.variance, fit.factors.sample.counts)
     )
     factors = Factors(left, right, replace(fit.factors.sample, counts=counts))
-    remainder = fit.spectrum.remainder(compact, fit.factors, fit.residual)
-    return replace(fit, matrix=matrix, variance=variance, factors=factors, remainder=remainder)
+    remainder = partial(fit.spectrum.remainder, compact, fit.factors, fit.residual)
+    return replace(fit, matrix=matrix, variance=variance, factors=factors), remainder
 
 
 def _fit(design: Entries, y: Tensor, limit: int | None, robust: bool) -> Completed:

@@ -30,23 +30,25 @@ _QUIET = 1e-5
 
 def fit_in_units(
     design: Entries, y: Tensor, limit: int | None, robust: bool
-) -> tuple[Completed, Tensor]:
-    """The fit to y over each entry's level of noise, and those levels, `(rows, cols)`.
+) -> tuple[Completed, Tensor, Tensor]:
+    """The fit to y over each entry's level of noise; those levels, `(rows, cols)`; its remainder.
 
-    They are all 1 unless they differ clearly, and have a mean square of 1 over the observations.
+    The levels are 1 unless they differ clearly, with a mean square of 1 over the observations.
     """
     # Unless it is robust, a fit spends long on giving each of many large lines a factor.
     wary = robust or any(
         _log_sizes(design, y, axis).std(correction=0) > _SCATTERED for axis in (0, 1)
     )
-    fit, ones = fit_matrix(design, y, limit, wary), y.new_ones(design.shape)
+    fit, remainder = fit_matrix(design, y, limit, wary)
     # Levels under which the entries are too few for a fit are no better than none.
     with suppress(ValueError, ConvergenceError):
         if (units := _units(design, y, limit, fit)) is not None:
-            scaled = fit_matrix(design, y / design(units), limit, robust)
+            scaled, rest = fit_matrix(design, y / design(units), limit, robust)
             if scaled.spectrum.surprise() + design(units).log().sum() < fit.spectrum.surprise():
-                return scaled, units
-    return fit if wary == robust else fit_matrix(design, y, limit, robust), ones
+                return scaled, units, rest()
+    if wary != robust:
+        fit, remainder = fit_matrix(design, y, limit, robust)
+    return fit, y.new_ones(design.shape), remainder()
 
 
 @torch.no_grad()
@@ -59,7 +61,7 @@ def _units(design: Entries, y: Tensor, limit: int | None, fit: Completed) -> Ten
     logs = _log_spreads(design, y, axis)
     for _ in range(_ROUNDS):
         scaled = y / design(logs.exp() * ones)
-        fit = fit_matrix(design, scaled, limit, True)
+        fit = fit_matrix(design, scaled, limit, True)[0]
         shares = _left_over(design, fit.factors)
         change = _levels(design, scaled, fit.residual, axis, shares)
         logs = logs + change
