@@ -21,13 +21,13 @@ from torchgeo_inv.calibration import estimate_sigma
 from torchgeo_inv.covariance import Covariance
 from torchgeo_inv.inference import Analysis, Coords, Labels, Procedure, Scores, Targets
 from torchgeo_inv.inference.correction import Correction
-from torchgeo_inv.inference.errors import Errors, apply
+from torchgeo_inv.inference.errors import Errors
 from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.identity import Identification
 from torchgeo_inv.inference.procedure import is_tall
 from torchgeo_inv.norms import L1
 from torchgeo_inv.norms.base import or_one
-from torchgeo_inv.operators import Kronecker, Mixed, Scaled, identity, mix_rows
+from torchgeo_inv.operators import Kronecker, Mixed, Scaled, apply, identity, mix_rows
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.randomness import gaussian
 
@@ -156,10 +156,10 @@ class Debiasing:
             scores = procedure.scores(white, False, coords, self.labels, kin)
         rows, index = scores.rows, scores.targets.index
         assert rows is not None
-        if rows.basis is not None:
+        if rows.span is not None:
             theta, left = white.y.new_zeros(p), white.y.unflatten(-1, (n, m))
             apart = procedure.robust or self._fold is not None
-            residuals, dof = least_squares_residuals(white, m, rows.basis, apart)
+            residuals, dof = least_squares_residuals(white, m, rows.span, apart)
         else:
             theta, left, dof = adjusted_pilot(white, m, procedure)
             used = 1 - m * dof.mean(-1) / (n * m - white.spent)
@@ -172,7 +172,7 @@ class Debiasing:
             rows = procedure.wary_rows(white, scores, crowded, kin)
             loudness = rows.loudness(left.flatten(-2), white.spent)[..., None]
             residuals = left * loudness * (n * m / (n * m - white.spent)) ** 0.5
-        residuals = floored(residuals, white.y.unflatten(-1, (n, m)), rows.basis is not None)
+        residuals = floored(residuals, white.y.unflatten(-1, (n, m)), rows.span is not None)
         factor = (units * self.scale)[..., index]
         weights = rows.weights * factor[..., None]
         start, step = theta[..., index] * factor, apply(weights, left.flatten(-2))
@@ -182,7 +182,7 @@ class Debiasing:
         )
         standing = rows.identification.scaled(factor)
         correction = None
-        if rows.basis is None:
+        if rows.span is None:
             correction = rows.correction(step, left.flatten(-2), factor)
         return self._analysis(
             scores, theta * units, start + step, correction, errors, standing, dof
@@ -216,9 +216,9 @@ class Debiasing:
             scores = procedure.scores(apart, False, used.tolist(), columns)
         rows, robust = scores.rows, procedure.robust
         assert rows is not None
-        if rows.basis is not None:
+        if rows.span is not None:
             theta, left = Y.new_zeros(design.shape), Y
-            residuals, dof = least_squares_residuals(apart, 1, rows.basis, robust)
+            residuals, dof = least_squares_residuals(apart, 1, rows.span, robust)
             residuals, dof = residuals[..., 0].movedim(0, -1), dof.expand(*Y.shape[:-2], m)
         else:
             if isinstance(norm, L1) and norm.weights is None:
@@ -236,7 +236,7 @@ class Debiasing:
                 left = left * variances.sqrt()[..., None, :]
             loudness = rows.loudness(left.movedim(-1, 0), apart.spent).movedim(0, -1)
             residuals = left * loudness * (n / (n - apart.spent)) ** 0.5
-        residuals = floored(residuals, Y, rows.basis is not None)
+        residuals = floored(residuals, Y, rows.span is not None)
         scale = self.scale.view(-1, m)[used, 0]
         weights = rows.weights * scale[:, None]
         start, step = (
@@ -246,7 +246,7 @@ class Debiasing:
         standing = _by_entry(rows.identification.scaled(scale), row, response, m)
         scores = replace(scores, targets=targets)
         correction = None
-        if rows.basis is None:
+        if rows.span is None:
             own = rows.scaled_columns(scale)
             noise = or_one(torch.linalg.vector_norm(residuals, dim=-2))[..., response]
             lengths = torch.linalg.vector_norm(own, dim=-1)[..., row] / noise
@@ -256,10 +256,10 @@ class Debiasing:
             correction = Correction.of(step, laid_out, lengths, slack)
         theta, value = theta.flatten(-2), start + step
         analysis = self._analysis(scores, theta, value, correction, errors, standing, dof)
-        if rows.basis is None or self.estimator is None or (dof < m).any():
+        if rows.span is None or self.estimator is None or (dof < m).any():
             return analysis
         # Least squares on one design needs no whitening, and so no alternation.
-        residuals = least_squares_residuals(apart, 1, rows.basis, False)[0][..., 0].movedim(0, -1)
+        residuals = least_squares_residuals(apart, 1, rows.span, False)[0][..., 0].movedim(0, -1)
         return replace(analysis, covariance=estimate_noise(self.estimator, residuals, Y).covariance)
 
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.inference import Procedure
-from torchgeo_inv.inference.errors import apply
 from torchgeo_inv.inference.fits import Fitter, relaxed_fit
 from torchgeo_inv.inference.pilot import require_room
 from torchgeo_inv.norms import L1
@@ -38,20 +37,20 @@ def adjusted_pilot(problem: Problem, m: int, procedure: Procedure) -> tuple[Tens
 
 
 def least_squares_residuals(
-    problem: Problem, m: int, basis: Tensor, by_sample: bool
+    problem: Problem, m: int, span: Span, by_sample: bool
 ) -> tuple[Tensor, Tensor]:
     """Residuals of the size of the noise, `(*batch, n, m)`, and their freedom, `(*batch, m)`.
 
     They are made up for the mean leverage, or `by_sample` for each sample's own.
     """
     n = problem.design.n // m
-    residuals = (problem.y - apply(basis.mT, apply(basis, problem.y))).unflatten(-1, (n, m))
-    parts = basis.unflatten(-1, (n, m))
+    residuals = span.residual(problem.y).unflatten(-1, (n, m))
+    parts = span.basis().unflatten(-1, (n, m))
     leverage = torch.einsum("...rik,...ril->...ikl", parts, parts)
     room = _room(problem, leverage.sum(-3))
     left = room[..., None, :, :] / n
     if by_sample:
-        left = (1 - problem.spent / (n * m)) * identity(m, basis) - leverage
+        left = (1 - problem.spent / (n * m)) * identity(m, parts) - leverage
     return mix_rows(residuals.flatten(-2), _inverse_root(left)).unflatten(-1, (n, m)), _dof(room)
 
 
@@ -77,7 +76,7 @@ def _sparse_fit(problem: Problem, norm: L1, m: int) -> tuple[Tensor, Tensor]:
         index = size.topk(min(design.p, max(1, int(count.amax())))).indices
         used = torch.arange(index.shape[1], device=index.device) < count[:, None]
     span = Span.of(Gram(design, batch).columns(index) * used[..., None])
-    parts = span.basis.unflatten(-1, (-1, m)).flatten(1, 2)
+    parts = span.basis().unflatten(-1, (-1, m)).flatten(1, 2)
     freedom = parts.mT @ parts * (count / span.rank.clamp(min=1))[:, None, None]
     return theta, freedom.view(*batch, m, m)
 

@@ -25,7 +25,9 @@ from torchgeo_inv.inference import (
     Method,
     Procedure,
 )
+from torchgeo_inv.inference.columns import Columns
 from torchgeo_inv.inference.errors import Weighted
+from torchgeo_inv.inference.scores import standing_in_span
 from torchgeo_inv.norms import L1, Norm
 from torchgeo_inv.operators import Design, Kronecker, identity
 from torchgeo_inv.precision import full_precision
@@ -186,19 +188,15 @@ def _intercept(raw: Problem, whole: Standardized, analysis: Analysis) -> Interce
         # Observed entries are not centred, so their estimates are departures from the mean of y.
         variance = Weighted(whole.average.T, pilot.spread).variance()
         return Intercept(float(whole.average.T @ raw.y), float(variance.sqrt()))
-    scores, every = analysis.scores, torch.arange(raw.design.p, device=raw.y.device)
-    if not scores.targets.index.equal(every):
-        scores = Procedure("least_squares").scores(
-            whole.problem, False, None, Labels(raw.design.shape)
-        )
-    assert scores.rows is not None
-    weights, average = scores.rows.weights, whole.average.T
+    (columns,), average = Columns.each(whole.problem), whole.average.T
+    span, every = columns.span, torch.arange(raw.design.p, device=raw.y.device)
+    inverse = span.inverse / columns.length[:, None]
     means = raw.design.rmatvec(average) * whole.units
     # A centred column's mean is rounding error, and does not tie the intercept to its coefficient.
-    length = torch.linalg.vector_norm(weights, dim=1)
+    length = torch.linalg.vector_norm(inverse, dim=1)
     means *= (means.abs() * length > 1e-9 * average.norm()) | (length == 0)
-    stderr = Weighted(average - means @ weights, pilot.spread).variance().sqrt()
-    stderr = stderr.where(scores.rows.identification.combine(means, 10).flaw == 0, torch.inf)
+    stderr = Weighted(average - span.weights(means @ inverse), pilot.spread).variance().sqrt()
+    stderr = stderr.where(standing_in_span(columns, every).combine(means, 10).flaw == 0, torch.inf)
     # If many intercepts fit equally well, this one goes with the reported estimates.
-    theta = (weights @ whole.problem.y).view(raw.design.shape)
+    theta = (span.coefficients(whole.problem.y) / columns.length).view(raw.design.shape)
     return Intercept(float(whole.coefficients(theta)[1]), float(stderr))

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torchgeo_inv.operators import apply
+
 
 class Errors(ABC):
     """The joint law of the errors of k estimates, without their k × k covariance.
@@ -89,8 +91,3 @@ class Weighted(Errors):
         """That by which to judge a `departure` of the estimates from a null, `(*batch, k, k)`."""
         loadings = self.weights * self.spread[..., None, :]
         return loadings @ loadings.mT
-
-
-def apply(weights: Tensor, values: Tensor) -> Tensor:
-    """`(*designs, k, n)` times `(..., n)`, with no copy of the weights along the batch."""
-    return torch.einsum("...n,...kn->...k", values, weights)

@@ -51,10 +51,14 @@ def coded(columns: Tensor) -> Tensor:
     low, high = columns.aminmax(dim=1, keepdim=True)
     margin = 1e-9 * (high - low)
     codes = ((columns > high - margin).byte() + (columns >= low + margin)).where(high > low, 1)
+    # If most entries agree, two neighbours or the two ends do. Few columns then need a median.
+    gaps = columns.diff().abs_(), (columns[:, :1] - columns[:, -1:]).abs_()
+    tied = torch.logical_or(*((gap <= 2 * margin).any(1) for gap in gaps)).nonzero()[:, 0]
+    columns = columns[tied]
     middle = columns.kthvalue((columns.shape[1] + 1) // 2, keepdim=True).values
-    away = (columns - middle).abs_() > margin
-    resting = (2 * away.sum(1, True) < columns.shape[1]) & (codes == 1).any(1, True)
-    return codes.add_(away & resting, alpha=_AWAY)
+    away = (columns - middle).abs_() > margin[tied]
+    resting = (2 * away.sum(1, True) < columns.shape[1]) & (codes[tied] == 1).any(1, True)
+    return codes.index_add_(0, tied, (away & resting).byte(), alpha=_AWAY)
 
 
 def find_levels(codes: Tensor, targets: Tensor) -> Levels:

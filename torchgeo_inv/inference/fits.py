@@ -12,8 +12,8 @@ from torchgeo_inv.calibration import (
     differenced_freedom,
     nudged,
 )
+from torchgeo_inv.inference.columns import Columns
 from torchgeo_inv.inference.relaxed import RelaxedLasso
-from torchgeo_inv.inference.rows import each_matrix
 from torchgeo_inv.norms import L1
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.programs import PenalizedProgram, Problem, Program, Solution
@@ -35,18 +35,18 @@ def relaxed_fit(problem: Problem, norm: L1) -> tuple[Tensor, Tensor]:
     groups = y[order].unflatten(0, (owner.numel(), -1))
     fits = [
         _one_design(columns, responses, weights, problem.spent)
-        for columns, responses in zip(each_matrix(design, y), groups, strict=True)
+        for columns, responses in zip(Columns.each(problem), groups, strict=True)
     ]
     theta, df = (torch.cat(field)[order.argsort()] for field in zip(*fits, strict=True))
     return theta.view(*batch, design.p), df.view(batch) + problem.spent
 
 
 def _one_design(
-    columns: Tensor, y: Tensor, weights: Tensor | None, spent: int
+    columns: Columns, y: Tensor, weights: Tensor | None, spent: int
 ) -> tuple[Tensor, Tensor]:
     lasso = RelaxedLasso(columns, weights, spent)
     few = lasso.rows < _FEWEST
-    theta, df = (y.new_zeros(len(y), len(columns)), y.new_zeros(len(y))) if few else lasso(y)
+    theta, df = (y.new_zeros(len(y), columns.p), y.new_zeros(len(y))) if few else lasso(y)
     # With very few rows, or a dense θ on columns that are all alike, λ and σ̂ pull each other down
     # to a fit that leaves no residual. A search along the path cannot fall that far.
     full = ((df > FULLEST * lasso.rows) | few).nonzero()[:, 0]

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.calibration import estimate_sigma, noise_level
+from torchgeo_inv.inference.columns import Columns
 from torchgeo_inv.inference.fits import Fitter
 from torchgeo_inv.inference.identity import Identification
 from torchgeo_inv.inference.pilot import NORMAL, Pilot
 from torchgeo_inv.inference.progress import tracked
 from torchgeo_inv.inference.rows import Rows
-from torchgeo_inv.inference.scores import least_squares_scores, projected_scores
+from torchgeo_inv.inference.scores import least_squares_scores, projected_scores, standing_in_span
 from torchgeo_inv.inference.targets import Labels
 from torchgeo_inv.norms import Norm
 from torchgeo_inv.operators import WORKSPACE, Dense
@@ -62,10 +63,10 @@ class Geometric:
             raise ValueError(f"sigma must be positive and finite, but is {self.sigma}")
 
     def scores(
-        self, norm: Norm, columns: Tensor, index: Tensor, labels: Labels, progress: bool
+        self, norm: Norm, read: Columns, index: Tensor, labels: Labels, progress: bool
     ) -> Rows:
-        """The rows `index` of ΩXᵀ/n for one design, `(p, n)`, with the η that each achieves."""
-        (p, n), shape = columns.shape, labels.shape
+        """The rows `index` of ΩXᵀ/n for one design, with the η that each achieves."""
+        p, n, shape, columns = read.p, read.n, labels.shape, read.unit * read.length[:, None]
         design = Dense(columns.T.unflatten(1, shape), len(shape))
         problem = Problem(norm, design, columns.new_zeros(n))
         if problem.free is not None:
@@ -99,7 +100,7 @@ class Geometric:
         weights, achieved = (torch.cat(field) for field in zip(*parts, strict=True))
         if self.omega is not None:
             return Rows(weights, Identification(torch.zeros_like(index), index), achieved)
-        return Rows(weights, _identification(columns, index), achieved)
+        return Rows(weights, _identification(Columns(columns.detach()), index), achieved)
 
     def fit(self, problem: Problem, fitter: Fitter, lam: Tensor | None, robust: bool) -> Pilot:
         """θ̂ and σ. With no `lam`, λ is σ times the mean of R°(Xᵀg/n): the first term of (20)."""
@@ -135,13 +136,11 @@ def _given(values: Values, name: str, shape: tuple[int, ...], like: Tensor) -> T
 
 
 @torch.no_grad()
-def _identification(columns: Tensor, index: Tensor) -> Identification:
+def _identification(columns: Columns, index: Tensor) -> Identification:
     """The programs return a row for a duplicated column too, so the default scores judge it."""
-    p, n = columns.shape
-    rows = (
-        least_squares_scores(columns, index) if n > p else projected_scores(columns, index, False)
-    )
-    return replace(rows.identification, drift=None)
+    if columns.n > columns.p:
+        return replace(standing_in_span(columns, index), drift=None)
+    return projected_scores(columns, index, False).identification
 
 
 def _lifted(problem: Problem, vectors: Tensor) -> Tensor:
@@ -187,12 +186,13 @@ def _least_eta(problem: Problem, columns: Tensor, index: Tensor) -> Tensor:
     if columns.requires_grad and torch.is_grad_enabled():
         raise ValueError("eta='least' has no gradient in X: detach X, or give eta as a number")
     p, shape = len(columns), problem.design.shape
-    exact = least_squares_scores(columns, index)
+    exact = least_squares_scores(Columns(columns), index)
     # A row in the span of X's rows has η = 0, and then no u exists.
     rest = exact.identification.flaw > 0
-    if not rest.any() or exact.basis is None:
+    if not rest.any() or exact.span is None:
         return exact.weights
-    frame = torch.linalg.qr(columns @ exact.basis[exact.basis.any(1)].T)
+    basis = exact.span.basis()[exact.span.mix.any(1)]
+    frame = torch.linalg.qr(columns @ basis.T)
     units = columns.new_zeros(int(rest.sum()), 1, p).scatter(2, index[rest, None, None], 1.0)
     bordered = torch.cat([frame.Q.T.expand(len(units), -1, -1), units], 1)
     design = Dense(bordered.unflatten(2, shape), len(shape))
@@ -204,7 +204,7 @@ def _least_eta(problem: Problem, columns: Tensor, index: Tensor) -> Tensor:
     multipliers = design.matvec(dual if atoms is None else atoms.combine(dual))
     loadings = -multipliers[:, :-1] / multipliers[:, -1:]
     solved = torch.linalg.solve_triangular(frame.R.T, loadings, upper=False, left=False)
-    return exact.weights.index_put((rest,), solved @ exact.basis[exact.basis.any(1)])
+    return exact.weights.index_put((rest,), solved @ basis)
 
 
 def _refuse(useless: Tensor, index: Tensor, eta: Tensor, trivial: Tensor, labels: Labels) -> None:

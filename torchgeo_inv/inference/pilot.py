@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from torchgeo_inv.inference.errors import apply
+from torchgeo_inv.operators import Span
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.validation import first_index
 
@@ -63,17 +63,13 @@ class Pilot:
         return cls(theta, residual, spread, size * (n - df).sqrt() / rows, (n - df).round(), lam)
 
     @classmethod
-    def least_squares(cls, problem: Problem, basis: Tensor, robust: bool) -> Pilot:
+    def least_squares(cls, problem: Problem, span: Span, robust: bool) -> Pilot:
         """No first fit: the scores act on y itself. Robust errors are HC2."""
         y = problem.y.expand(*problem.batch_shape, -1)
-        theta, residual = (
-            y.new_zeros(*problem.batch_shape, problem.design.p),
-            y - apply(basis.mT, apply(basis, y)),
-        )
-        leverage = basis.square().sum(-2) if robust else None
-        return replace(
-            cls.fitted(problem, theta, residual, basis.any(-1).sum(-1), leverage), residual=y
-        )
+        theta = y.new_zeros(*problem.batch_shape, problem.design.p)
+        leverage = span.basis().square().sum(-2) if robust else None
+        fit = cls.fitted(problem, theta, span.residual(y), span.rank, leverage)
+        return replace(fit, residual=y)
 
     @classmethod
     def fitted(

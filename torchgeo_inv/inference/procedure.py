@@ -8,9 +8,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from torchgeo_inv.inference.columns import Columns
 from torchgeo_inv.inference.completion import complete
 from torchgeo_inv.inference.either import either
-from torchgeo_inv.inference.errors import Weighted, apply
+from torchgeo_inv.inference.errors import Weighted
 from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.factors import Levels
 from torchgeo_inv.inference.fits import Fitter, relaxed_fit
@@ -22,7 +23,7 @@ from torchgeo_inv.inference.scores import least_squares_scores, projected_scores
 from torchgeo_inv.inference.streamed import streamed_least_squares, streamed_scores
 from torchgeo_inv.inference.targets import Coords, Labels, Targets
 from torchgeo_inv.norms import L1, Nuclear
-from torchgeo_inv.operators import Entries
+from torchgeo_inv.operators import Entries, apply
 from torchgeo_inv.programs import Problem, program_named
 from torchgeo_inv.solvers import Solver, require_options
 
@@ -148,14 +149,14 @@ class Procedure:
         if design.sharded:
             return streamed_scores(problem, index, route, self.progress, wary)
 
-        def rows(columns: Tensor) -> Rows:
+        def rows(columns: Columns) -> Rows:
             if route == "geometric":
                 return self._paper.scores(problem.norm, columns, index, labels, self.progress)
             if route == "least_squares":
                 return least_squares_scores(columns, index)
             return projected_scores(columns, index, self.progress, design.responses, kin, wary)
 
-        return None if route == "completion" else for_each_design(design, problem.y, rows)
+        return None if route == "completion" else for_each_design(problem, rows)
 
     def conclude(
         self,
@@ -255,8 +256,8 @@ class Procedure:
         self, problem: Problem, scores: Scores, lam: Tensor | None = None, trained: bool = False
     ) -> Pilot:
         """The first fit of the method that `scores` serve."""
-        if scores.rows is not None and scores.rows.basis is not None:
-            return Pilot.least_squares(problem, scores.rows.basis, self.robust)
+        if scores.rows is not None and scores.rows.span is not None:
+            return Pilot.least_squares(problem, scores.rows.span, self.robust)
         if scores.method == "least_squares":
             return streamed_least_squares(problem, self.robust)
         if scores.method == "geometric":

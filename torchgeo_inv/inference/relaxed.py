@@ -13,17 +13,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchgeo_inv.implicit import tracked
+from torchgeo_inv.inference.admm import Steps
+from torchgeo_inv.inference.columns import Columns
 from torchgeo_inv.inference.decisive import decisive
-from torchgeo_inv.inference.scores import unit_columns
-from torchgeo_inv.operators import Span, identity
 from torchgeo_inv.programs import ConvergenceError
 from torchgeo_inv.randomness import gaussian
 
 _SHARE = 0.55
 """λ as a share of the size of pure noise in the dual norm."""
-_STEPS = 4
-_OVERSHOOT = 1.7
 _ROUNDS = 1000
 _ROUGH = 0.2
 _TOL = 0.04
@@ -71,38 +68,30 @@ class _State(NamedTuple):
 
 
 class RelaxedLasso:
-    """The fit for one design, `columns` `(p, n)`, that has already lost `spent` degrees of freedom.
+    """The fit for one design, `columns`, that has already lost `spent` degrees of freedom.
 
     Without `weights`, `(p,)`, each column is penalised by its length, so units do not matter.
     """
 
-    def __init__(self, columns: Tensor, weights: Tensor | None, spent: int) -> None:
-        p, n = columns.shape
-        self.unit, self.length = unit_columns(columns)
-        self.rows, unit = n - spent, self.unit
-        gram = unit.T @ unit if n <= p else unit @ unit.T
-        self.step = _bulk(gram) * min(1, n / p)
-        shifted = gram + self.step * identity(len(gram), gram)
-        factor = torch.linalg.cholesky(shifted)
-        # (UᵀU + ρI)⁻¹Uᵀ, transposed, from the smaller of the two Gram matrices.
-        solved = torch.cholesky_solve(unit.T if n <= p else unit, factor)
-        self.ridge = (solved if n <= p else solved.T).contiguous()
+    def __init__(self, columns: Columns, weights: Tensor | None, spent: int) -> None:
+        p, n, unit, gram = columns.p, columns.n, columns.unit, columns.gram
+        self.unit, self.length, self.gram, self.rows = unit, columns.length, gram, n - spent
+        self.steps = Steps(columns)
+        self.step = self.steps.size
         cost = torch.ones_like(self.length) if weights is None else weights / self.length
         noise = gaussian((64, n), unit) @ unit.T
         level = (noise.abs() / cost.where(cost > 0, torch.inf)).amax(1).mean()
         self.penalty = _SHARE * level * cost / self.step
-        # Each column's mean squared correlation with all columns.
-        self.usual = ((unit @ gram * unit).sum(1) if n <= p else gram.square().sum(1)).detach() / p
         self.worth = _worth(noise[0].detach())
         # A step moves a coefficient by about n/p of its way, so a small step proves less.
         self.pace = min(1.0, 2.5 * n / p)
-        self.span = Span.of(unit) if self.rows >= p + _SPARE else None
+        self.span = columns.span if self.rows >= p + _SPARE else None
 
     def __call__(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """θ̂, `(b, p)`, and its degrees of freedom, `(b,)`, for responses `(b, n)`."""
         # Starting from too small a λ avoids the fixed point at which all signal counts as noise.
         sigma = 0.3 * torch.linalg.vector_norm(y, dim=1, keepdim=True) / y.shape[1] ** 0.5
-        start = y @ self.ridge
+        start = self.steps.ridge(y)
         free, search = (self.penalty == 0).expand_as(start), y.new_zeros(len(y))
         state = _State(start, torch.zeros_like(start), sigma, torch.zeros_like(y), free, search)
         state = self._release(y, state, 1.0)
@@ -115,7 +104,8 @@ class RelaxedLasso:
             state = state.put(stuck[clear], bold.take(clear))
         state = self._settle(y, state, 1.0, _TOL)
         df = (self._df(state.theta) + state.search).round()
-        return self._fit(y, state.theta - state.dual) / self.length, df
+        # This half of the iteration fits the stiff directions of X; the sparse half lags there.
+        return self.steps.ridge(y, state.theta - state.dual) / self.length, df
 
     def _release(self, y: Tensor, state: _State, share: float) -> _State:
         """Free the decisive columns, at `share` of λ. That sharpens the fit, and can make more."""
@@ -151,15 +141,19 @@ class RelaxedLasso:
         least = size.where(chosen, torch.inf).amin(1, keepdim=True)
         values, index = size.topk(max(1, int((size > _RIVAL * least).sum(1).amax())))
         columns = self.unit[index]
-        usual = self.usual[index][:, :, None]
+        usual = self._usual(index)[:, :, None]
         close = (columns @ columns.mT).square() > usual + _CLOSE * (1 - usual)
         close.diagonal(dim1=1, dim2=2).fill_(False)
         rivalled = (close & (values[:, None] > _RIVAL * values[:, :, None])).any(2)
         return torch.zeros_like(chosen).scatter(1, index, rivalled)
 
-    def _fit(self, y: Tensor, center: Tensor) -> Tensor:
-        # This half of the iteration fits the stiff directions of X; the sparse half lags there.
-        return torch.addmm(center, torch.addmm(y, center, self.unit, alpha=-1), self.ridge)
+    def _usual(self, index: Tensor) -> Tensor:
+        """The mean squared correlation of the columns `index` with all columns."""
+        (p, n), (used, place) = self.unit.shape, index.unique(return_inverse=True)
+        if n > p:
+            return self.gram[used].square().mean(1)[place]
+        own = self.unit[used]
+        return (own @ self.gram * own).sum(1)[place] / p
 
     def _df(self, theta: Tensor) -> Tensor:
         return (theta != 0).to(theta) @ self.worth
@@ -168,7 +162,7 @@ class RelaxedLasso:
         """Least squares' σ̂, where there is one: unlike the Lasso's, it never includes signal."""
         if self.span is None:
             return y.new_full((len(y),), torch.inf)
-        residual = y - y @ self.span.basis.T @ self.span.basis
+        residual = self.span.residual(y)
         return torch.linalg.vector_norm(residual, dim=1) / (self.rows - self.span.rank).to(y).sqrt()
 
     def _settle(self, y: Tensor, state: _State, share: float, tol: float) -> _State:
@@ -176,25 +170,19 @@ class RelaxedLasso:
         penalty = share * self.penalty * ~state.free
         items, done = torch.arange(len(y), device=y.device), []
         point, sigma, previous = state.theta + state.dual, state.sigma, state.residual
-        gain, trend = torch.ones_like(sigma), torch.zeros_like(sigma)
+        gain, trend, image = torch.ones_like(sigma), torch.zeros_like(sigma), y[:, :0]
         floor, ceiling = _EXACT * y.detach().norm(dim=1), self._ceiling(y)
         tol *= self.pace
         for _ in range(_ROUNDS):
             high = penalty * sigma
-            low = -high.detach()
-            for _ in range(_STEPS):
-                dual = _clipped(point, low, high)
-                misfit = torch.addmm(y, point.add(dual, alpha=-2), self.unit, alpha=-1)
-                before, point = point, point.add(dual, alpha=-_OVERSHOOT)
-                point.addmm_(misfit, self.ridge, alpha=_OVERSHOOT)
-            theta, move = before - dual, (point - before).div_(_OVERSHOOT)
-            residual = torch.addmm(y, theta + move, self.unit, alpha=-1)
+            last = self.steps(y, point, image, high)
+            theta, dual, residual = last.before - last.dual, last.dual, last.residual
             size = torch.linalg.vector_norm(residual, dim=1)
             room = (self.rows - self._df(theta)).clamp(min=0.2 * self.rows).clamp(min=1)
             change = (size / room.sqrt()).minimum(ceiling)[:, None] - sigma
             with torch.no_grad():
                 moving = (residual - previous).norm(dim=1) > tol * size
-                moving |= self.step * move.abs().amax(1) > 2.5 * tol * sigma[:, 0]
+                moving |= self.step * last.move.abs().amax(1) > 2.5 * tol * sigma[:, 0]
                 moving &= size > floor
                 # σ̂ jumps with the support, and would cycle if each reversal did not damp it.
                 gain, trend = gain.where(change * trend >= 0, gain * 0.7), change.sign()
@@ -208,34 +196,17 @@ class RelaxedLasso:
                 theta, dual, sigma, residual = (field.index_select(0, order) for field in joined)
                 return state._replace(theta=theta, dual=dual, sigma=sigma, residual=residual)
             step = gain * change / sigma.where(sigma > 0, 1.0)
-            dual = _clipped(point, low, high)
-            point, sigma, previous = point.addcmul(step, dual), sigma * (1 + step), residual
+            point, image = self.steps.rescaled(last, high, step)
+            sigma, previous = sigma * (1 + step), residual
             if len(rest):
                 keep = partial(torch.index_select, dim=0, index=moving.nonzero()[:, 0])
                 items, y, floor, ceiling = map(keep, (items, y, floor, ceiling))
-                point, sigma, previous = map(keep, (point, sigma, previous))
+                point, image, sigma, previous = map(keep, (point, image, sigma, previous))
                 gain, trend, penalty = map(keep, (gain, trend, penalty))
         raise ConvergenceError(
             f"the pilot fit of response {int(items[0])} did not settle. Give lam, for instance "
             "gi.Calibrated(), to take the exact Lasso as the pilot"
         )
-
-
-def _clipped(point: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """`point` within ±`high`, with a far quicker backward pass than that of `clamp`."""
-    clipped = point.detach().clamp(low, high.detach())
-    if not tracked(point, high):
-        return clipped
-    side = (point.detach() - clipped).sign_()
-    return (point * (1 - side.abs())).addcmul(side, high)
-
-
-@torch.no_grad()
-def _bulk(gram: Tensor) -> float:
-    """The median non-zero eigenvalue, rounded so that it is locally constant in X."""
-    values = torch.linalg.eigvalsh(gram)
-    values = values[values > 1e-9 * values[-1]]
-    return float(2 ** ((2 * values.median().log2()).round() / 2)) if len(values) else 1.0
 
 
 def _worth(signature: Tensor) -> Tensor:

@@ -1,23 +1,23 @@
 """What inference keeps of a design: its scores, for each design of a batch."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, fields, replace
-from operator import attrgetter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from torchgeo_inv.inference.columns import Columns
 from torchgeo_inv.inference.correction import Correction
-from torchgeo_inv.inference.errors import Weighted, apply
+from torchgeo_inv.inference.errors import Weighted
 from torchgeo_inv.inference.identity import Identification
 from torchgeo_inv.inference.targets import Targets
 from torchgeo_inv.norms.base import or_one, root
-from torchgeo_inv.operators import Operator
+from torchgeo_inv.operators import Operator, Span, apply
+from torchgeo_inv.programs import Problem
 from torchgeo_inv.randomness import gaussian
 
-LARGEST = 2**28
-"""The most entries of a design whose columns are read into memory."""
 _SLACK = 1 / 3
 """Set by simulation."""
 
@@ -30,7 +30,7 @@ class Rows:
         weights: wⱼ = zⱼ/zⱼᵀxⱼ, `(*designs, k, n)`.
         identification: Which coordinates have none that is of use.
         eta: R°(Gω − eⱼ), `(*designs, k)`, for the paper's method.
-        basis: An orthonormal basis of the columns, `(*designs, r, n)`, for least squares.
+        span: That of the columns at unit length, for least squares.
         muted: What the filter on factors takes from a vector of rows, `(*designs, r, n)`.
         columns: The coordinates' columns, `(*designs, k, n)`, for the adjusted method.
         graded: How much more a wary filter would damp, from 0 to 1, `(*designs,)`.
@@ -41,7 +41,7 @@ class Rows:
     weights: Tensor
     identification: Identification
     eta: Tensor | None = None
-    basis: Tensor | None = None
+    span: Span | None = None
     muted: Tensor | None = None
     columns: Tensor | None = None
     graded: Tensor | None = None
@@ -134,33 +134,17 @@ def fingerprint(design: Operator, like: Tensor) -> Tensor:
     return design.matvec(gaussian((design.p,), like))
 
 
-def each_matrix(design: Operator, like: Tensor) -> Iterator[Tensor]:
-    """The columns of each design of the batch in turn, `(p, n)`."""
-    if design.n * design.p > LARGEST:
-        raise ValueError(
-            f"X has {design.n:,} × {design.p:,} entries, but inference reads its columns into "
-            f"memory and takes at most {LARGEST:,}"
-        )
-    for matrix in design.dense(like).reshape(-1, design.n, design.p):
-        yield matrix.T
-
-
-def for_each_design(design: Operator, like: Tensor, scores: Callable[[Tensor], Rows]) -> Rows:
+def for_each_design(problem: Problem, scores: Callable[[Columns], Rows]) -> Rows:
     """`scores` of the columns of each design, with the design's batch axes in front."""
-    parts = [scores(columns) for columns in each_matrix(design, like)]
+    parts = [scores(columns) for columns in Columns.each(problem)]
+    batch = problem.design.batch_shape
+    return _stacked(parts, batch) if batch else parts[0]
 
-    def stack(read: Callable[[Rows], Tensor]) -> Tensor:
-        if not design.batch_shape:
-            return read(parts[0])
-        return torch.stack([read(part) for part in parts]).unflatten(0, design.batch_shape)
 
-    def optional(read: Callable[[Rows], Tensor | None]) -> Tensor | None:
-        return None if read(parts[0]) is None else stack(read)  # type: ignore[arg-type]
-
-    identification = Identification(
-        stack(lambda part: part.identification.flaw),
-        stack(lambda part: part.identification.partner),
-        optional(lambda part: part.identification.drift),
-    )
-    extras = {f.name: optional(attrgetter(f.name)) for f in fields(Rows) if f.default is None}
-    return Rows(stack(lambda part: part.weights), identification, **extras)
+def _stacked(parts: list[Any], batch: torch.Size) -> Any:
+    """Like records as one, whose tensors have the axes `batch` in front."""
+    first = parts[0]
+    if first is None or isinstance(first, Tensor):
+        return None if first is None else torch.stack(parts).unflatten(0, batch)
+    fields = zip(*(vars(part).values() for part in parts), strict=True)
+    return type(first)(*(_stacked(list(values), batch) for values in fields))

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from torchgeo_inv.inference.columns import LARGEST
 from torchgeo_inv.inference.factors import Levels, coded, find_levels
+from torchgeo_inv.inference.filter import Filter
 from torchgeo_inv.inference.pilot import Pilot
-from torchgeo_inv.inference.rows import LARGEST, Rows
-from torchgeo_inv.inference.scores import Filter, identified_by_least_squares, selected_scores
+from torchgeo_inv.inference.rows import Rows
+from torchgeo_inv.inference.scores import identified_by_least_squares, selected_scores
 from torchgeo_inv.norms.base import or_one, root
 from torchgeo_inv.operators import WORKSPACE, Mixed, Operator, Scaled, identity
 from torchgeo_inv.programs import Problem
@@ -46,14 +48,13 @@ def streamed_scores(
     gram = torch.cat(
         list(_in_parts(lambda v: unit.matvec(unit.rmatvec(v)), identity(design.n, like), unit))
     )
-    damping = Filter.of(gram, design.n, design.p, wary)
+    damping = Filter.of(gram, torch.linalg.eigvalsh(gram), design.n, design.p, wary)
+    matrix = identity(design.n, like) - damping.muted
     squares = sum(
-        _in_parts(lambda v: unit.rmatvec(v).square().sum(0), damping.matrix, unit),
+        _in_parts(lambda v: unit.rmatvec(v).square().sum(0), matrix, unit),
         like.new_zeros(()),
     )
-    filtered = Scaled(
-        Mixed(unit, damping.matrix[None]), like.new_ones(design.n), 1 / or_one(root(squares))
-    )
+    filtered = Scaled(Mixed(unit, matrix[None]), like.new_ones(design.n), 1 / or_one(root(squares)))
     levels = Levels.none(index, design.n)
     if ((codes := coded(own)) != 1).all(1).any() or (codes > 2).any():
         levels = find_levels(_codes(unit, like), index)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from torchgeo_inv.inference.errors import Errors, Weighted, apply
+from torchgeo_inv.inference.errors import Errors, Weighted
 from torchgeo_inv.inference.lowrank import outer, row_solver
 from torchgeo_inv.norms.base import or_one, root
-from torchgeo_inv.operators import Entries
+from torchgeo_inv.operators import Entries, apply
 from torchgeo_inv.randomness import gaussian
 
 _SWEEPS = 300

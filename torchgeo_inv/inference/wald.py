@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from torchgeo_inv.inference.errors import Weighted, apply
+from torchgeo_inv.inference.errors import Weighted
 from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.student import on_host
 from torchgeo_inv.norms.base import root
+from torchgeo_inv.operators import apply
 
 
 def wald_test(estimates: Estimates, null: Tensor | float) -> tuple[Tensor, int, Tensor]:

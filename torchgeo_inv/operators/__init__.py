@@ -3,6 +3,7 @@
 from torchgeo_inv.operators.base import (
     WORKSPACE,
     Operator,
+    apply,
     broadcast,
     identity,
     inner_products,
@@ -48,6 +49,7 @@ __all__ = [
     "Shards",
     "SharedDesign",
     "Span",
+    "apply",
     "as_operator",
     "broadcast",
     "identity",

@@ -166,6 +166,11 @@ def pick(tensor: Tensor, items: Items, ndim: int) -> Tensor:
     return tensor[own] if own else tensor[None]
 
 
+def apply(matrices: Tensor, vectors: Tensor) -> Tensor:
+    """`(*designs, k, n)` times `(..., n)`, with no copy of the matrices along the batch."""
+    return torch.einsum("...n,...kn->...k", vectors, matrices)
+
+
 def inner_products(rows: Tensor) -> Tensor:
     """`rows` times their transpose. Without autograd, a large product takes just one triangle."""
     k, n = rows.shape[-2:]

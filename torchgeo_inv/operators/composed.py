@@ -54,8 +54,8 @@ class Scaled(Derived):
         return blocks.mul_(cols[:, :, None]).mul_(cols[:, None])
 
     def dense(self, like: Tensor) -> Tensor:
-        matrix = self.base.dense(like) * self.rows[..., :, None].to(like)
-        return matrix * self.cols[..., None, :].to(like)
+        rows = self.rows.to(like).expand(*self.batch_shape, -1)
+        return (self.base.dense(like) * rows[..., None]).mul_(self.cols[..., None, :].to(like))
 
     def normal(self, like: Tensor) -> Tensor | None:
         """Rows that all items weigh in one proportion, as those of a fold, are multiplied once."""

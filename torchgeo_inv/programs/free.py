@@ -20,7 +20,7 @@ class FreeCoordinates:
         batch = design.batch_shape
         columns = Gram(design, batch).columns(index.expand(batch.numel(), -1))
         self.span = Span.of(columns.reshape(*batch, len(index), design.n))
-        self._projected = projected = Residualized(design, self.span.basis)
+        self._projected = projected = Residualized(design, self.span.basis())
         # What projection leaves of a column in the span is rounding error, which a solver would
         # fit at λ = 0. Random probes find those columns without reading each one.
         with torch.no_grad():

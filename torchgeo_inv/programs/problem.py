@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -114,6 +115,11 @@ class Problem:
             # The design projects y again. Twice keeps b in its range even if little of y is left.
             y = self.free.remainder(y)
         return self.reduced.rmatvec(y) / self.design.n
+
+    @cached_property
+    def kept(self) -> dict[Any, Any]:
+        """What several steps of inference derive from the design."""
+        return {}
 
     @cached_property
     def _cache(self) -> GramCache:

@@ -1,0 +1,72 @@
+"""The quick routes of inference on large designs, each beside its plain formula."""
+
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import torchgeo_inv as gi
+from tests.problems import sparse_problem
+from torchgeo_inv.inference import admm
+from torchgeo_inv.inference.factors import coded
+from torchgeo_inv.inference.filter import Filter
+from torchgeo_inv.operators import Span
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "ar"])
+def test_screened_pilot_steps_equal_the_full_ones(kind, monkeypatch):
+    X, y, theta = sparse_problem(40, 1500, kind=kind)
+    data = X.requires_grad_(), torch.stack([y, X.detach() @ theta]).requires_grad_()
+
+    def results():
+        inf = gi.Debias(gi.L1())(*data, coords=[0, 1, 700])
+        return inf.estimate, inf.stderr, *torch.autograd.grad(inf.conf_int()[0][0].sum(), data)
+
+    full = results()
+    monkeypatch.setattr(admm, "_LARGE", 0)
+    with patch.object(admm.Steps, "_steps_on", autospec=True, wraps=admm.Steps._steps_on) as steps:
+        assert_close(results(), full, rtol=1e-6, atol=1e-8)
+    assert steps.call_count > 10
+
+
+@pytest.mark.parametrize("top", [[1.0, 1.0], [40.0, 40.0], [30.0, 90.0]])
+def test_the_filter_has_the_gradient_of_its_formula_at_tied_eigenvalues(top):
+    generator = torch.Generator().manual_seed(0)
+    turn = torch.linalg.qr(torch.randn(12, 12, generator=generator).double()).Q
+    values = torch.tensor([1.0] * 10 + top).double()
+
+    def kept(shift):
+        damping = Filter.of(turn * values @ turn.T + shift + shift.T, values, 12, 24, False)
+        return damping(torch.eye(12).double()) + 0 * shift
+
+    zero = torch.zeros(12, 12, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(kept, zero, fast_mode=True)
+    shares = (turn.T @ kept(zero) @ turn).detach()
+    assert_close(shares, shares.diagonal().diag())
+    assert_close(shares.diagonal()[:10], values[:10])
+    assert bool((shares.diagonal()[10:] < 0.5).all()) == (top[0] > 1)
+
+
+@pytest.mark.parametrize("gap", [1, 1e-2, 1e-4, 1e-7])
+def test_least_squares_is_accurate_however_close_two_columns_are(gap):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(200, 6)), rng.normal(size=200)
+    X[:, 1] = X[:, 0] + gap * X[:, 1]
+    span, coef = Span.of(torch.tensor(X.T)), np.linalg.lstsq(X, y)[0]
+    np.testing.assert_allclose(span.coefficients(torch.tensor(y)), coef, rtol=1e-12 / gap)
+    np.testing.assert_allclose(span.residual(torch.tensor(y)), y - X @ coef, atol=1e-13 / gap)
+
+
+def test_some_coordinates_and_the_intercept_share_one_factorisation():
+    X, y, _ = sparse_problem(100, 10)
+    with patch.object(Span, "of", wraps=Span.of) as factorisations:
+        picked = gi.infer(X + 3, y, coords=[4])
+    assert factorisations.call_count == 1
+    assert picked.intercept_stderr == pytest.approx(gi.infer(X + 3, y).intercept_stderr)
+
+
+def test_a_column_rests_at_its_commonest_value_even_in_alternate_rows():
+    codes = coded(torch.tensor([[0.0, -1, 0, 2, 0], [0, -1, 0.5, 2, 1]]))
+    assert (codes >= 4).tolist() == [[False, True, False, True, False], [False] * 5]
