@@ -3,7 +3,7 @@
 from torchgeo_inv.calibration.freedom import degrees_of_freedom, differenced_freedom, nudged
 from torchgeo_inv.calibration.noise import noise_level
 from torchgeo_inv.calibration.rule import Calibrated
-from torchgeo_inv.calibration.search import FULLEST, best_fit, estimate_sigma
+from torchgeo_inv.calibration.search import FULLEST, best_fit, estimate_sigma, rough_tolerance
 
 __all__ = [
     "FULLEST",
@@ -14,4 +14,5 @@ __all__ = [
     "estimate_sigma",
     "noise_level",
     "nudged",
+    "rough_tolerance",
 ]

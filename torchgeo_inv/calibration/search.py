@@ -16,7 +16,10 @@ _RATIO = 0.8
 _STRIDE, _LEAP, _DEEPEST = 2, 4, 80
 _GAIN = 0.99
 _STEEP = 0.14
-_TOL = 1e-3
+_CLEAR, _LONGEST = 0.05, 42
+_PATIENCE, _PATIENT_SHARE = 12, 0.05
+"""The df, and the share of min(n, p) besides, that a fit must add in vain to end the search."""
+_TOL, _DEEP = 1e-3, 3e-3
 
 
 def estimate_sigma(problem: Problem, best: Solution | None = None) -> Tensor:
@@ -33,40 +36,62 @@ def estimate_sigma(problem: Problem, best: Solution | None = None) -> Tensor:
     return _residual_norm(problem, fit) / (n - df.round()).clamp(min=1).sqrt()
 
 
+def rough_tolerance(share: float) -> float:
+    """That of a fit at this `share` of λ_max which is only to be compared with others.
+
+    Far below λ_max, the certificate's unit is up to 100λ, and so 1e-3 of it would blur the fit.
+    """
+    return _TOL * min(1.0, max(share / _DEEP, 0.03))
+
+
 def best_fit(problem: Problem, caution: float = 0.0) -> Solution:
     """The penalised fit with the least score ‖r‖/(n − df)^(1 + caution), among λ = λ_max·0.8ᵏ.
 
-    The search takes rough fits in strides until the score rises, and then one where a parabola
-    points. Its k is locally constant in the data, so the gradient is that of the whole procedure.
+    The search takes rough fits in strides until they grow without a gain, and then one where a
+    parabola points. Its k is locally constant in the data, so the gradient is that of the whole
+    procedure.
     """
     n, top = problem.design.n, problem.lam_max()
+    p = problem.reduced.p
+    patience, most = _PATIENCE + _PATIENT_SHARE * min(n, p), p + problem.spent - 0.5
 
     def judge(depth: Tensor, start: Solution | None) -> tuple[Solution, Tensor, Tensor]:
         """The fit, its df, and its score, which is NaN if it is not to be believed."""
-        lam = top * _RATIO**depth
-        fit = solve(PenalizedProgram, problem, lam, tol=_TOL, strict=False, start=start)
+        shares = _RATIO**depth
+        tol = rough_tolerance(float(shares.amin()) if shares.numel() else 1)
+        fit = solve(PenalizedProgram, problem, top * shares, tol=tol, strict=False, start=start)
         df = degrees_of_freedom(PenalizedProgram, problem, fit, rough=True)
         score = _residual_norm(problem, fit) / (n - df).clamp(min=1) ** (1 + caution)
         return fit, df, score.where((depth == 0) | ((df <= FULLEST * n) & fit.converged), torch.nan)
 
     with torch.no_grad():
-        depth = chosen = torch.zeros_like(top)
-        least = previous = torch.full_like(top, torch.inf)
-        stride, searching = torch.full_like(top, _STRIDE), torch.ones_like(top, dtype=torch.bool)
+        depth = chosen = gained_at = held = before = torch.zeros_like(top)
+        least = record = previous = torch.full_like(top, torch.inf)
+        stride = torch.full_like(top, _STRIDE)
+        searching = descending = torch.ones_like(top, dtype=torch.bool)
         fit, trail = None, []
         while searching.any():
             fit, df, score = judge(depth, fit)
-            better = searching & (score < _GAIN * least)
+            gained = searching & (score < _GAIN * record)
+            record, gained_at = score.where(gained, record), depth.where(gained, gained_at)
+            held = df.where(gained, held)
+            # Beyond the first dip, a gain must exceed what so much freedom can win by chance.
+            clear = (least / score).log() > _CLEAR + 2 * df.sqrt() / (n - df)
+            better = gained & (descending | clear)
             least, chosen = score.where(better, least), depth.where(better, chosen)
             trail.append(torch.stack([depth, score.log()]).where(searching, torch.nan))
             # This is near 1 while the residual is all shrinkage, and falls to 0 at the noise.
             plain = score * (n - df) ** caution
             slope = ((plain / previous).log() / (stride * math.log(_RATIO))).nan_to_num(0, 0, 0)
             # Near the limit of recovery, a cautious score can rise for a while before it falls.
-            hopeful = better | (((depth == _STRIDE) | (slope > _STEEP)) & (caution > 0))
-            searching = searching & hopeful & (score > 0) & (df + 1 <= FULLEST * n)
+            hopeful = ((depth == _STRIDE) | (slope > _STEEP)) & (caution > 0)
+            descending = better | (descending & hopeful)
+            # A large column or a common factor leaves a plateau, on which the fit hardly grows.
+            flat = (df < (held + patience).clamp(max=most)) & (depth < gained_at + _LONGEST)
+            searching = searching & (descending | flat) & (score > 0) & (df + 1 <= FULLEST * n)
             searching = searching & (depth < _DEEPEST) & (top > 0)
-            stride, previous = _STRIDE + (_LEAP * slope.clamp(0, 1)).floor(), plain
+            leap = slope.clamp(0, 1).where(descending | (df - before > 1.5), 1.0)
+            stride, previous, before = _STRIDE + (_LEAP * leap).floor(), plain, df
             depth = (depth + stride).where(searching, chosen)
         depth = chosen + _step(torch.stack(trail, -1), chosen)
         if (depth != chosen).any():

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchgeo_inv.calibration import rough_tolerance
 from torchgeo_inv.front.data import Array
 from torchgeo_inv.front.standardize import Standardized
 from torchgeo_inv.implicit import Map
@@ -23,15 +24,24 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _LOWEST, _SHRUNKEN, _GAIN, _CLEAR_RISE = 1e-6, 1 / 8, 0.999, 1.1
+_DEEPEST = 1e-10
 _TOL, _PROBE_TOL = 1e-3, 1e-2
 _SINGULAR = 1e-4
 """Below this share of λ_max, a fold that cannot be solved just ends the search."""
 
 _STRIDE, _SMALL = 6, 2**19
 _PROBES: tuple[float, ...] = (3e-2, 1e-2, 3e-3, 1e-3, 1e-4)
+_FLAT, _LEAP = 0.85, 5
+"""Fits that keep this share of their training error are on a plateau, which such leaps cross."""
 
-type _Trial = tuple[float, float, bool]
-"""A share of λ_max, its held-out error, and whether every fold was solved."""
+
+class _Trial(NamedTuple):
+    """A share of λ_max, its held-out error, whether every fold was solved, and the folds' θ."""
+
+    share: float
+    error: float
+    solved: bool
+    theta: Tensor
 
 
 @dataclass(frozen=True)
@@ -79,32 +89,48 @@ def cross_validate(
     used = solver or default_solver(program, _TOL)
     program.gram.prepare(lam_max)
     errors_of, errors, last = _held_out(folds, test), list[float](), None
-    gained_at, record = 1.0, math.inf
+    gained_at, record, best = 1.0, math.inf, None
     size, stride = _batches(problem, ratio, isinstance(used, ActiveSet))
     # With about as many rows as columns, a contrast of close columns can enter after a long rise.
     # So can a small column, where they are not standardised.
     n, p = problem.design.n, problem.design.p
     probes = _PROBES if p <= 1.5 * n and not problem.design.diagonal else ()
+    # λ_max follows the largest column, and the others enter far below it.
+    spread = float(folds.spread)
 
     # At so low a λ the two programs agree closely, and the penalised one is far quicker.
     probing = PenalizedProgram if solver is None else kind
 
     def tried(
-        kind: type[Program], shares: list[float], tol: float
+        kind: type[Program], shares: list[float], tol: float, start: Solution | None
     ) -> tuple[list[_Trial], Solution]:
         lams = lam_max * lam_max.new_tensor(shares)[:, None]
-        solution = solve(kind, problem, lams, solver=solver, tol=tol, strict=False, start=last)
+        solution = solve(kind, problem, lams, solver=solver, tol=tol, strict=False, start=start)
         found = errors_of(refit(problem, solution)[0] if refitted else solution.theta)
         sound = solution.converged.all(1) | (not used.exact)
-        trials = list(zip(shares, found.tolist(), sound.tolist(), strict=True))
+        trials = [*map(_Trial, shares, found.tolist(), sound.tolist(), solution.theta, strict=True)]
         return trials, replace(solution, latent=solution.latent[-1], dual=solution.dual[-1])
+
+    def deeper_gains(trial: _Trial, best: Tensor, start: Solution) -> list[float]:
+        """The shares below that of `trial` at which probes beat the record, whose θ is `best`."""
+        probed, enough = [trial], _FLAT * _training_error(problem, best)
+        if shares := [v for v in probes if v < trial.share / 2]:
+            probed, start = tried(probing, shares, _PROBE_TOL, start)
+        while not (gains := [v.share for v in probed if v.solved and v.error < _GAIN * record]):
+            share = probed[-1].share / _LEAP
+            flat = probed[-1].solved and _training_error(problem, probed[-1].theta) > enough
+            if not flat or share < max(_PROBES[-1] / spread, _DEEPEST):
+                break
+            probed, start = tried(probing, [share], rough_tolerance(share), start)
+        return gains
 
     while True:
         # A batch stops where the search would, unless it gains on the way.
         needed = math.ceil(math.log(min(gained_at, _SHRUNKEN) / patience, ratio)) - len(errors)
         places = range(len(errors), len(errors) + max(1, min(size, needed)))
-        (trials, last), size = tried(kind, [ratio**k for k in places], _TOL), stride
-        for share, error, solved in trials:
+        (trials, last), size = tried(kind, [ratio**k for k in places], _TOL, last), stride
+        for trial in trials:
+            share, error, solved, _ = trial
             if not solved and share > _SINGULAR and gained_at * ratio < share * 1.01:
                 raise ConvergenceError(
                     f"{type(used).__name__} could not solve a fold at lam={lam_max * share:.3g}, "
@@ -113,17 +139,20 @@ def cross_validate(
             errors += [error] * solved
             # While the fit is still heavily shrunken, a flat stretch of the curve proves nothing.
             if error < _GAIN * record or share > _SHRUNKEN:
-                gained_at, record = min(gained_at, share), min(record, error)
+                gained_at, record, best = min(gained_at, share), min(record, error), trial.theta
             reach = share * ratio * (2 if error > _CLEAR_RISE * record else patience)
-            if solved and reach <= gained_at and (deeper := [v for v in probes if v < share / 2]):
-                probed = tried(probing, deeper, _PROBE_TOL)[0]
-                gains = [v for v, e, met in probed if met and e < _GAIN * record]
+            if solved and reach <= gained_at and best is not None:
+                gains = deeper_gains(trial, best, last)
                 # The Dantzig selector may need a lower λ than its stand-in for the same gain.
                 gained_at = (max if probing is kind else min)(gains, default=gained_at)
                 probes = ()
-            if not solved or reach <= gained_at or share * ratio <= _LOWEST:
+            if not solved or reach <= gained_at or share * ratio <= max(_LOWEST / spread, _DEEPEST):
                 counts = torch.arange(len(errors), dtype=lam_max.dtype, device=lam_max.device)
                 return lam_max * ratio**counts, lam_max.new_tensor(errors)
+
+
+def _training_error(problem: Problem, theta: Tensor) -> float:
+    return float((problem.y - problem.design(theta)).square().sum())
 
 
 def _batches(problem: Problem, ratio: float, shared: bool) -> tuple[int, int]:

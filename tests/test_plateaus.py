@@ -1,0 +1,48 @@
+"""Searches over λ on designs where one direction sets λ_max, far above the rest of the signal."""
+
+import numpy as np
+import pytest
+
+import torchgeo_inv as gi
+from torchgeo_inv.calibration import estimate_sigma
+from torchgeo_inv.programs import Problem
+
+SIGMA = 0.3
+
+
+def draw(kind, theta, n):
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((n, theta.size))
+    if kind == "mean":
+        X += 5
+    else:
+        X[:, -1] *= kind
+    return X.reshape(n, *theta.shape), X @ theta.ravel() + SIGMA * rng.standard_normal(n)
+
+
+SPARSE = np.r_[[1.0, -1.0] * 3, np.zeros(144)]
+LOW_RANK = np.outer(*np.random.default_rng(1).standard_normal((2, 10)))
+
+
+@pytest.mark.parametrize("kind", ["mean", 100])
+@pytest.mark.parametrize(
+    ("norm", "theta"), [(gi.L1(), SPARSE), (gi.GroupL2(3), SPARSE), (gi.Nuclear(), LOW_RANK)]
+)
+def test_the_noise_level_is_found_beyond_the_plateau(norm, theta, kind):
+    # Stopping on the plateau gives 2 or more.
+    sigma = estimate_sigma(Problem.checked(norm, *draw(kind, theta, 90)))
+    assert float(sigma) == pytest.approx(SIGMA, rel=0.35)
+
+
+@pytest.mark.parametrize(
+    ("norm", "theta", "n", "scale"),
+    [
+        (gi.L1(), SPARSE, 70, 300),
+        (gi.L1(), np.r_[SPARSE[:29], 1], 200, 1e4),
+        (gi.Nuclear(), LOW_RANK, 65, 300),
+    ],
+)
+def test_cross_validation_crosses_the_plateau(norm, theta, n, scale):
+    X, y = draw(scale, theta, n + 200)
+    fit = gi.fit(X[:n], y[:n], norm, standardize=False)
+    assert np.mean((fit.predict(X[n:]) - y[n:]) ** 2) < 6 * SIGMA**2
