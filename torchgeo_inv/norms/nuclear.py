@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from torchgeo_inv.devices import singular_values
 from torchgeo_inv.implicit import Map
 from torchgeo_inv.norms.base import ConicForm, Norm
 from torchgeo_inv.norms.singular import cone_entries, shrink
+from torchgeo_inv.norms.sizes import largest, total
 
 _RANK_TOL = 1e-6
 
@@ -22,10 +22,10 @@ class Nuclear(Norm):
     ndim = 2
 
     def forward(self, theta: Tensor) -> Tensor:
-        return singular_values(theta).sum(-1)
+        return total(theta)
 
     def dual(self, v: Tensor) -> Tensor:
-        return singular_values(v).max(-1).values
+        return largest(v)
 
     def project(self, v: Tensor, radius: Tensor) -> Tensor:
         return v - self.prox(v, radius)

@@ -7,6 +7,7 @@ from torchgeo_inv.devices import singular_values
 from torchgeo_inv.norms.base import ConicForm, Norm
 from torchgeo_inv.norms.linf import water_level
 from torchgeo_inv.norms.singular import cone_entries, shrink
+from torchgeo_inv.norms.sizes import largest
 
 
 class Spectral(Norm):
@@ -21,7 +22,7 @@ class Spectral(Norm):
     ndim = 2
 
     def forward(self, theta: Tensor) -> Tensor:
-        return singular_values(theta).max(-1).values
+        return largest(theta)
 
     def dual(self, v: Tensor) -> Tensor:
         return singular_values(v).sum(-1)

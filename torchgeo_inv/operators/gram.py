@@ -23,6 +23,7 @@ class GramCache:
     """What has been computed from one design, without gradient, for all solves on it."""
 
     matrix: Tensor | None = None
+    diagonal: Tensor | None = None
     eigen: tuple[Tensor, Operator] | None = None
     spent: int = 0
     lanczos_steps: int = 0
@@ -68,6 +69,8 @@ class Gram:
     def __call__(self, vectors: Tensor) -> Tensor:
         """Gv for `(..., b, p)`."""
         design, formed = self.design, self.cache.matrix
+        if self.cache.diagonal is not None and not torch.is_grad_enabled():
+            return self.diagonal(vectors) * vectors
         if design.p < 2 * design.n and not torch.is_grad_enabled():
             if formed is not None:
                 return self._each(lambda v: multiply(v, formed), vectors)
@@ -113,6 +116,13 @@ class Gram:
     def formed(self, like: Tensor) -> Tensor:
         """Each item's G, `(b or 1, p, p)`, without gradient."""
         return self.own(self._formed(like), 2)
+
+    @torch.no_grad()
+    def diagonal(self, like: Tensor) -> Tensor:
+        """Each item's G for a `diagonal` design, `(b or 1, p)`, without gradient."""
+        if self.cache.diagonal is None:
+            self.cache.diagonal = self.design.squares(like.new_ones(self.design.n)) / self.design.n
+        return self.own(self.cache.diagonal, 1)
 
     def _formed(self, like: Tensor) -> Tensor:
         if self.cache.matrix is None:

@@ -157,9 +157,17 @@ class PenalizedProgram(Program):
 
     def judge(self, theta: Tensor, residual: Tensor) -> Certificate:
         """The certificate of θ, for a solver that has just computed its `residual`."""
-        reach, size, unit = self.dual_norm(residual), self.value(theta), self.unit
+        return Certificate(self.gap(theta, residual), self.violation(residual))
+
+    def gap(self, theta: Tensor, residual: Tensor) -> Tensor:
+        """How far ⟨θ, r⟩ is from λR(θ), `(b,)`."""
+        size = self.value(theta)
         gap = (self.lam * size - torch.linalg.vecdot(theta, residual)).abs()
-        return Certificate(_ratio(gap, unit * size), _ratio((reach - self.lam).clamp(min=0), unit))
+        return _ratio(gap, self.unit * size)
+
+    def violation(self, residual: Tensor) -> Tensor:
+        """How far R°(r) is above λ, `(b,)`."""
+        return _ratio((self.dual_norm(residual) - self.lam).clamp(min=0), self.unit)
 
 
 def program_named(name: str) -> type[Program]:

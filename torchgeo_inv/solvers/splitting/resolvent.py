@@ -61,10 +61,8 @@ def descent_budget(program: Program) -> int:
 
 def eigenvalues(program: Program) -> Tensor:
     """The eigenvalues of G, `(b or 1, k)`, if `spectrum_is_known`."""
-    gram, design = program.gram, program.gram.design
-    if design.diagonal:
-        return gram.own(design.squares(program.b.new_ones(design.n)).detach() / design.n, 1)
-    return gram.eigen(program.b)[0]
+    gram = program.gram
+    return gram.diagonal(program.b) if gram.design.diagonal else gram.eigen(program.b)[0]
 
 
 def curvature(program: Program, rough: bool = False) -> Tensor:
@@ -72,6 +70,9 @@ def curvature(program: Program, rough: bool = False) -> Tensor:
     if spectrum_is_known(program) and not rough:
         values = eigenvalues(program)
         typical = median(values.where(values > 0, torch.nan))
+        if program.gram.design.diagonal:
+            # A structured θ spreads over the unobserved entries too, which have no curvature.
+            typical = typical * values.sign().mean(-1, keepdim=True).sqrt()
     else:
         # One large column, or a mean that all share, would swamp a probe. The first finds it.
         first, second = gaussian((2, 1, program.b.shape[1]), program.b).expand(2, *program.b.shape)
@@ -131,7 +132,7 @@ class Resolvent:
         Unless `careful` or stiff, known eigenvectors stand in for G, which halves the products.
         """
         if not (careful or self.stiff):
-            return x - self(2 * x - z + self.inclusion.offset)
+            return self(z.sub(x, alpha=2).sub_(self.inclusion.offset)).add_(x)
         return self(self.inclusion.residual(z, x))
 
     def _by_products(self, right: Tensor, transposed: bool) -> tuple[Tensor, int]:

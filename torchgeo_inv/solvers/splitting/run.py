@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
+from torchgeo_inv.programs import Certificate, PenalizedProgram
 from torchgeo_inv.solvers.splitting.anderson import Anderson
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
+from torchgeo_inv.solvers.splitting.leading import Leading
 from torchgeo_inv.solvers.splitting.newton import polish
 from torchgeo_inv.solvers.splitting.resolvent import Resolvent
 
@@ -12,6 +14,8 @@ _HARD_FROM = 400
 """From this iteration on, steps are careful, and extrapolation is rarer."""
 
 _HARD_PERIOD = 10
+_OVERSHOOT, _RELAXED_UP_TO = 1.7, 100
+"""On large matrices, such steps do as well as extrapolation, whose history is dear to hold."""
 _MOST_DRIFT = 2.0**13
 """A block that stands still, as the residual does at λ = 0, would have its step grow for ever."""
 
@@ -23,10 +27,20 @@ class Run:
         self.inclusion, self.resolvent = inclusion, Resolvent(inclusion)
         self.iteration, self.drift = 0, torch.ones_like(inclusion.root)
         self.marked: tuple[Tensor, Tensor] | None = None
+        program = inclusion.program
+        self.leading = Leading(program.shape, z) if Leading.fits(program) else None
         self._restart(z)
 
+    def _prox(self, z: Tensor) -> Tensor:
+        if self.leading is not None and self.iteration < _HARD_FROM:
+            x = self.leading(z, self.inclusion.radius)
+            if x is not None:
+                return x
+        self.leading = None
+        return self.inclusion.prox(z)
+
     def _restart(self, z: Tensor, x: Tensor | None = None) -> None:
-        self.z, self.x = z, self.inclusion.prox(z) if x is None else x
+        self.z, self.x = z, self._prox(z) if x is None else x
         period = 1 if self.iteration < _HARD_FROM else _HARD_PERIOD
         self.anderson = Anderson(self.inclusion.flat(z), period)
 
@@ -37,14 +51,23 @@ class Run:
             if self.iteration == _HARD_FROM:
                 self._restart(self.z, self.x)
             step = self.resolvent.step(self.z, self.x, careful=self.iteration >= _HARD_FROM)
-            ahead = self.anderson(inclusion.flat(self.z), inclusion.flat(step))
-            self.z = inclusion.blocks(ahead, self.z)
-            self.x = inclusion.prox(self.z)
+            if self.leading is not None and self.iteration < _RELAXED_UP_TO:
+                self.z = self.z.sub(step, alpha=_OVERSHOOT)
+            else:
+                ahead = self.anderson(inclusion.flat(self.z), inclusion.flat(step))
+                self.z = inclusion.blocks(ahead, self.z)
+            self.x = self._prox(self.z)
             self.iteration += 1
 
-    def error(self) -> Tensor:
-        """Each item's certificate."""
-        return self.inclusion.program.certify(*self.inclusion.point(self.x)).error
+    def error(self, tol: float) -> Tensor:
+        """Each item's certificate, or its cheaper part if that already puts all above `tol`."""
+        program, (theta, dual) = self.inclusion.program, self.inclusion.point(self.x)
+        if not isinstance(program, PenalizedProgram):
+            return program.certify(theta, dual).error
+        gap = program.gap(theta, dual)
+        if self.leading is not None and (gap > tol).all():
+            return gap
+        return Certificate(gap, program.violation(dual)).error
 
     def polish(self, tol: float) -> bool:
         """Try Newton's method, and say whether it applied."""
@@ -70,6 +93,8 @@ class Run:
             program = inclusion.program if whole else inclusion.program.select(kept)
             self.inclusion = Inclusion(program, (inclusion.root * factor)[:, kept])
             self.resolvent = Resolvent(self.inclusion)
+            if self.leading is not None:
+                self.leading.select(kept)
             self._restart(z, x)
         self.marked = x, z
 

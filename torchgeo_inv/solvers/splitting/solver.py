@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchgeo_inv.devices import room
 from torchgeo_inv.norms import Blocks
 from torchgeo_inv.programs import DantzigProgram, PenalizedProgram, Point, Program
 from torchgeo_inv.solvers.base import Solver
@@ -16,6 +17,8 @@ from torchgeo_inv.validation import at_least
 
 _CHECK_EVERY = 10
 _POLISH_FROM = 20
+_ALONE_FROM = 2**18
+"""From this p, lockstep saves nothing, and multiplies the memory."""
 _SPACING = 0.3
 """Steps are rebalanced ever more rarely: after this share of the iterations so far."""
 
@@ -42,6 +45,13 @@ class Splitting(Solver):
         self.max_iter = at_least(max_iter, 1, "max_iter")
 
     def forward(self, program: Program, tol: float, start: Point | None) -> Point:
+        count, p = program.b.shape
+        if program.gram.design.diagonal and count > 1 and p >= room(_ALONE_FROM, program.b):
+            points = [
+                self.forward(program.select(i), tol, start and Point(start[0][i], start[1][i], i))
+                for i in torch.arange(count, device=program.b.device).split(1)
+            ]
+            return Point(*map(torch.cat, zip(*points, strict=True)))
         if not screens(program):
             return self._solve(program, tol, start, near=False)
         with torch.no_grad():
@@ -94,17 +104,17 @@ class Splitting(Solver):
                 return start
         with torch.no_grad():
             live = program.live[:, None]
-            root, z, iterations, valid = self._iterate(program, live, tol, start, near)
-            inclusion = Inclusion(program, root)
-            theta, dual = inclusion.point(inclusion.prox(z) * live)
+            root, (z, x), iterations, valid = self._iterate(program, live, tol, start, near)
+            theta, dual = Inclusion(program, root).point(x * live)
         if program.tracked:
-            theta = differentiable(program, root, z, valid, tol) * live
+            moving = differentiable(program, root, z, valid, tol) * live
+            theta = theta + (moving - moving.detach())
         return Point(theta, dual, iterations)
 
     def _iterate(
         self, program: Program, live: Tensor, tol: float, start: Point | None, near: bool
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Each item's roots of steps, state and iterations, and whether it met `tol`.
+        """Each item's roots of steps, z and x stacked, iterations, and whether it met `tol`.
 
         Items that are not `live` have λ ≥ λ_max, and so the answer zero.
         """
@@ -115,7 +125,7 @@ class Splitting(Solver):
             inclusion,
             torch.zeros_like(inclusion.offset) if start is None else inclusion.state(start),
         )
-        roots, states = inclusion.root.clone(), run.z.clone()
+        roots, states = inclusion.root.clone(), torch.stack([run.z, run.x])
         items = torch.arange(len(program.b), device=live.device)
         iterations, valid = torch.zeros_like(items), ~live[:, 0]
         rebalance_at, polish_at = 0.0, 0 if near else _POLISH_FROM
@@ -125,12 +135,13 @@ class Splitting(Solver):
                 # A cold start is not yet near enough to be worth a certificate.
                 run.rebalance(items)
                 continue
-            waiting, error = ~valid[items], run.error()
+            waiting, error = ~valid[items], run.error(tol)
             if i >= polish_at and (waiting & (error > 10 * tol)).any() and run.polish(tol):
-                polish_at, error = max(2 * i, _POLISH_FROM), run.error()
+                polish_at, error = max(2 * i, _POLISH_FROM), run.error(tol)
             met, own = error <= 0.9 * tol, waiting.nonzero()[:, 0]
             which = items[own]
-            roots[:, which], states[:, which] = run.inclusion.root[:, own], run.z[:, own]
+            roots[:, which] = run.inclusion.root[:, own]
+            states[0, :, which], states[1, :, which] = run.z[:, own], run.x[:, own]
             iterations[which], valid[which] = i, met[own]
             kept = (waiting & ~met).nonzero()[:, 0]
             if not len(kept):

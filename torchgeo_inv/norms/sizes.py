@@ -1,0 +1,51 @@
+"""The largest singular value and the sum of all, which large matrices give without an SVD."""
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.devices import singular_values
+from torchgeo_inv.implicit import transforming
+from torchgeo_inv.randomness import gaussian
+
+_LARGE = 96
+_FIRST, _GROWTH = 16, 3
+_LOST = 1e-13
+
+
+def largest(matrices: Tensor) -> Tensor:
+    """σ₁ of each matrix. Squaring blurs only the small values."""
+    if not (_plain(matrices) and matrices.is_cpu):
+        return singular_values(matrices).max(-1).values
+    tall, size = _tall(matrices)
+    return torch.linalg.eigvalsh(tall.mT @ tall)[..., -1].sqrt() * size
+
+
+def total(matrices: Tensor) -> Tensor:
+    """Σσⱼ of each matrix. If all have a low rank, a random projection holds them whole."""
+    if _plain(matrices):
+        (tall, size), k = _tall(matrices), _FIRST
+        while 2 * k <= tall.shape[-1]:
+            image = tall @ gaussian((tall.shape[-1], k), tall)
+            basis, triangle = torch.linalg.qr(image)
+            pivots = triangle.diagonal(dim1=-2, dim2=-1).abs()
+            if (pivots[..., -3] <= _LOST * pivots[..., 0]).all():
+                core = basis.mT @ tall
+                lost = torch.linalg.matrix_norm((basis @ core).sub_(tall))
+                if (lost <= _LOST * torch.linalg.matrix_norm(core)).all():
+                    return singular_values(core).sum(-1) * size
+            k *= _GROWTH
+    return singular_values(matrices).sum(-1)
+
+
+def _plain(matrices: Tensor) -> bool:
+    """Whether they are large and in float64, with no derivative or graph wanted."""
+    recorded = torch.is_grad_enabled() or torch.compiler.is_compiling() or transforming()
+    large = min(matrices.shape[-2:]) >= _LARGE
+    return large and not recorded and matrices.dtype == torch.float64
+
+
+def _tall(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """With the longer side first and entries up to 1, and the sizes that they were divided by."""
+    tall = matrices if matrices.shape[-2] >= matrices.shape[-1] else matrices.mT
+    size = tall.abs().amax((-2, -1)).clamp_(min=1e-300)
+    return tall / size[..., None, None], size

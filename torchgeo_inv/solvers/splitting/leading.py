@@ -1,0 +1,72 @@
+"""The nuclear norm's prox along a sequence of large matrices, from their leading subspaces."""
+
+import torch
+from torch import Tensor
+
+from torchgeo_inv.devices import semidefinite_eigh
+from torchgeo_inv.norms import Nuclear
+from torchgeo_inv.operators import identity
+from torchgeo_inv.programs import Program
+from torchgeo_inv.randomness import gaussian
+
+_LARGE = 96
+"""The shorter side from which three thin products are far quicker than a decomposition."""
+_SPARE, _MARGIN = 10, 1.3
+_WIDEST, _REACH = 0.5, 1e5
+
+
+class Leading:
+    """Each call takes one step of subspace iteration, so it is exact only as the matrices settle.
+
+    Attributes:
+        basis: Nearly the leading singular vectors on the shorter side, `(blocks, b, side, k)`.
+        shift: Half of the least squared singular value among them, which speeds the next step.
+    """
+
+    def __init__(self, shape: torch.Size, z: Tensor) -> None:
+        self.shape, self.side = shape, min(shape)
+        self.basis = identity(self.side, z).expand(*z.shape[:-1], -1, -1)
+        self.shift = z.new_zeros(*z.shape[:-1], 1, 1)
+
+    @staticmethod
+    def fits(program: Program) -> bool:
+        """Whether `program` has this prox, on large matrices."""
+        return type(program.norm) is Nuclear and min(program.shape) >= _LARGE
+
+    def select(self, items: Tensor) -> None:
+        """Go on with `items`."""
+        self.basis, self.shift = self.basis[:, items], self.shift[:, items]
+
+    def __call__(self, z: Tensor, radius: Tensor) -> Tensor | None:
+        """The prox of `radius`·R at `z`, `(blocks, b, p)`; None if squaring would blur it."""
+        matrix, wide = z.unflatten(-1, self.shape), self.shape[0] < self.shape[1]
+        matrix = matrix.mT if wide else matrix
+        while True:
+            image, basis = matrix, None
+            if self.basis.shape[-1] <= _WIDEST * self.side:
+                moved = matrix.mT @ (matrix @ self.basis)
+                basis = torch.linalg.qr(moved.addcmul_(self.basis, self.shift, value=-1)).Q
+                image = matrix @ basis
+            squares, turn = (v.flip(-1) for v in semidefinite_eigh(image.mT @ image))
+            shares = (1 - radius[..., None] * squares.rsqrt()).nan_to_num_(0).clamp_(min=0)
+            rank, basis = (
+                int(shares.count_nonzero(-1).amax()),
+                turn if basis is None else basis @ turn,
+            )
+            self._resize(basis, squares, rank)
+            if rank < basis.shape[-1] or rank == self.side:
+                break
+        if (squares[..., 0] > (_REACH * radius).square()).any():
+            return None
+        left, right = image @ (turn * shares[..., None, :])[..., :rank], basis[..., :rank]
+        return (right @ left.mT if wide else left @ right.mT).flatten(-2)
+
+    def _resize(self, basis: Tensor, squares: Tensor, rank: int) -> None:
+        held = basis.shape[-1]
+        k = min(self.side, 2 * held if rank == held else int(_MARGIN * rank) + _SPARE)
+        if k <= held:
+            self.basis, self.shift = basis[..., :k], squares[..., k - 1, None, None] / 2
+            return
+        fresh = gaussian((self.side, k - held), basis, held).expand(*basis.shape[:-1], -1)
+        self.basis = torch.cat([basis, fresh - basis @ (basis.mT @ fresh)], -1)
+        self.shift = torch.zeros_like(self.shift)
