@@ -169,13 +169,20 @@ def _held_out(folds: Standardized, test: Tensor) -> Map:
     weights, index = test.topk(int(test.count_nonzero(1).amax()))
     rows = design.copied_rows(index) or Selected(design, index)
     # Each response's intercept is its mean of y, less its means of the columns times θ.
-    shares = (folds.average * identity(m, y)[:, None, None]).flatten(2)
-    centres = design.rmatvec(shares) * (not design.diagonal)
-    targets = y[index] - (shares @ y).T.gather(1, index % m)
+    targets = y[index] - (folds.average * y.reshape(-1, m)).sum(1).gather(1, index % m)
+    shared = isinstance(design, Kronecker)
+    if isinstance(design, Kronecker):
+        centres = design.left.rmatvec(folds.average[..., 0])
+    else:
+        shares = (folds.average * identity(m, y)[:, None, None]).flatten(2)
+        centres = design.rmatvec(shares) * (not design.diagonal)
 
     def errors(theta: Tensor) -> Tensor:
         coef = theta.flatten(2) * folds.units
-        shifts = torch.einsum("kfp,mfp->kfm", coef, centres)
+        if shared:
+            shifts = torch.einsum("kfpm,fp->kfm", coef.unflatten(2, (-1, m)), centres)
+        else:
+            shifts = torch.einsum("kfp,mfp->kfm", coef, centres)
         shifts = shifts if m == 1 else shifts.take_along_dim(index[None] % m, 2)
         squares = rows.matvec(coef).sub_(targets).sub_(shifts).square_()
         return squares.mul_(weights).sum((1, 2)) / weights.sum()

@@ -8,7 +8,8 @@ from torchgeo_inv.implicit import transforming
 from torchgeo_inv.randomness import gaussian
 
 _LARGE = 96
-_FIRST, _GROWTH = 16, 3
+_PARTS = (16, 5, 2)
+"""Each projection that is tried keeps one such part of the shorter side."""
 _LOST = 1e-13
 
 
@@ -23,8 +24,8 @@ def largest(matrices: Tensor) -> Tensor:
 def total(matrices: Tensor) -> Tensor:
     """Σσⱼ of each matrix. If all have a low rank, a random projection holds them whole."""
     if _plain(matrices):
-        (tall, size), k = _tall(matrices), _FIRST
-        while 2 * k <= tall.shape[-1]:
+        tall, size = _tall(matrices)
+        for k in (tall.shape[-1] // part for part in _PARTS):
             image = tall @ gaussian((tall.shape[-1], k), tall)
             basis, triangle = torch.linalg.qr(image)
             pivots = triangle.diagonal(dim1=-2, dim2=-1).abs()
@@ -33,7 +34,6 @@ def total(matrices: Tensor) -> Tensor:
                 lost = torch.linalg.matrix_norm((basis @ core).sub_(tall))
                 if (lost <= _LOST * torch.linalg.matrix_norm(core)).all():
                     return singular_values(core).sum(-1) * size
-            k *= _GROWTH
     return singular_values(matrices).sum(-1)
 
 

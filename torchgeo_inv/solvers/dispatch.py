@@ -23,7 +23,7 @@ from torchgeo_inv.solvers.splitting import Splitting
 from torchgeo_inv.validation import first_index
 
 _ACTIVE_SET, _HOMOTOPY = ActiveSet(), Homotopy()
-_FEW, _LARGE = 256, 1024
+_FEW, _LARGE, _MANY = 256, 1024, 4096
 _BLOCK_SHARE = 1.5
 
 
@@ -31,7 +31,7 @@ def default_solver(program: Program, tol: float, start: Point | None = None) -> 
     """The solver that suits the program's norm."""
     norm = program.norm
     if ActiveSet.fits(program):
-        return Splitting() if tol >= 1e-4 and _crowded(program, start) else _ACTIVE_SET
+        return Splitting() if _crowded(program, tol, start) else _ACTIVE_SET
     if isinstance(norm, L1):
         return _HOMOTOPY
     if isinstance(norm, LInf):
@@ -45,8 +45,11 @@ def default_solver(program: Program, tol: float, start: Point | None = None) -> 
 
 
 @torch.no_grad()
-def _crowded(program: Program, start: Point | None) -> bool:
-    """Whether many responses' supports are together so large that their G is quicker to invert."""
+def _crowded(program: Program, tol: float, start: Point | None) -> bool:
+    """Whether many responses' supports are together so large that their G is quicker to invert.
+
+    At a fine `tol` they must be larger still, since Newton's method then saves many iterations.
+    """
     design = program.gram.design
     if not isinstance(design, Kronecker) or design.p <= _FEW:
         return False
@@ -55,7 +58,8 @@ def _crowded(program: Program, start: Point | None) -> bool:
     # Of the columns that break their bound, few enter on a wide design.
     entering = program.prox(pull, program.lam).count_nonzero(1).clamp(max=design.n // 2)
     used = int((theta.count_nonzero(1) + entering).amax())
-    return used**2 > _BLOCK_SHARE * design.p * min(design.left.n, design.left.p)
+    fewest = 0 if tol >= 1e-4 else _MANY
+    return used > fewest and used**2 > _BLOCK_SHARE * design.p * min(design.left.n, design.left.p)
 
 
 def require_options(solver: object, tol: float | None) -> None:
