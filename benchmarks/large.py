@@ -1,7 +1,8 @@
-"""Problems that no generic layer can take: a large completion, and matrix-free imaging."""
+"""What no generic layer can take: large completions, matrix-free imaging, large inference."""
 
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -114,3 +115,41 @@ def imaging_rows() -> None:
     header(title, "solver", "time", "products per image", "error in θ", "peak memory (target 1 GB)")
     for name, seconds, products, error, memory in in_child(_imaging, limit=900):
         row(name, duration(seconds), f"{products / IMAGES:,.0f}", f"{error:.3f}", memory)
+
+
+def _regression(n: int, p: int, factors: int) -> tuple[Any, Any]:
+    rng = np.random.default_rng(SEEDS[0])
+    X = rng.normal(size=(n, p)) + rng.normal(size=(n, factors)) @ rng.normal(size=(factors, p)) / 2
+    return X, X @ sparse(p, 10)(rng) + SIGMA * rng.normal(size=n)
+
+
+def _ratings(users: int, items: int, count: int) -> Any:
+    """Whole numbers from 1 to 5 about a matrix of rank 10, with some lines seen far more often."""
+    rng = np.random.default_rng(SEEDS[0])
+    left, right = (
+        rng.normal(size=(side, 10)) * 0.6 * 0.9 ** np.arange(10) for side in (users, items)
+    )
+    values = (3.5 + left @ right.T + 0.8 * rng.normal(size=(users, items))).round().clip(1, 5)
+    rates = np.outer(rng.lognormal(size=users), rng.lognormal(size=items))
+    return np.where(rng.random(rates.shape) < rates * count / rates.sum(), values, np.nan)
+
+
+def door_rows() -> None:
+    """Print the table. The floor is one Gram matrix, on the shorter side, with its eigenvalues."""
+    header("The front doors on large inputs", "call", "time", "over the floor")
+    cases = [
+        (f"`gi.infer`, 3 of {p:,} coordinates, n = {n:,}, {k} factors", _regression(n, p, k))
+        for n, p, k in [(2000, 4000, 0), (2000, 4000, 8), (300, 20_000, 8), (20_000, 1000, 8)]
+    ]
+    calls = [(name, X, partial(gi.infer, X, y, coords=[0, 1, 2])) for name, (X, y) in cases]
+    table = _ratings(943, 1682, 110_000)
+    name = f"{np.isfinite(table).sum():,} ratings in 943 × 1682"
+    calls.append((f"`gi.fit`, {name}", table, partial(gi.fit, table, norm=gi.Nuclear())))
+    infer = partial(gi.infer, table, norm=gi.Nuclear(), progress=False)
+    for name, X, call in [*calls, ("`gi.infer`, the same", table, infer)]:
+        wide = torch.from_numpy(np.nan_to_num(X if X.shape[0] < X.shape[1] else X.T))
+        floor = timed(lambda wide=wide: torch.linalg.eigvalsh(wide @ wide.T))[0]
+        start = time.perf_counter()
+        call()
+        seconds = time.perf_counter() - start
+        row(name, duration(seconds), f"{seconds / floor:.1f}")

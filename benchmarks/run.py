@@ -14,6 +14,7 @@ TABLES = {
     "batches": ("batches", "rows", "device"),
     "doors": ("batches", "door_rows", "device"),
     "completion": ("large", "completion_rows", None),
+    "large": ("large", "door_rows", None),
     "imaging": ("large", "imaging_rows", None),
     "inference": ("inference", "main", None),
     "altest": ("responses", "loop_rows", None),
