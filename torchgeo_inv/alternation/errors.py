@@ -14,6 +14,19 @@ from torchgeo_inv.randomness import gaussian
 
 
 @dataclass(frozen=True)
+class Unseen:
+    """Noise that the residuals miss, since some samples are fitted exactly in some directions.
+
+    Attributes:
+        index: Those samples, `(k,)`.
+        roots: Each one's L, `(*batch, k, m, m)`, where LLᵀ is the covariance that is missed.
+    """
+
+    index: Tensor
+    roots: Tensor
+
+
+@dataclass(frozen=True)
 class SampleNoise:
     """The noise, as effective `residuals`, `(*batch, n, m)`, show it.
 
@@ -23,6 +36,7 @@ class SampleNoise:
         robust: Whether each sample stands for its own covariance.
         folds: The number of interleaved folds that were each whitened by their own matrix.
         mix: Each sample's whitener, `(*batch, n or 1, m, m)`, if the data were whitened.
+        unseen: What is to be added to the residuals' products.
     """
 
     residuals: Tensor
@@ -30,6 +44,11 @@ class SampleNoise:
     robust: bool
     folds: int = 1
     mix: Tensor | None = None
+    unseen: Unseen | None = None
+
+    def __post_init__(self) -> None:
+        if not self.residuals.isfinite().all():
+            raise FloatingPointError("the residuals are not finite, so there is no standard error")
 
     def by_fold(self, values: Tensor) -> Tensor:
         """`(..., n, m)` as `(..., folds, size, m)`, padded with zeros."""
@@ -50,16 +69,31 @@ class SampleNoise:
         """
         parts, n = self.by_fold(self.residuals), self.residuals.shape[-2]
         sizes = self.by_fold(parts.new_ones(n, 1)).sum(-2, keepdim=True)
-        roots = loose_root(parts.mT @ parts / sizes)
+        products = parts.mT @ parts
+        if (unseen := self.unseen) is not None:
+            missed = unseen.roots @ unseen.roots.mT
+            products = products.index_add(-3, unseen.index % self.folds, missed)
+        roots = loose_root(products / sizes)
         fold = torch.arange(n if self.folds > 1 else 1, device=roots.device) % self.folds
         return roots[..., fold, :, :]
 
     def roots(self) -> Tensor:
         """Sample i's noise is this, `(*batch, n or 1, m, m)`, times standard normal noise."""
         residuals, m = self.residuals, self.residuals.shape[-1]
-        if self.robust:
-            return residuals[..., None].expand(*residuals.shape, m) / m**0.5
-        return self.pooled()
+        if not self.robust:
+            return self.pooled()
+        roots = residuals[..., None].expand(*residuals.shape, m) / m**0.5
+        if (unseen := self.unseen) is None:
+            return roots
+        both = torch.cat([residuals[..., unseen.index, :, None], unseen.roots], -1)
+        return roots.index_copy(-3, unseen.index, loose_root(both @ both.mT))
+
+    def squares(self) -> Tensor:
+        """The variance of each sample's noise in each response, `(*batch, n, m)`."""
+        squares = self.residuals.square()
+        if (unseen := self.unseen) is not None:
+            squares = squares.index_add(-2, unseen.index, unseen.roots.square().sum(-1))
+        return squares if self.robust else squares.mean(-2, True).expand_as(squares)
 
 
 def floored(residuals: Tensor, Y: Tensor, exact: bool) -> Tensor:
@@ -169,9 +203,7 @@ class Separable(Errors):
         self.n = noise.residuals.shape[-2:].numel()
 
     def variance(self) -> Tensor:
-        squares = self.noise.residuals.square()
-        squares = squares if self.noise.robust else squares.mean(-2, True).expand_as(squares)
-        return (self.weights.square() @ squares)[..., self.row, self.response]
+        return (self.weights.square() @ self.noise.squares())[..., self.row, self.response]
 
     def simulate(self, noise: Tensor) -> Tensor:
         residuals = self.noise.residuals

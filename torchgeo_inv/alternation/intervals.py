@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.alternation.errors import Joint, SampleNoise, Separable, floored
-from torchgeo_inv.alternation.pilots import adjusted_pilot, least_squares_residuals
+from torchgeo_inv.alternation.pilots import LeastSquares, adjusted_pilot
 from torchgeo_inv.alternation.relatives import relatives
 from torchgeo_inv.alternation.responses import Responses, whitener
 from torchgeo_inv.alternation.rounds import Noise, Round, estimate_noise
@@ -27,7 +27,16 @@ from torchgeo_inv.inference.identity import Identification
 from torchgeo_inv.inference.procedure import is_tall
 from torchgeo_inv.norms import L1
 from torchgeo_inv.norms.base import or_one
-from torchgeo_inv.operators import Kronecker, Mixed, Scaled, apply, identity, mix_rows
+from torchgeo_inv.operators import (
+    Kronecker,
+    Mixed,
+    Residualized,
+    Scaled,
+    Span,
+    apply,
+    identity,
+    mix_rows,
+)
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.randomness import gaussian
 
@@ -126,6 +135,19 @@ class Debiasing:
         return replace(model.problem, design=design, y=mix_rows(model.problem.y, mix)), mix
 
     @cached_property
+    def _exact(self) -> tuple[Problem, Span | None]:
+        """The whitened problem, freed of its intercepts, and their span.
+
+        Centring has done that only if all samples have one whitener.
+        """
+        white, mix = self._trusted
+        if self._fold is None or not white.spent:
+            return white, None
+        intercepts = Span.of(mix.flatten(-3, -2).mT)
+        design = Residualized(white.design, intercepts.basis())
+        return replace(white, design=design, y=intercepts.residual(white.y)), intercepts
+
+    @cached_property
     def _apart(self) -> Problem:
         """On one design, the responses as a batch of single ones."""
         model, design = self.model, self.model.problem.design
@@ -137,7 +159,7 @@ class Debiasing:
     def exact_scores(self) -> Scores:
         """Those of least squares. One factorisation serves the coefficients and the intercepts."""
         shared = isinstance(self.model.problem.design, Kronecker)
-        problem = self._apart if shared else self._trusted[0]
+        problem = self._apart if shared else self._exact[0]
         return Procedure("least_squares").scores(problem, False, None, Labels(problem.design.shape))
 
     def _stacked(self, coords: Coords) -> Analysis:
@@ -156,10 +178,14 @@ class Debiasing:
             scores = procedure.scores(white, False, coords, self.labels, kin)
         rows, index = scores.rows, scores.targets.index
         assert rows is not None
+        unseen = None
         if rows.span is not None:
+            white, intercepts = self._exact
             theta, left = white.y.new_zeros(p), white.y.unflatten(-1, (n, m))
-            apart = procedure.robust or self._fold is not None
-            residuals, dof = least_squares_residuals(white, m, rows.span, apart)
+            raw = rows.span.residual(white.y).unflatten(-1, (n, m))
+            fit = LeastSquares(white, rows.span, m, raw, intercepts)
+            apart, dof = procedure.robust or self._fold is not None, fit.dof
+            residuals, unseen = fit.by_sample() if apart else (fit.pooled, None)
         else:
             theta, left, dof = adjusted_pilot(white, m, procedure)
             used = 1 - m * dof.mean(-1) / (n * m - white.spent)
@@ -178,7 +204,7 @@ class Debiasing:
         start, step = theta[..., index] * factor, apply(weights, left.flatten(-2))
         errors = Joint(
             weights.unflatten(-1, (n, m)),
-            SampleNoise(residuals, dof, procedure.robust, len(self._held_out), mix),
+            SampleNoise(residuals, dof, procedure.robust, len(self._held_out), mix, unseen),
         )
         standing = rows.identification.scaled(factor)
         correction = None
@@ -216,10 +242,11 @@ class Debiasing:
             scores = procedure.scores(apart, False, used.tolist(), columns)
         rows, robust = scores.rows, procedure.robust
         assert rows is not None
+        fit, unseen = None, None
         if rows.span is not None:
-            theta, left = Y.new_zeros(design.shape), Y
-            residuals, dof = least_squares_residuals(apart, 1, rows.span, robust)
-            residuals, dof = residuals[..., 0].movedim(0, -1), dof.expand(*Y.shape[:-2], m)
+            fit = LeastSquares(apart, rows.span, 1, rows.span.residual(apart.y).movedim(0, -1))
+            theta, left, dof = Y.new_zeros(design.shape), Y, fit.dof
+            residuals, unseen = fit.by_sample() if robust else (fit.pooled, None)
         else:
             if isinstance(norm, L1) and norm.weights is None:
                 pilot = procedure.pilot(apart, scores)
@@ -242,7 +269,9 @@ class Debiasing:
         start, step = (
             v[..., row, response] for v in (theta[..., used, :] * scale[:, None], weights @ left)
         )
-        errors = Separable(weights, row, response, SampleNoise(residuals, dof, robust))
+        errors = Separable(
+            weights, row, response, SampleNoise(residuals, dof, robust, unseen=unseen)
+        )
         standing = _by_entry(rows.identification.scaled(scale), row, response, m)
         scores = replace(scores, targets=targets)
         correction = None
@@ -256,11 +285,11 @@ class Debiasing:
             correction = Correction.of(step, laid_out, lengths, slack)
         theta, value = theta.flatten(-2), start + step
         analysis = self._analysis(scores, theta, value, correction, errors, standing, dof)
-        if rows.span is None or self.estimator is None or (dof < m).any():
+        if fit is None or self.estimator is None or (dof < m).any():
             return analysis
         # Least squares on one design needs no whitening, and so no alternation.
-        residuals = least_squares_residuals(apart, 1, rows.span, False)[0][..., 0].movedim(0, -1)
-        return replace(analysis, covariance=estimate_noise(self.estimator, residuals, Y).covariance)
+        covariance = estimate_noise(self.estimator, fit.pooled, Y).covariance
+        return replace(analysis, covariance=covariance)
 
 
 @torch.no_grad()

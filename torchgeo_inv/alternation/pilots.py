@@ -4,9 +4,14 @@ That is A, with Aₖₗ = tr ∂(Xθ̂)ₗ/∂Yₖ. Bellec and Romon's residuals
 response has r/(1 − df/n).
 """
 
+from dataclasses import dataclass
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
+from torchgeo_inv.alternation.errors import Unseen
+from torchgeo_inv.alternation.responses import loose_root
 from torchgeo_inv.inference import Procedure
 from torchgeo_inv.inference.fits import Fitter, relaxed_fit
 from torchgeo_inv.inference.pilot import require_room
@@ -15,6 +20,7 @@ from torchgeo_inv.operators import Gram, Kronecker, Span, identity, mix_rows
 from torchgeo_inv.programs import Problem
 
 _PROBES = 16
+_LOST = 1e-3
 
 
 def adjusted_pilot(problem: Problem, m: int, procedure: Procedure) -> tuple[Tensor, Tensor, Tensor]:
@@ -36,22 +42,78 @@ def adjusted_pilot(problem: Problem, m: int, procedure: Procedure) -> tuple[Tens
     return theta, rows * adjusted, _dof(room)
 
 
-def least_squares_residuals(
-    problem: Problem, m: int, span: Span, by_sample: bool
-) -> tuple[Tensor, Tensor]:
-    """Residuals of the size of the noise, `(*batch, n, m)`, and their freedom, `(*batch, m)`.
+@dataclass(frozen=True)
+class LeastSquares:
+    """What least squares on `span` shows of the noise.
 
-    They are made up for the mean leverage, or `by_sample` for each sample's own.
+    Attributes:
+        problem: One response's rows, or each sample's k rows in turn.
+        span: That of its columns.
+        k: 1 on one design, whose responses share their leverage, and otherwise m.
+        raw: The residuals, `(*batch, n, m)`.
+        intercepts: Their span, at right angles to `span`, unless they weigh all samples alike.
     """
-    n = problem.design.n // m
-    residuals = span.residual(problem.y).unflatten(-1, (n, m))
-    parts = span.basis().unflatten(-1, (n, m))
-    leverage = torch.einsum("...rik,...ril->...ikl", parts, parts)
-    room = _room(problem, leverage.sum(-3))
-    left = room[..., None, :, :] / n
-    if by_sample:
-        left = (1 - problem.spent / (n * m)) * identity(m, parts) - leverage
-    return mix_rows(residuals.flatten(-2), _inverse_root(left)).unflatten(-1, (n, m)), _dof(room)
+
+    problem: Problem
+    span: Span
+    k: int
+    raw: Tensor
+    intercepts: Span | None = None
+
+    @cached_property
+    def pooled(self) -> Tensor:
+        """The residuals, made up for the mean leverage."""
+        return _times(_inverse_root(self._room / self.raw.shape[-2])[..., None, :, :], self.raw)
+
+    @property
+    def dof(self) -> Tensor:
+        """Each response's degrees of freedom, `(*batch, m)`."""
+        return _dof(self._room).expand_as(self.raw[..., 0, :])
+
+    def by_sample(self) -> tuple[Tensor, Unseen | None]:
+        """The residuals made up for each sample's own leverage, and the noise that they miss.
+
+        A direction that is fitted exactly says nothing of its own noise, and takes the pooled one.
+        """
+        eye, problem = identity(self.k, self.raw), self.problem
+        constant = problem.spent / problem.design.n * eye
+        if self.intercepts is not None:
+            constant = _leverage(self.intercepts, self.k)
+        left = eye - constant - self._leverage
+        inverse = _inverse_root(left)
+        exact = eye - inverse @ left @ inverse
+        # McWeeny's step clears this projector of the rounding that the inverse has magnified.
+        exact = exact @ exact @ (3 * eye - 2 * exact)
+        lost = exact.detach().diagonal(dim1=-2, dim2=-1).sum(-1) > _LOST
+        index, unseen = lost.reshape(-1, lost.shape[-1]).any(0).nonzero()[:, 0], None
+        if len(index):
+            usual = loose_root(self.pooled.mT @ self.pooled / self.raw.shape[-2])[..., None, :, :]
+            exact = exact[..., index, :, :]
+            unseen = Unseen(index, exact * usual if self.k == 1 else exact @ usual)
+        return _times(inverse, self.raw), unseen
+
+    @cached_property
+    def _leverage(self) -> Tensor:
+        return _leverage(self.span, self.k)
+
+    @cached_property
+    def _room(self) -> Tensor:
+        if self.k == 1:
+            return _room(self.problem, self.span.rank.to(self.raw)[..., None, None])
+        return _room(self.problem, self._leverage.sum(-3))
+
+
+def _leverage(span: Span, k: int) -> Tensor:
+    """Each sample's block of the hat matrix, `(*batch, n, k, k)`."""
+    parts = span.basis().unflatten(-1, (-1, k))
+    return torch.einsum("...rik,...ril->...ikl", parts, parts)
+
+
+def _times(matrices: Tensor, rows: Tensor) -> Tensor:
+    """`rows`, `(*batch, n, m)`, each times its matrix, of which 1 × 1 is a multiple of I."""
+    if matrices.shape[-1] == 1:
+        return matrices[..., 0] * rows
+    return mix_rows(rows.flatten(-2), matrices).unflatten(-1, rows.shape[-2:])
 
 
 def _inverse_root(matrix: Tensor) -> Tensor:
