@@ -127,7 +127,14 @@ class Debiasing:
             )
             for last in self._held_out
         ]
-        mix = whitener(torch.stack(torch.broadcast_tensors(*each), -3))
+        covariances = torch.stack(torch.broadcast_tensors(*each), -3)
+        mix = whitener(covariances)
+        if doubting and model.owner is not None:
+            # Near the limit of recovery, one fold finds a response's signal where the next takes it
+            # for noise. Their variances would weigh that response's samples very unequally.
+            own = covariances.diagonal(dim1=-2, dim2=-1)
+            whole = self._covariance.diagonal(dim1=-2, dim2=-1)[..., None, :]
+            mix = mix * (own / whole).sqrt()[..., None, :]
         mix = mix if fold is None else mix[..., fold, :, :]
         ones = mix.new_ones(model.n * model.m)
         design = Scaled(Mixed(model.problem.design, mix), ones, self._units)
@@ -173,8 +180,7 @@ class Debiasing:
             scores = self.exact_scores.only(Targets.read(coords, self.labels, white.y))
         else:
             # Where whitening cancels the signal, the pilot misses it and the scores let it through.
-            if any(last.doubt.any() for last in (self._last, *self._held_out)):
-                white, mix = self._whitened(doubting=True)
+            white, mix = self._whitened(doubting=True)
             scores = procedure.scores(white, False, coords, self.labels, kin)
         rows, index = scores.rows, scores.targets.index
         assert rows is not None

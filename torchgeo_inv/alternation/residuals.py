@@ -5,20 +5,27 @@ estimate is worse than if the correlation were ignored. Those of a plain refit a
 a column was selected by luck, which lowers γ, until the fit interpolates.
 """
 
+from dataclasses import dataclass, replace
+
 import torch
 from torch import Tensor
 
 from torchgeo_inv.alternation.responses import Responses, Whitened
 from torchgeo_inv.calibration import FULLEST, best_fit, degrees_of_freedom, noise_level
-from torchgeo_inv.norms import Norm
+from torchgeo_inv.norms import L1, Norm
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.programs import PenalizedProgram, Problem, Solution
 from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.solvers import refit, solve
+from torchgeo_inv.solvers.krylov import conjugate_gradients
 
 _MOST_GROWTH = 3.0
 _PROBES = 16
 _RATIO, _LOWEST, _GAIN = 0.6, 0.5, 0.9999
+_FALLING = 0.9
+_CLEAR, _COMMON = 4.0, 0.95
+_CROWDED, _FEWEST, _FLOOR = 0.25, 3, 1e-4
+_ROUGH = 3e-3, 60
 _TOL, _EXACT = 1e-4, 1e-3
 
 
@@ -46,49 +53,136 @@ def best_predictor(model: Responses, white: Whitened) -> tuple[Tensor, Tensor]:
     return white.restore(fit.theta), (df / model.m)[..., None]
 
 
-def pilot_residuals(model: Responses, white: Whitened) -> Tensor:
-    """Residuals of the size of the noise, `(*batch, n, m)`, with nothing known of that.
+@dataclass(frozen=True)
+class Leftover:
+    """What a fit leaves of the responses.
 
-    If responses have their own coefficients, each takes the λ of its own generalised
-    cross-validation. A score on all rows would let one response's fit use up all of its own.
-    Near the limit of recovery, `best_fit` in its place makes intervals a quarter longer.
+    Attributes:
+        residuals: `(*batch, n, m)`, made up for the fit's freedom.
+        df: That freedom, `(*batch, m or 1)`.
     """
-    if not _has_face(model.problem.lift.norm):
-        theta, df = best_predictor(model, white)
-        return inflated(model.residuals(theta), df)
+
+    residuals: Tensor
+    df: Tensor
+
+    @classmethod
+    def of(cls, model: Responses, theta: Tensor, df: Tensor) -> Leftover:
+        """That of `theta`, which was fitted to `model`."""
+        n = model.n
+        return cls(model.residuals(theta) * (n / (n - df).clamp(min=1)).sqrt()[..., None, :], df)
+
+    @property
+    def size(self) -> Tensor:
+        """The length of each response's residuals, `(*batch, m)`, with no gradient."""
+        return torch.linalg.vector_norm(self.residuals.detach(), dim=-2)
+
+    def where(self, chosen: Tensor, other: Leftover) -> Leftover:
+        """This for the `chosen` responses, `(*batch, m)`, and `other` for the rest."""
+        if not chosen.any():
+            return other
+        residuals = self.residuals.where(chosen[..., None, :], other.residuals)
+        return Leftover(residuals, self.df.where(chosen, other.df))
+
+    def clearly_below(self, other: Leftover) -> Tensor:
+        """Whether each response is left smaller than by `other`, beyond luck, `(*batch, m)`.
+
+        For nested fits, the log of the ratio has a variance of half the difference of their
+        1/(n − df). These are only nearly nested, and have chosen their columns.
+        """
+        own, theirs = (1 / (self.residuals.shape[-2] - v.df).clamp(min=1) for v in (self, other))
+        luck = (own - _COMMON * theirs.minimum(own)).sqrt()
+        return self.size * (_CLEAR * luck).exp() < other.size
+
+
+def pilot(model: Responses, sizes: Tensor) -> Leftover:
+    """Residuals of the size of the noise, with nothing known of that but the responses' `sizes`."""
+    problem = model.problem
+    white = model.whitened(sizes.square().diag_embed(), model.has_units)
+    if _has_face(problem.lift.norm):
+        best = _along_path(model, white)
+    else:
+        best = Leftover.of(model, *best_predictor(model, white))
+    if isinstance(problem.norm, L1):
+        return _unpenalised(model, white, best)
+    if model.owner is None:
+        return best
+    # A norm that ties the responses together cannot follow one that is unlike the rest.
+    apart = replace(problem, norm=L1(ndim=len(problem.design.shape)))
+    rival = pilot(replace(model, problem=apart), sizes)
+    return rival.where(rival.clearly_below(best), best)
+
+
+def _along_path(model: Responses, white: Whitened) -> Leftover:
+    """Each response at the λ of its own generalised cross-validation.
+
+    A score on all rows would let one response's fit use up all of its own. Near the limit of
+    recovery, `best_fit` in its place makes intervals a quarter longer.
+    """
     problem, n = white.problem, model.n
+    apart = model.owner is not None and isinstance(problem.norm, L1)
     lam, fit = problem.lam_max(), None
     with torch.no_grad():
         level, size = noise_level(problem, draws=4), or_one(model.Y.norm(dim=-2))
-    best, least = model.Y, torch.full_like(size, torch.inf)
-    searching = torch.ones_like(lam, dtype=torch.bool)
+    best, least = Leftover(model.Y, torch.zeros_like(size)), torch.full_like(size, torch.inf)
+    searching = torch.ones((*lam.shape, model.m), dtype=torch.bool, device=lam.device)
     while searching.any():
         fit = solve(PenalizedProgram, problem, lam, tol=_TOL, strict=False, start=fit)
-        df = freedom(model, problem, fit)
-        residuals = inflated(model.residuals(white.restore(fit.theta)), df)
-        with torch.no_grad():
-            score = residuals.norm(dim=-2) / (n - df).clamp(min=1).sqrt()
-            roomy = (df <= FULLEST * n) | least.isinf()
-            better = searching[..., None] & roomy & (score < _GAIN * least)
-            least = score.where(better, least)
-        best = residuals.where(better[..., None, :], best)
-        # The search goes on until λ is well below the noise of every response that has any.
-        noise = best.detach().norm(dim=-2) / size
-        wanting = (noise > _EXACT) & (lam[..., None] > _LOWEST * level[..., None] * noise)
-        searching = searching & wanting.any(-1) & roomy.all(-1)
-        lam = lam.where(~searching, _RATIO * lam)
+        left = Leftover.of(model, white.restore(fit.theta), freedom(model, problem, fit))
+        score = left.size / (n - left.df).clamp(min=1).sqrt()
+        roomy = (left.df <= FULLEST * n) | least.isinf()
+        better, falling = searching & roomy & (score < _GAIN * least), score < _FALLING * least
+        best, least = left.where(better, best), score.where(better, least)
+        # The search goes on until λ is well below the noise of every response that has any. While
+        # the score falls steeply, what passes for noise is still mostly shrinkage.
+        noise = best.size / size
+        wanting = (noise > _EXACT) & (
+            falling | ((_LOWEST * level)[..., None] * noise < lam[..., None])
+        )
+        if apart:
+            searching = searching & wanting & roomy
+            # A response that is done would only fill up, which is slow.
+            problem = problem if searching.all() else _only(white.problem, searching)
+        else:
+            searching = searching & wanting.any(-1, True) & roomy.all(-1, True)
+        lam = lam.where(~searching.any(-1), _RATIO * lam)
     return best
+
+
+def _unpenalised(model: Responses, white: Whitened, best: Leftover) -> Leftover:
+    """Least squares, nearly, for the responses where that may beat the `best` of the path.
+
+    With not many more samples than columns, of which most count, the path's score can rise for
+    long before it falls to the noise.
+    """
+    problem, design, n, m = white.problem, white.problem.design, model.n, model.m
+    count = design.p / m if model.owner is None else model.owner.bincount(minlength=m)
+    df = torch.zeros_like(best.size) + count + problem.spent / m
+    hopeful = (df > _CROWDED * n) & (df + _FEWEST <= n)
+    if not hopeful.any():
+        return best
+    # The fit is slow and seldom wins, so a rough one goes first.
+    with torch.no_grad():
+        right = design.rmatvec(_only(problem, hopeful).y)
+        rough = conjugate_gradients(lambda v: design.rmatvec(design.matvec(v)), right, *_ROUGH)[0]
+        theta = white.restore(rough.unflatten(-1, design.shape))
+        hopeful = hopeful & Leftover.of(model, theta, df).clearly_below(best)
+    if not hopeful.any():
+        return best
+    problem = problem if model.owner is None else _only(problem, hopeful)
+    fit = solve(PenalizedProgram, problem, _FLOOR * problem.lam_max(), tol=_TOL, strict=False)
+    left = Leftover.of(model, white.restore(fit.theta), freedom(model, problem, fit))
+    return left.where(hopeful, best)
+
+
+def _only(problem: Problem, kept: Tensor) -> Problem:
+    """`problem` with zeros for all responses but the `kept`, `(*batch, m)`."""
+    Y = problem.y.unflatten(-1, (-1, kept.shape[-1]))
+    return replace(problem, y=(Y * kept[..., None, :]).flatten(-2))
 
 
 def can_judge(model: Responses) -> bool:
     """Whether the responses have their own coefficients, whose degrees of freedom can be told."""
     return model.owner is not None and _has_face(model.problem.lift.norm)
-
-
-def inflated(residuals: Tensor, df: Tensor) -> Tensor:
-    """`(*batch, n, m)` residuals, made up for `df` lost degrees of freedom, `(*batch, m or 1)`."""
-    n = residuals.shape[-2]
-    return residuals * (n / (n - df).clamp(min=1)).sqrt()[..., None, :]
 
 
 def _has_face(norm: Norm) -> bool:

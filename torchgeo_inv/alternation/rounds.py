@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.alternation.residuals import (
+    Leftover,
     can_judge,
     freedom,
-    inflated,
-    pilot_residuals,
+    pilot,
     unshrunken,
 )
 from torchgeo_inv.alternation.responses import Responses, Whitened
@@ -67,6 +67,8 @@ class Round:
         doubt: How far its correlations were cut.
         white: `model`, whitened.
         solution: The solution of `white`.
+        first: What the pilot left, if there was one and all steps have the same data.
+        wary: The responses for which an earlier round's Σ step took that, `(*batch, m)`.
     """
 
     plan: Alternation
@@ -76,6 +78,8 @@ class Round:
     doubt: Tensor
     white: Whitened
     solution: Solution
+    first: Leftover | None
+    wary: Tensor
 
     @property
     def theta(self) -> Tensor:
@@ -91,13 +95,29 @@ class Round:
         return score.clamp(min=1e-150).log().sum(-1)
 
     @cached_property
+    def _own(self) -> Leftover:
+        return Leftover.of(self.model, *unshrunken(self.model, self.white, self.solution))
+
+    @cached_property
+    def underfitted(self) -> Tensor:
+        """The responses that keep the pilot's residuals, `(*batch, m)`.
+
+        A γ at the noise's level drops a response's small coefficients. If they are many, they pass
+        for noise and raise γ, which drops more. Where that has begun, no margin is left for luck.
+        """
+        if self.first is None:
+            return self.wary
+        below = self.wary & (self.first.size < self._own.size)
+        return below | self.first.clearly_below(self._own)
+
+    @cached_property
     def residuals(self) -> Tensor:
         """What the Σ step takes for noise, `(*batch, n, m)`."""
+        if self.first is not None:
+            return self.first.where(self.underfitted, self._own).residuals
         if self.plan.plain:
             return self.later.residuals(self.theta)
-        theta, df = unshrunken(self.model, self.white, self.solution)
-        residuals = self.later.residuals(theta)
-        return inflated(residuals, df) if self.later is self.model else residuals
+        return self.later.residuals(unshrunken(self.model, self.white, self.solution)[0])
 
     @cached_property
     def noise(self) -> Noise:
@@ -136,8 +156,10 @@ class Alternation:
     ) -> tuple[list[Round], Tensor]:
         """The rounds, and the share by which each item's θ moved in its last one."""
         parts, guarded = self._parts(model), self.guarded and can_judge(model)
-        noise, history = known or self._first_noise(parts[0]), list[Round]()
+        noise, first = (known, None) if known else self._first_noise(parts[0])
+        first, history = None if self.resample else first, list[Round]()
         change, doubt = model.Y.new_full((), torch.inf), model.Y.new_zeros((), dtype=torch.long)
+        wary = model.Y.new_zeros((), dtype=torch.bool)
         count = self.rounds if self.estimator is not None else 1 + (guarded and known is not None)
         for number in range(count):
             own, later = (parts[(2 * number + i) % len(parts)] for i in (0, 1))
@@ -146,7 +168,8 @@ class Alternation:
                 # The guard's first round is the one that ignores the correlation.
                 cut = doubt + (len(_TRUST) - 1) * (guarded and not history)
                 white = own.whitened(noise.doubted(cut), self.rescale, noise.sample)
-                result = Round(self, own, later, noise, doubt, white, step(white.problem, start))
+                solution = step(white.problem, start)
+                result = Round(self, own, later, noise, doubt, white, solution, first, wary)
                 if not (guarded and history):
                     break
                 worse = (result.risk > history[0].risk) & (doubt < len(_TRUST) - 1)
@@ -161,6 +184,7 @@ class Alternation:
                 break
             # An item that is at rest keeps its Σ, and so its θ, whatever the batch goes on to.
             noise = result.noise if moving.all() else result.noise.where(moving, noise)
+            wary = wary | result.underfitted
         return history, change
 
     def _parts(self, model: Responses) -> list[Responses]:
@@ -175,13 +199,13 @@ class Alternation:
         index = torch.arange(model.n, device=model.Y.device)
         return [model.samples(index[part::count]) for part in range(count)]
 
-    def _first_noise(self, model: Responses) -> Noise:
-        """Σ₀: the identity, or each response's variance about a pilot fit."""
+    def _first_noise(self, model: Responses) -> tuple[Noise, Leftover | None]:
+        """Σ₀: the identity, or each response's variance about a pilot fit, with what that left."""
         Y = model.Y
         if self.plain or self.estimator is None:
-            return Noise(identity(model.m, Y), None)
-        white = model.whitened(_sizes(Y).square().diag_embed(), model.has_units)
-        return estimate_noise(Diagonal(), pilot_residuals(model, white), Y)
+            return Noise(identity(model.m, Y), None), None
+        first = pilot(model, _sizes(Y))
+        return estimate_noise(Diagonal(), first.residuals, Y), first
 
 
 def estimate_noise(estimator: Covariance, residuals: Tensor, Y: Tensor) -> Noise:

@@ -1,0 +1,134 @@
+"""Responses with many coefficients, and samples that least squares fits exactly."""
+
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from problems import assert_slope
+from torch.testing import assert_close
+
+import torchgeo_inv as gi
+from torchgeo_inv.alternation import Debiasing, pilots
+
+close = np.testing.assert_allclose
+
+
+def crowded(n, p, s, seed=100, signs=False):
+    """Response 0 has s non-zeros and noise of 0.1, and two others have three and noise of 1."""
+    rng = np.random.default_rng(seed)
+    X, theta = rng.standard_normal((n, p)), np.zeros((p, 3))
+    theta[:3], theta[:s, 0] = rng.standard_normal((3, 3)), rng.standard_normal(s)
+    theta = np.sign(theta) if signs else theta
+    return X, X @ theta + rng.standard_normal((n, 3)) * [0.1, 1, 1], theta
+
+
+def assert_variances(covariance):
+    ratios = np.diag(np.asarray(covariance)) / [0.01, 1, 1]
+    assert ((ratios > 0.3) & (ratios < 3)).all(), ratios
+
+
+@pytest.mark.parametrize(
+    ("n", "p", "s", "norm"),
+    [
+        (50, 30, 30, gi.L1()),
+        (70, 100, 18, gi.L1()),
+        (50, 30, 30, gi.GroupL2(3, ndim=2)),
+        (50, 30, 30, gi.Nuclear()),
+    ],
+)
+def test_a_response_with_many_coefficients_keeps_its_own_noise(n, p, s, norm):
+    X, Y, theta = crowded(n, p, s, signs=n > p)
+    fit = gi.fit(X, Y, norm)
+    assert_variances(fit.covariance)
+    known = np.linalg.lstsq(np.c_[X[:, :s], np.ones(n)], Y[:, 0])[0][:s] - theta[:s, 0]
+    assert np.square(fit.coef - theta)[:, 0].sum() < 10 * np.square(known).sum()
+
+
+def test_a_dense_response_in_the_other_layouts():
+    X, Y, _ = crowded(40, 24, 24)
+    assert_variances(gi.infer(gi.BlockDesign([X] * 3), Y, coords=[0]).covariance)
+    rng = np.random.default_rng(100)
+    A = rng.standard_normal((30, 3, 60))
+    B = A @ rng.choice([-1.0, 1.0], 60) + 0.1 * rng.standard_normal((30, 3))
+    assert (gi.AltEst(gi.L1()).solve(A, B).covariance.diagonal() < 0.03).all()
+
+
+def test_a_dense_response_keeps_units_batches_and_gradients():
+    X, Y, _ = map(torch.tensor, crowded(30, 20, 20, signs=True))
+    design, layer = gi.SharedDesign(X), gi.AltEst(gi.L1(ndim=2), rounds=2)
+    units, sparse = Y.new_tensor([1e-4, 1, 1e4]), Y[:, [1, 2, 1]] + X[:, 3:6]
+    alone, both = layer.solve(design, Y), layer(design, torch.stack([Y * units, sparse]))
+    assert_variances(alone.covariance)
+    assert_close(both[0] / units, alone.theta, atol=1e-3, rtol=0)
+    assert_close(both[1], layer(design, sparse), atol=1e-3, rtol=0)
+    assert_slope(lambda v: layer(design, v), Y)
+
+
+def with_dummy(n=30, m=3, seed=100):
+    """Each equation has two columns of its own, and a dummy for sample 7."""
+    rng = np.random.default_rng(seed)
+    blocks = [np.c_[rng.standard_normal((n, 2)), np.eye(n)[7]] for _ in range(m)]
+    noise = rng.standard_normal((n, 1)) + 0.5 * rng.standard_normal((n, m))
+    return blocks, np.stack([X[:, 0] for X in blocks], 1) + noise
+
+
+@pytest.mark.parametrize("robust", [False, True])
+@pytest.mark.parametrize("dummies", [1, 3])
+def test_least_squares_is_generalised_with_its_intercepts(dummies, robust):
+    """The oracle takes each sample's whitener as given."""
+    (blocks, Y), (n, m), seen = with_dummy(), (30, 3), []
+    blocks = [X if k < dummies else X[:, :2] for k, X in enumerate(blocks)]
+    whiten = Debiasing._whitened
+
+    def spy(self, doubting):
+        seen.append(whiten(self, doubting))
+        return seen[-1]
+
+    with patch.object(Debiasing, "_whitened", spy):
+        found = gi.infer(gi.BlockDesign(blocks), Y, robust=robust)
+    mix, eye = seen[0][1].numpy(), np.eye(m)
+    columns = [X[:, None] * eye[k][:, None] for k, X in enumerate(blocks)]
+    Z = (mix @ np.concatenate([*columns, np.tile(eye, (n, 1, 1))], -1)).reshape(n * m, -1)
+    y, weights = (mix @ Y[..., None]).ravel(), np.linalg.pinv(Z)
+    close(found.estimate, (weights @ y)[:-m])
+
+    residuals = (y - Z @ weights @ y).reshape(n, m, 1)
+    left = eye - np.einsum("ikil->ikl", (Z @ weights).reshape(n, m, n, m))
+    values, vectors = np.linalg.eigh(left)
+    exact = (vectors * (values < 1e-9)[:, None]) @ vectors.mT
+    own = (vectors / np.where(values < 1e-9, np.inf, values)[:, None] ** 0.5) @ vectors.mT
+    own = own @ residuals
+    values, vectors = np.linalg.eigh(left.sum(0))
+    pooled = (vectors / values**0.5) @ vectors.T @ residuals
+    each = own @ own.mT + exact @ (pooled @ pooled.mT).sum(0) @ exact
+    if not robust:
+        each = np.tile(each.reshape(-1, 5, m, m).mean(0), (n // 5, 1, 1))
+    weights = weights[:-m].reshape(-1, n, m)
+    close(found.stderr**2, np.einsum("jik,ikl,jil->j", weights, each, weights), rtol=0.01)
+
+
+def test_a_row_that_one_design_fits_exactly_takes_the_pooled_noise():
+    (X, *_), Y = with_dummy()
+    found, plain = gi.infer(X, Y, robust=True), gi.infer(X, Y)
+    close(found.stderr, np.stack([gi.infer(X, y, robust=True).stderr for y in Y.T], 1), rtol=1e-6)
+    across = {(2, 0): 1, (2, 1): -1}
+    close(found.contrast(across).stderr, plain.contrast(across).stderr, rtol=0.05)
+
+
+def test_an_exactly_fitted_sample_leaves_gradients_and_batches():
+    blocks, Y = with_dummy(15)
+    design, layer, Y = gi.BlockDesign(blocks), gi.AltEst(gi.L1(), rounds=1), torch.tensor(Y)
+
+    def stderr(v):
+        return layer.infer(design, v, robust=True, method="least_squares").stderr
+
+    assert_close(stderr(torch.stack([Y, 2 * Y]))[1], 2 * stderr(Y))
+    assert_slope(stderr, Y)
+
+
+def test_a_variance_that_is_not_a_number_is_no_standard_error():
+    (X, *_), Y = with_dummy()
+    broken = patch.object(pilots, "_inverse_root", lambda matrix: matrix * torch.nan)
+    with broken, pytest.raises(FloatingPointError, match="not finite"):
+        gi.infer(X, Y, robust=True)
