@@ -328,6 +328,6 @@ def _by_entry(rows: Identification, row: Tensor, response: Tensor, m: int) -> Id
     drift = None
     if rows.drift is not None:
         unseen = rows.drift[..., rows.drift.flatten(0, -2).any(0)][..., row, :]
-        own = torch.nn.functional.one_hot(response, m)
+        own = response[:, None] == torch.arange(m, device=response.device)
         drift = (unseen[..., None] * own[:, None]).flatten(-2)
     return Identification(rows.flaw[..., row], rows.partner[..., row] * m + response, drift)

@@ -150,6 +150,6 @@ def or_one(sizes: Tensor) -> Tensor:
 
 
 def root(squares: Tensor) -> Tensor:
-    """A square root whose gradient at zero is zero, not NaN."""
-    positive = squares > 0
+    """A square root whose gradient at zero is zero, not NaN. A NaN square stays one."""
+    positive = ~(squares <= 0)
     return squares.where(positive, 1.0).sqrt() * positive
