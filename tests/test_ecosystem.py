@@ -32,6 +32,11 @@ def test_a_grid_search_over_a_pipeline_equals_that_of_the_lasso():
     np.testing.assert_allclose(*scores, rtol=1e-6)
 
 
+def test_cv_none_is_five_folds():
+    X, y, _ = (v.numpy() for v in sparse_problem(30, 8))
+    assert AtomicRegressor(cv=None).fit(X, y).lam_ == AtomicRegressor(cv=5).fit(X, y).lam_
+
+
 def test_a_search_over_norms_finds_the_structure():
     y = X @ np.outer([1, -1, 1, 2], [1, 1, -1, 1, -1, 1]).ravel() + Y - X @ THETA
     grid = [{"norm": [gi.L1(), gi.GroupL2(4)]}, {"norm": [gi.Nuclear()], "shape": [(4, 6)]}]

@@ -26,6 +26,33 @@ def holed():
     return pd.DataFrame(full, range(2000, 2012), X.columns).mask(rng.random((12, 6)) < 0.15)
 
 
+class Table:
+    """What is read of a `pyarrow.Table`: its `columns` are data, and it takes no list as a key."""
+
+    def __init__(self, frame):
+        self.frame, self.columns = frame, list(frame.to_numpy().T)
+
+    @property
+    def column_names(self):
+        return list(self.frame)
+
+    def select(self, names):
+        return Table(self.frame[names])
+
+    def __array__(self, dtype=None, copy=None):
+        return self.frame.to_numpy(dtype)
+
+
+def test_an_arrow_table_is_matched_by_its_names():
+    table, other = Table(X), Table(X[list("fabcde")])
+    fit, expected = gi.fit(table, Y.u, lam=0.1), gi.fit(A, Y.u, lam=0.1).predict(A)
+    assert fit.names == tuple("abcdef")
+    close(fit.predict(other), expected)
+    close(AtomicRegressor(lam=0.1).fit(table, Y.u).predict(other), expected)
+    assert gi.infer(table, Y.u).summary() == gi.infer(X, Y.u).summary()
+    assert gi.fit(X.rename(columns={"a": "column_names"}), Y.u, lam=0.1).names[1] == "b"
+
+
 def test_a_frame_of_contrasts_is_matched_by_its_columns():
     inf, frame = gi.infer(X, Y.u), pd.DataFrame(C, columns=X.columns)
     for same in (frame[list("fabcde")], pd.DataFrame(C)):

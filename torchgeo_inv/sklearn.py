@@ -30,7 +30,7 @@ class AtomicRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
 
     The arguments are those of `gi.fit`, where `fit_intercept` is called `intercept`. X is
     `(n, features)`. For one response under a matrix norm, `shape` gives the matrix that a row's
-    features make.
+    features make. `cv=None` means five folds, as in scikit-learn.
 
     Attributes:
         coef_: `(features,)`, or `(responses, features)`.

@@ -48,7 +48,9 @@ def real_tensor(values: Values, name: str) -> Tensor:
 
 def column_names(values: Any) -> tuple[Any, ...] | None:
     """The names of a data frame's columns, or None for anything else."""
-    columns = getattr(values, "columns", None)
+    # An Arrow table's `columns` are its data. Ask the type, as pandas makes columns attributes.
+    arrow = hasattr(type(values), "column_names")
+    columns = getattr(values, "column_names" if arrow else "columns", None)
     return None if columns is None or callable(columns) else tuple(columns)
 
 

@@ -18,12 +18,16 @@ class Splitter(Protocol):
         """The training and the test rows of each fold."""
 
 
-type Folds = int | Splitter | Iterable[tuple[ArrayLike, ArrayLike]] | ArrayLike
+type Folds = int | Splitter | Iterable[tuple[ArrayLike, ArrayLike]] | ArrayLike | None
+
+_USUAL = 5
 
 
 def fold_weights(cv: Folds, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """Each fold's weights on its training rows and on its test rows, both `(folds, n)`."""
-    n = len(y)
+    n, cv = len(y), _USUAL if cv is None else cv
+    if hasattr(cv, "to_pylist"):
+        cv = np.asarray(cv)  # Arrow's own scalars cannot be sorted.
     if getattr(cv, "shape", ())[1:] == (1,):
         cv = cv[:, 0] if isinstance(cv, Tensor) else np.asarray(cv)[:, 0]
     if isinstance(cv, int | np.integer):

@@ -36,7 +36,9 @@ def in_order(frame: Any, argument: str, names: tuple[Any, ...] | None) -> Any:
         raise ValueError(
             f"{argument} has repeated column names, so its columns cannot be matched by name"
         )
-    return frame[list(names)]
+    # An Arrow table is indexed by one name at a time.
+    arrow = hasattr(type(frame), "column_names")
+    return frame.select(list(names)) if arrow else frame[list(names)]
 
 
 def unshuffled(frame: Any, argument: str, names: tuple[Any, ...] | None) -> Any:

@@ -21,7 +21,6 @@ from torchgeo_inv.operators import Design, broadcast, mix_rows
 from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.validation import Values, at_least
 
-_FOLDS = 5
 _LEAST_ROOM = 0.4
 
 
@@ -88,7 +87,7 @@ class Criterion:
     loss: Callable[[], Tensor]
 
     @classmethod
-    def of(cls, layer: Layer, tasks: Tasks, cv: Folds | Holdout | SURE | None) -> Criterion:
+    def of(cls, layer: Layer, tasks: Tasks, cv: Folds | Holdout | SURE) -> Criterion:
         """The loss that a user's `cv` names."""
         if isinstance(layer, Debias):
             if cv is not None:
@@ -98,7 +97,7 @@ class Criterion:
             return _holdout(layer, tasks, cv)
         if isinstance(cv, SURE):
             return _stein(layer, tasks, cv)
-        return _folds(layer, tasks, _FOLDS if cv is None else cv)
+        return _folds(layer, tasks, cv)
 
 
 def _holdout(layer: Dantzig | Penalized | AltEst, tasks: Tasks, given: Holdout) -> Criterion:

@@ -23,7 +23,7 @@ def tune[L: Layer](
     layer: L,
     X: Design,
     y: Values,
-    cv: Folds | Holdout | SURE | None = None,
+    cv: Folds | Holdout | SURE = None,
     *,
     trials: int = 12,
     steps: int = 50,
