@@ -129,6 +129,16 @@ def test_batched_path_with_an_unpenalised_coordinate(layer):
     assert_close(path.at(lam), model(X, y, lam))
 
 
+def test_a_path_broadcasts_against_lam():
+    y, lams = torch.tensor([[3.0, -1.0], [0.5, 2.0]]), torch.tensor([0.1, 0.7, 9.0])
+    layer, X = gi.Penalized(gi.L1()), torch.eye(2)
+    shrunk = y.sign() * (y.abs() - 2 * lams[:, None, None]).clamp(min=0)
+    assert_close(layer.path(X, y[0]).at(lams.tolist()), shrunk[:, 0])
+    assert_close(layer.path(X, y).at(lams[:, None]), shrunk)
+    with pytest.raises(ValueError, match=r"path \(2,\) and lam \(3,\) do not broadcast"):
+        layer.path(X, y).at(lams)
+
+
 @pytest.mark.parametrize("layer", LAYERS)
 def test_warm_start_needs_no_pivot_at_the_solution_and_is_safe_anywhere(layer):
     X, y, _ = sparse_problem(50, 120, 6, "ar")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from torchgeo_inv.operators import broadcast
 from torchgeo_inv.plots import coefficient_paths
 from torchgeo_inv.validation import Values, nonnegative, require_item
 
@@ -73,9 +74,10 @@ class Path:
     thetas: Tensor
 
     def at(self, lam: Values) -> Tensor:
-        """The solution `(*batch, *shape)` at `lam`, which is `()` or `(*batch,)`."""
-        lams, axis = self.lams, self.lams.ndim - 1
-        wanted = nonnegative(lam, "lam").to(lams).expand(lams.shape[:-1])[..., None]
+        """The solutions `(*batch, *shape)` at `lam`, which broadcasts against the path's batch."""
+        wanted, axis = nonnegative(lam, "lam").to(self.lams), self.lams.ndim - 1
+        batch = broadcast(path=self.lams.shape[:-1], lam=wanted.shape)
+        lams, wanted = self.lams.expand(*batch, -1), wanted.expand(batch)[..., None]
         if (wanted < lams[..., -1:]).any():
             raise ValueError(
                 f"lam lies below the end of the path, at lam_min={lams[..., -1].amax():.3g}"
@@ -84,7 +86,8 @@ class Path:
         ends = torch.cat([(below - 1).clamp(min=0), below], -1)
         high, low = lams.gather(-1, ends).unbind(-1)
         share = (wanted[..., 0] - low) / (high - low).where(high > low, 1.0)
-        pair = self.thetas.flatten(axis + 1).take_along_dim(ends[..., None], axis)
+        thetas = self.thetas.flatten(axis + 1).expand(*batch, -1, -1)
+        pair = thetas.take_along_dim(ends[..., None], -2)
         theta = torch.lerp(pair[..., 1, :], pair[..., 0, :], share[..., None])
         return theta.unflatten(-1, self.thetas.shape[axis + 1 :])
 
