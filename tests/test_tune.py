@@ -80,6 +80,54 @@ def test_it_recovers_from_a_bad_start(layer, kind, share):
     assert tuned.loss <= 1.02 * least_on_grid(layer(gi.L1()), X, y, held)
 
 
+def raw(kind, n, p):
+    """Twice n rows whose columns are far from one scale, with noise of variance 1/4."""
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((2 * n, p))
+    if kind == "factors":
+        X += 30 * rng.standard_normal((2 * n, 3)) @ rng.standard_normal((3, p))
+    X += 100 * (kind == "mean")
+    y = X[:, :3].sum(1) + 0.5 * rng.standard_normal(2 * n)
+    X[:, -1] *= {"large": 1e3, "huge": 1e7}.get(kind, 1)
+    X[:, 0] *= 1e-3 if kind == "small" else 1
+    X, y = torch.tensor(X), torch.tensor(y)
+    return X[:n], y[:n], gi.Holdout(X[n:], y[n:])
+
+
+@pytest.mark.parametrize("layer", [gi.Dantzig, gi.Penalized])
+@pytest.mark.parametrize(
+    ("kind", "p"), [("large", 90), ("huge", 20), ("small", 20), ("mean", 20), ("factors", 90)]
+)
+def test_it_crosses_the_plateau_of_unequal_columns(layer, kind, p):
+    X, y, held = raw(kind, 60, p)
+    lams = np.geomspace(1e-5 if kind == "small" else 1e-2, lam_max(X, y), 200)
+    least = error(layer(gi.L1()).path(X, y, lams[0]).at(lams), held).min()
+    assert gi.tune(layer(gi.L1()), X, y, held).loss <= 1.05 * least
+
+
+@pytest.mark.parametrize(
+    ("layer", "cv"),
+    [
+        (gi.Penalized(gi.L1()), 3),
+        (gi.Penalized(gi.L1(), 1e-4), gi.SURE(0.5, probes=2)),
+        (gi.Penalized(gi.GroupL2(2)), 3),
+        (gi.Debias(gi.L1()), None),
+    ],
+    ids=["folds", "sure", "groups", "debias"],
+)
+def test_a_large_null_column_costs_no_criterion_much(layer, cv):
+    plain, large = (gi.tune(layer, *raw(kind, 60, 20)[:2], cv).loss for kind in ("", "large"))
+    assert large < 1.1 * plain
+
+
+def test_equal_or_dependent_columns_take_no_long_strides():
+    X, y, _ = raw("", 60, 20)
+    X = torch.cat([X, 0 * X[:, :1], X[:, 4:5] + X[:, 5:6]], 1)
+    for dtype in (torch.float32, torch.float64):
+        lams = gi.tune(gi.Penalized(gi.L1()), X.to(dtype), y.to(dtype)).history.lam
+        assert lams.min() > 1e-3 * lam_max(X, y)
+
+
 def test_slopes_are_derivatives_and_pin_a_smooth_minimum():
     X, y, _ = sparse_problem(40, 30)
     folds, layer = list(KFold(3).split(X)), gi.Penalized(gi.L1())

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchgeo_inv.alternation import Responses
 from torchgeo_inv.calibration import Calibrated
 from torchgeo_inv.front.tuning.search import Search
+from torchgeo_inv.front.tuning.spread import spread
 from torchgeo_inv.front.tuning.tasks import Layer, Tasks
 from torchgeo_inv.layers import AltEst
 from torchgeo_inv.layers.regularisation import Regularisation
@@ -16,6 +17,8 @@ from torchgeo_inv.norms.base import or_one
 _USUAL, _LOWEST = 0.1, 1e-6
 """Shares of λ_max."""
 _FAR = 1.0
+_EVEN = 2.0
+"""Up to this spread of the columns' scales, ordinary steps pass over a plateau."""
 _HEADROOM = 30.0
 
 
@@ -62,8 +65,13 @@ class Scale:
         # Σ moves with γ, so AltEst's limit is known only roughly.
         high = math.log(reach.amax() * (_HEADROOM if isinstance(layer, AltEst) else 1))
         low, usual = math.log(_LOWEST * reach.amin()), math.log(_USUAL * reach.mean())
+        plateau = 0.0
+        if (depth := spread(tasks.problem)) > _EVEN:
+            # The loss is flat once shrinkage is below the noise, which is √n above the best λ.
+            low, plateau = low - depth, depth + math.log(tasks.problem.design.n) / 2
         own = (max(self.start, low),) if self.has_start and self.start < high else ()
-        return Search(own if own and abs(own[0] - usual) < _FAR else (*own, usual), low, high)
+        starts = own if own and abs(own[0] - usual) < _FAR else (*own, usual)
+        return Search(starts, low, high, plateau)
 
     def settle(self) -> None:
         """Leave the layer with the present λ, held and learned as its own was."""

@@ -1,0 +1,46 @@
+"""How unequal the scales of a design's columns are."""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from torchgeo_inv.operators import WORKSPACE
+from torchgeo_inv.programs import Problem
+from torchgeo_inv.randomness import gaussian
+
+_ROWS = 64
+_ROUNDING = 1e-10
+
+
+def spread(problem: Problem) -> float:
+    """The log of the largest scale that a fit meets over the least, at most over the batch.
+
+    A column's scale is the length of what larger columns leave of it, so a common mean or factor
+    counts like a large unit. Random sums of the rows keep those lengths, for any operator.
+    """
+    design, parts = problem.reduced, []
+    for seed, rows in enumerate(torch.arange(_ROWS).split(max(1, WORKSPACE // design.n))):
+        mix = gaussian((len(rows), *[1] * len(design.batch_shape), design.n), problem.y, seed)
+        parts.append(design.rmatvec(mix).reshape(len(rows), -1, design.p))
+    sketches = torch.cat(parts).transpose(0, 1).cpu().numpy()
+    # What rounding leaves of a dependent column is no scale.
+    eps = torch.finfo(torch.promote_types(problem.dtype, torch.float32)).eps
+    return max(_spread(sketch, design.n, max(_ROUNDING, 10 * eps)) for sketch in sketches)
+
+
+def _spread(sketch: NDArray[np.float64], n: int, rounding: float) -> float:
+    from scipy.linalg import qr
+
+    factor = qr(sketch, mode="r", pivoting=True, check_finite=False)[0]
+    # Later pivots would be small only for want of rows.
+    pivots = min(n, _ROWS) // 2
+    scales = np.hypot.reduce(factor[pivots:], 0)
+    scales[:pivots] = np.abs(factor.diagonal()[:pivots])
+    # Each pivot takes a dimension from the rest, in the design and in the sketch.
+    taken = np.arange(len(scales)).clip(max=pivots)
+    scales /= np.sqrt((1 - taken / _ROWS) * (1 - taken / n))
+    # A fit has room for no more than n columns.
+    scales = np.sort(scales[scales > rounding * scales[0]])[-n:]
+    return math.log(scales[-1] / scales[0]) if len(scales) else 0.0
