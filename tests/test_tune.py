@@ -120,6 +120,25 @@ def test_a_large_null_column_costs_no_criterion_much(layer, cv):
     assert large < 1.1 * plain
 
 
+@pytest.mark.parametrize("norm", [gi.L1, lambda weights: gi.GroupL2(1, weights)])
+def test_a_small_weight_acts_like_a_large_column(norm):
+    X, y, held = raw("", 60, 20)
+    plain, light = (gi.Penalized(norm([1.0] * 19 + [last])) for last in (1.0, 1e-4))
+    assert gi.tune(light, X, y, held).loss < 1.1 * gi.tune(plain, X, y, held).loss
+
+
+@pytest.mark.parametrize(("norm", "seed"), [(gi.LInf(), 3), (gi.Spectral(), 1)])
+def test_it_passes_the_hump_of_a_norm_that_ties_sizes(norm, seed):
+    rng = np.random.default_rng(100 + seed)
+    X = rng.standard_normal((100, 60))
+    y = X @ np.outer(rng.standard_normal(6), rng.standard_normal(10)).ravel()
+    y += 0.3 * rng.standard_normal(100)
+    least_squares = np.mean((X[70:] @ np.linalg.lstsq(X[:70], y[:70])[0] - y[70:]) ** 2)
+    X = X.reshape(100, 6, 10) if norm.ndim == 2 else X
+    tuned = gi.tune(gi.Penalized(norm), X[:70], y[:70], gi.Holdout(X[70:], y[70:]))
+    assert tuned.loss < 1.1 * least_squares
+
+
 def test_equal_or_dependent_columns_take_no_long_strides():
     X, y, _ = raw("", 60, 20)
     X = torch.cat([X, 0 * X[:, :1], X[:, 4:5] + X[:, 5:6]], 1)

@@ -12,6 +12,7 @@ from torchgeo_inv.front.tuning.spread import spread
 from torchgeo_inv.front.tuning.tasks import Layer, Tasks
 from torchgeo_inv.layers import AltEst
 from torchgeo_inv.layers.regularisation import Regularisation
+from torchgeo_inv.norms import LInf, Spectral
 from torchgeo_inv.norms.base import or_one
 
 _USUAL, _LOWEST = 0.1, 1e-6
@@ -19,6 +20,8 @@ _USUAL, _LOWEST = 0.1, 1e-6
 _FAR = 1.0
 _EVEN = 2.0
 """Up to this spread of the columns' scales, ordinary steps pass over a plateau."""
+_TIED = 3.0
+"""ℓ∞ and the spectral norm tie all parts to one size at first, which acts like this spread."""
 _HEADROOM = 30.0
 
 
@@ -65,9 +68,10 @@ class Scale:
         # Σ moves with γ, so AltEst's limit is known only roughly.
         high = math.log(reach.amax() * (_HEADROOM if isinstance(layer, AltEst) else 1))
         low, usual = math.log(_LOWEST * reach.amin()), math.log(_USUAL * reach.mean())
-        plateau = 0.0
-        if (depth := spread(tasks.problem)) > _EVEN:
-            # The loss is flat once shrinkage is below the noise, which is √n above the best λ.
+        plateau, depth = 0.0, spread(tasks.problem)
+        depth += _TIED * isinstance(layer.norm, LInf | Spectral)
+        if depth > _EVEN:
+            # The loss turns flat once shrinkage is below the noise, at √n times the λ it needs.
             low, plateau = low - depth, depth + math.log(tasks.problem.design.n) / 2
         own = (max(self.start, low),) if self.has_start and self.start < high else ()
         starts = own if own and abs(own[0] - usual) < _FAR else (*own, usual)

@@ -68,7 +68,7 @@ class Search:
         # The step past each end: as long as the slope is steep, if it leads downhill.
         steps = np.nan_to_num([slope[0], -slope[-1]]).clip(_SHORTEST, _LONGEST)
         # Short steps would use up the trials on a long descent.
-        if len(place) > 2 and (slope[:3] > _FLAT).all():
+        if len(place) > 5 and (slope[:3] > _FLAT).all():
             steps[0] = _STRIDE
         beyond = {0: max(place[0] - steps[0], self.low), -1: min(place[-1] + steps[1], self.high)}
         ends = [end for end in ((-1, 0) if slope[0] < 0 else (0, -1)) if beyond[end] != place[end]]

@@ -5,13 +5,17 @@ import math
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
+from torchgeo_inv.norms import L1, Blocks
 from torchgeo_inv.operators import WORKSPACE
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.randomness import gaussian
 
-_ROWS = 64
+_ROWS, _COLUMNS = 64, 2048
 _ROUNDING = 1e-10
+_CHANCE = 2.0
+"""About how far the top singular value of independent columns lies above their median."""
 
 
 def spread(problem: Problem) -> float:
@@ -24,16 +28,26 @@ def spread(problem: Problem) -> float:
     for seed, rows in enumerate(torch.arange(_ROWS).split(max(1, WORKSPACE // design.n))):
         mix = gaussian((len(rows), *[1] * len(design.batch_shape), design.n), problem.y, seed)
         parts.append(design.rmatvec(mix).reshape(len(rows), -1, design.p))
-    sketches = torch.cat(parts).transpose(0, 1).cpu().numpy()
+    sketches = (torch.cat(parts) / _weights(problem)).transpose(0, 1).cpu().numpy()
     # What rounding leaves of a dependent column is no scale.
     eps = torch.finfo(torch.promote_types(problem.dtype, torch.float32)).eps
     return max(_spread(sketch, design.n, max(_ROUNDING, 10 * eps)) for sketch in sketches)
 
 
+def _weights(problem: Problem) -> Tensor | float:
+    """Each column's weight in the norm, which acts as if it divided the column."""
+    norm = problem.lift.norm
+    if isinstance(norm, Blocks):
+        return norm.weights.to(problem.y)[norm.labels.to(problem.y.device)]
+    return norm.weights_like(problem.y).flatten() if isinstance(norm, L1) else 1.0
+
+
 def _spread(sketch: NDArray[np.float64], n: int, rounding: float) -> float:
     from scipy.linalg import qr
 
-    factor = qr(sketch, mode="r", pivoting=True, check_finite=False)[0]
+    # A fit has room for no more than n columns, and the largest come first.
+    largest = np.einsum("ij,ij->j", sketch, sketch).argsort()[-max(n, _COLUMNS) :]
+    factor = qr(sketch[:, largest], mode="r", pivoting=True, check_finite=False)[0]
     # Later pivots would be small only for want of rows.
     pivots = min(n, _ROWS) // 2
     scales = np.hypot.reduce(factor[pivots:], 0)
@@ -41,6 +55,10 @@ def _spread(sketch: NDArray[np.float64], n: int, rounding: float) -> float:
     # Each pivot takes a dimension from the rest, in the design and in the sketch.
     taken = np.arange(len(scales)).clip(max=pivots)
     scales /= np.sqrt((1 - taken / _ROWS) * (1 - taken / n))
-    # A fit has room for no more than n columns.
     scales = np.sort(scales[scales > rounding * scales[0]])[-n:]
-    return math.log(scales[-1] / scales[0]) if len(scales) else 0.0
+    if not len(scales):
+        return 0.0
+    # A common direction may act with all its columns at once.
+    singular = np.linalg.svdvals(factor)
+    common = singular[0] / np.median(singular[singular > rounding * singular[0]])
+    return math.log(max(scales[-1] / scales[0], common / _CHANCE))
