@@ -14,6 +14,7 @@ from test_geometry import disguised, example
 
 import torchgeo_inv as gi
 from torchgeo_inv import geometry as geo
+from torchgeo_inv.geometry.cone import TangentCone
 from torchgeo_inv.programs import Problem
 
 SIGNALS = {
@@ -173,6 +174,19 @@ def test_recovery_plan_of_signs_has_wendels_probability():
     for chance in (0.1, 0.5, 0.99):
         plan = geo.plan_recovery(gi.LInf(), torch.ones(400), probability=chance)
         assert abs(plan.value - 1 - stats.binom(399, 0.5).ppf(chance)) <= 1 + 3 * plan.stderr
+
+
+def test_a_large_recovery_plan_is_precise_from_few_draws(monkeypatch):
+    project, draws = TangentCone.project, []
+
+    def counted(cone, g, tol):
+        draws.append(len(g))
+        return project(cone, g, tol)
+
+    monkeypatch.setattr(TangentCone, "project", counted)
+    plan = geo.plan_recovery(gi.LInf(), torch.ones(10_000))
+    assert sum(draws) <= 128 and plan.stderr < 3
+    assert abs(plan.value - 1 - stats.binom(9999, 0.5).ppf(0.95)) <= 1 + 3 * plan.stderr
 
 
 @pytest.mark.parametrize("name", SIGNALS)

@@ -14,6 +14,7 @@ from torchgeo_inv.geometry.structures import Structure
 from torchgeo_inv.norms import Norm
 
 _TOL = 1e-6
+_WIDTH_RTOL, _PAIRS = 0.04, 512
 
 
 @torch.no_grad()
@@ -95,6 +96,34 @@ def projected_lengths(cone: TangentCone, draws: int, seed: int) -> Tensor:
         return torch.stack([cone.project(g, _TOL), g], 1).norm(dim=2)
 
     return simulate(lengths, cone.theta.flatten(), lambda _: draws, seed)
+
+
+def transition_width(cone: TangentCone, size: float, seed: int) -> tuple[float, float]:
+    """ω, the standard deviation of the intrinsic volumes, and its standard error. `size` is δ(T).
+
+    ω² = Var‖Πg‖² − 2δ = E[‖Πg‖² + ‖Πh‖² − ‖Πg − Πh‖²/(1 − t)], where the correlation t of g and h
+    has density 2(1 − t). Unlike a sample variance, this term concentrates as the cone grows.
+    """
+    p, most = cone.p, _PAIRS // 4 if cone.lifted else _PAIRS
+
+    def statistic(draws: Tensor) -> Tensor:
+        g, other, z = draws.split([p, p, 1], 1)
+        t = 1 - torch.special.ndtr(z).sqrt()
+        both = torch.cat([g, t * g + (1 - t**2).sqrt() * other])
+        inside = cone.project(both, _TOL)
+        # The polar cone has the same ω, and the smaller of the two has the less noise.
+        a, b = (inside if 2 * size < p else both - inside).chunk(2)
+        return (a**2 + b**2 - (a - b) ** 2 / (1 - t)).sum(1)
+
+    def width(rows: Tensor) -> tuple[float, float]:
+        value = math.sqrt(max(0.25, float(rows.mean())))
+        return value, float(rows.std()) / math.sqrt(len(rows)) / (2 * value)
+
+    def enough(rows: Tensor) -> int:
+        value, stderr = width(rows)
+        return min(most, math.ceil(len(rows) * (stderr / (_WIDTH_RTOL * value)) ** 2))
+
+    return width(simulate(statistic, cone.theta.new_empty(2 * p + 1), enough, seed))
 
 
 def _mean_power(cone: TangentCone, power: int, rtol: float, seed: int) -> tuple[float, float]:

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 
 from torchgeo_inv.geometry.cone import TangentCone
-from torchgeo_inv.geometry.dimension import dimension_of, projected_lengths
+from torchgeo_inv.geometry.dimension import dimension_of, transition_width
 from torchgeo_inv.geometry.evolution import evolve
 from torchgeo_inv.geometry.quantity import Quantity, number, require_choice, share
 from torchgeo_inv.geometry.rehearsal import MOST_ENTRIES, fits, rehearse
@@ -16,7 +16,6 @@ from torchgeo_inv.geometry.structures import LowRank, Sparse, Structure
 from torchgeo_inv.norms import Norm
 from torchgeo_inv.programs import program_named
 
-_DRAWS = 1024
 _STRONG = 30
 
 
@@ -44,14 +43,9 @@ def plan_recovery(
     size, p = dimension_of(cone, "auto", RTOL, seed), cone.p
     width = stderr = 0.0
     if score and cone.face is not None:
-        # On a face of dimension V, the projection keeps a Beta(V/2, (p − V)/2) share of ‖g‖².
-        draws = _DRAWS // 4 if cone.lifted else _DRAWS
-        inside, whole = projected_lengths(cone, draws, seed).square().T
-        squares = p * (p + 2) * (inside / whole - size.value / p).square()
-        width = math.sqrt(max(0.25, float(squares.mean()) - 2 * size.value * (1 - size.value / p)))
-        stderr = score * float(squares.std()) / math.sqrt(draws) / (2 * width)
+        width, stderr = transition_width(cone, size.value, seed)
     n = min(p, max(1, math.ceil(size.value + score * width)))
-    return Quantity(n, "estimate", "phase transition", math.hypot(size.stderr, stderr))
+    return Quantity(n, "estimate", "phase transition", math.hypot(size.stderr, score * stderr))
 
 
 @torch.no_grad()
