@@ -8,14 +8,20 @@ from torch import Tensor, nn
 from torchgeo_inv.alternation import Responses
 from torchgeo_inv.calibration import Calibrated
 from torchgeo_inv.front.tuning.search import Search
+from torchgeo_inv.front.tuning.spread import spread
 from torchgeo_inv.front.tuning.tasks import Layer, Tasks
 from torchgeo_inv.layers import AltEst
 from torchgeo_inv.layers.regularisation import Regularisation
+from torchgeo_inv.norms import LInf, Spectral
 from torchgeo_inv.norms.base import or_one
 
 _USUAL, _LOWEST = 0.1, 1e-6
 """Shares of λ_max."""
 _FAR = 1.0
+_EVEN = 2.0
+"""Up to this spread of the columns' scales, ordinary steps pass over a plateau."""
+_TIED = 3.0
+"""ℓ∞ and the spectral norm tie all parts to one size at first, which acts like this spread."""
 _HEADROOM = 30.0
 
 
@@ -62,8 +68,14 @@ class Scale:
         # Σ moves with γ, so AltEst's limit is known only roughly.
         high = math.log(reach.amax() * (_HEADROOM if isinstance(layer, AltEst) else 1))
         low, usual = math.log(_LOWEST * reach.amin()), math.log(_USUAL * reach.mean())
+        plateau, depth = 0.0, spread(tasks.problem)
+        depth += _TIED * isinstance(layer.norm, LInf | Spectral)
+        if depth > _EVEN:
+            # The loss turns flat once shrinkage is below the noise, at √n times the λ it needs.
+            low, plateau = low - depth, depth + math.log(tasks.problem.design.n) / 2
         own = (max(self.start, low),) if self.has_start and self.start < high else ()
-        return Search(own if own and abs(own[0] - usual) < _FAR else (*own, usual), low, high)
+        starts = own if own and abs(own[0] - usual) < _FAR else (*own, usual)
+        return Search(starts, low, high, plateau)
 
     def settle(self) -> None:
         """Leave the layer with the present λ, held and learned as its own was."""
