@@ -51,6 +51,6 @@ def test_values_and_gradients_equal_those_by_whole_decompositions(kind, monkeypa
         return theta, *torch.autograd.grad(theta.square().sum(), [y, *layer.parameters()])
 
     quick = results()
-    monkeypatch.setattr(leading, "_LARGE", 1000)
+    monkeypatch.setattr(leading, "LARGE", 1000)
     for ours, plain in zip(quick, results(), strict=True):
         assert (ours - plain).norm() < 1e-4 * plain.norm()

@@ -52,14 +52,18 @@ def best_fit(problem: Problem, caution: float = 0.0) -> Solution:
     procedure.
     """
     n, top = problem.design.n, problem.lam_max()
-    p = problem.reduced.p
+    p = min(problem.design.p, problem.reduced.p)
     patience, most = _PATIENCE + _PATIENT_SHARE * min(n, p), p + problem.spent - 0.5
 
-    def judge(depth: Tensor, start: Solution | None) -> tuple[Solution, Tensor, Tensor]:
+    def judge(
+        depth: Tensor, start: Solution | None, brief: bool = False
+    ) -> tuple[Solution, Tensor, Tensor]:
         """The fit, its df, and its score, which is NaN if it is not to be believed."""
         shares = _RATIO**depth
         tol = rough_tolerance(float(shares.amin()) if shares.numel() else 1)
-        fit = solve(PenalizedProgram, problem, top * shares, tol=tol, strict=False, start=start)
+        fit = solve(
+            PenalizedProgram, problem, top * shares, tol=tol, strict=False, start=start, brief=brief
+        )
         df = degrees_of_freedom(PenalizedProgram, problem, fit, rough=True)
         score = _residual_norm(problem, fit) / (n - df).clamp(min=1) ** (1 + caution)
         return fit, df, score.where((depth == 0) | ((df <= FULLEST * n) & fit.converged), torch.nan)
@@ -71,7 +75,7 @@ def best_fit(problem: Problem, caution: float = 0.0) -> Solution:
         searching = descending = torch.ones_like(top, dtype=torch.bool)
         fit, trail = None, []
         while searching.any():
-            fit, df, score = judge(depth, fit)
+            fit, df, score = judge(depth, fit, not (descending & searching).any())
             gained = searching & (score < _GAIN * record)
             record, gained_at = score.where(gained, record), depth.where(gained, gained_at)
             held = df.where(gained, held)

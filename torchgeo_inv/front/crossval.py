@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _LOWEST, _SHRUNKEN, _GAIN, _CLEAR_RISE = 1e-6, 1 / 8, 0.999, 1.1
-_DEEPEST = 1e-10
+_DEEPEST, _FAINT = 1e-10, 1e-3
 _TOL, _PROBE_TOL = 1e-3, 1e-2
 _SINGULAR = 1e-4
 """Below this share of λ_max, a fold that cannot be solved just ends the search."""
@@ -96,16 +96,19 @@ def cross_validate(
     n, p = problem.design.n, problem.design.p
     probes = _PROBES if p <= 1.5 * n and not problem.design.diagonal else ()
     # λ_max follows the largest column, and the others enter far below it.
-    spread = float(folds.spread)
+    least, largest = folds.variances.tolist()
+    spread = largest / least if largest > 0 else 1.0
 
     # At so low a λ the two programs agree closely, and the penalised one is far quicker.
     probing = PenalizedProgram if solver is None else kind
 
     def tried(
-        kind: type[Program], shares: list[float], tol: float, start: Solution | None
+        kind: type[Program], shares: list[float], tol: float, start: Solution | None, brief: bool
     ) -> tuple[list[_Trial], Solution]:
         lams = lam_max * lam_max.new_tensor(shares)[:, None]
-        solution = solve(kind, problem, lams, solver=solver, tol=tol, strict=False, start=start)
+        solution = solve(
+            kind, problem, lams, solver=solver, tol=tol, strict=False, start=start, brief=brief
+        )
         found = errors_of(refit(problem, solution)[0] if refitted else solution.theta)
         sound = solution.converged.all(1) | (not used.exact)
         trials = [*map(_Trial, shares, found.tolist(), sound.tolist(), solution.theta, strict=True)]
@@ -115,20 +118,24 @@ def cross_validate(
         """The shares below that of `trial` at which probes beat the record, whose θ is `best`."""
         probed, enough = [trial], _FLAT * _training_error(problem, best)
         if shares := [v for v in probes if v < trial.share / 2]:
-            probed, start = tried(probing, shares, _PROBE_TOL, start)
+            probed, start = tried(probing, shares, _PROBE_TOL, start, False)
+        # Below this λ, not even the smallest column has much left to explain.
+        useless = _FAINT * math.sqrt(least * record) / problem.design.responses
+        floor = max(_PROBES[-1] / spread, _DEEPEST)
         while not (gains := [v.share for v in probed if v.solved and v.error < _GAIN * record]):
             share = probed[-1].share / _LEAP
             flat = probed[-1].solved and _training_error(problem, probed[-1].theta) > enough
-            if not flat or share < max(_PROBES[-1] / spread, _DEEPEST):
+            if not flat or share < floor or share * lam_max < useless:
                 break
-            probed, start = tried(probing, [share], rough_tolerance(share), start)
+            probed, start = tried(probing, [share], rough_tolerance(share), start, True)
         return gains
 
     while True:
         # A batch stops where the search would, unless it gains on the way.
         needed = math.ceil(math.log(min(gained_at, _SHRUNKEN) / patience, ratio)) - len(errors)
         places = range(len(errors), len(errors) + max(1, min(size, needed)))
-        (trials, last), size = tried(kind, [ratio**k for k in places], _TOL, last), stride
+        shares = [ratio**k for k in places]
+        (trials, last), size = tried(kind, shares, _TOL, last, shares[0] < _LOWEST), stride
         for trial in trials:
             share, error, solved, _ = trial
             if not solved and share > _SINGULAR and gained_at * ratio < share * 1.01:

@@ -26,14 +26,14 @@ class Standardized:
         units: `(*batch, p)`: the user's θ over the problem's. 1/sd for a standardised column.
         raw: The problem on the user's scale.
         average: `(*batch, samples, m)`, the weights of each response's mean; zero if no intercept.
-        spread: The largest variance among the problem's columns over the least that is not zero.
+        variances: The least and the largest among the problem's columns that vary, `(2,)`.
     """
 
     problem: Problem
     units: Tensor
     raw: Problem
     average: Tensor
-    spread: Tensor
+    variances: Tensor
 
     @classmethod
     def of(cls, raw: Problem, weights: Tensor, intercept: bool, standardize: bool) -> Standardized:
@@ -43,17 +43,19 @@ class Standardized:
         standardize = standardize and raw.norm.rescalable
         ready: Operator
         if isinstance(design, Kronecker):
-            left, units, spread = _prepare(design.left, share[..., ::m], 1, intercept, standardize)
+            left, units, variances = _prepare(
+                design.left, share[..., ::m], 1, intercept, standardize
+            )
             ready, units = Kronecker(left, m), units.repeat_interleave(m, -1)
         else:
-            ready, units, spread = _prepare(design, share, m, intercept, standardize)
+            ready, units, variances = _prepare(design, share, m, intercept, standardize)
         average, Y = (share * intercept).unflatten(-1, (-1, m)), raw.y.reshape(-1, m)
         offset = (average * Y).sum(-2, keepdim=True)
         # What centring leaves of a constant response is rounding error, not something to fit.
         varies = ((Y - offset).abs() > 1e-14 * offset.abs()).any(-2, keepdim=True)
         y = (share * (design.n / m)).sqrt() * ((Y - offset) * varies).flatten(-2)
         spent = m * intercept + int((weights == 0).sum(-1).amax())
-        return cls(Problem(raw.norm, ready, y, raw.dtype, spent), units, raw, average, spread)
+        return cls(Problem(raw.norm, ready, y, raw.dtype, spent), units, raw, average, variances)
 
     def coefficients(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         """The coefficients `(*batch, *shape)` and intercept on the user's scale.
@@ -70,7 +72,7 @@ class Standardized:
 def _prepare(
     design: Operator, share: Tensor, m: int, intercept: bool, standardize: bool
 ) -> tuple[Operator, Tensor, Tensor]:
-    """The design made ready, its units and `spread`. `share` sums to 1 in each response."""
+    """The design made ready, its units and `variances`. `share` sums to 1 in each response."""
     design, shift = design.centred(m) if intercept else (design, 0.0)
     # Observed entries keep their diagonal Gram matrix: their intercept is the mean of y.
     centred = intercept and not design.diagonal
@@ -86,6 +88,6 @@ def _prepare(
         units = (variance / (1 if own else m)).where(varies, 1.0).rsqrt()
     # A constant column is left out. The structure may still give it an entry, as in completion.
     ready = Scaled(design, (share * (design.n / m)).sqrt(), units * varies)
-    sizes = variance * units.square()
-    spread = (sizes.amax() / sizes.where(varies, torch.inf).amin()).clamp(min=1)
-    return Residualized(ready, average.sqrt()) if centred else ready, units, spread
+    sizes = variance * units.square() * varies
+    variances = torch.stack([sizes.where(varies, torch.inf).amin(), sizes.amax()])
+    return Residualized(ready, average.sqrt()) if centred else ready, units, variances

@@ -7,7 +7,8 @@ from torchgeo_inv.devices import singular_values
 from torchgeo_inv.implicit import transforming
 from torchgeo_inv.randomness import gaussian
 
-_LARGE = 96
+LARGE = 96
+"""The shorter side from which a few thin products are far quicker than a decomposition."""
 _PARTS = (16, 5, 2)
 """Each projection that is tried keeps one such part of the shorter side."""
 _LOST = 1e-13
@@ -18,7 +19,7 @@ def largest(matrices: Tensor) -> Tensor:
     if not (_plain(matrices) and matrices.is_cpu):
         return singular_values(matrices).max(-1).values
     tall, size = _tall(matrices)
-    return torch.linalg.eigvalsh(tall.mT @ tall)[..., -1].sqrt() * size
+    return torch.linalg.eigvalsh((tall.mT @ tall).nan_to_num_(0))[..., -1].sqrt() * size
 
 
 def total(matrices: Tensor) -> Tensor:
@@ -40,7 +41,7 @@ def total(matrices: Tensor) -> Tensor:
 def _plain(matrices: Tensor) -> bool:
     """Whether they are large and in float64, with no derivative or graph wanted."""
     recorded = torch.is_grad_enabled() or torch.compiler.is_compiling() or transforming()
-    large = min(matrices.shape[-2:]) >= _LARGE
+    large = min(matrices.shape[-2:]) >= LARGE
     return large and not recorded and matrices.dtype == torch.float64
 
 

@@ -8,7 +8,8 @@ from torchgeo_inv.programs import PenalizedProgram, Point, Program
 from torchgeo_inv.solvers.active import Penalty, by_products, differentiable, precision, search
 from torchgeo_inv.solvers.base import Solver
 from torchgeo_inv.solvers.homotopy import Homotopy
-from torchgeo_inv.solvers.splitting import Splitting
+from torchgeo_inv.solvers.splitting import MOST_ITERATIONS, Splitting
+from torchgeo_inv.validation import at_least
 
 _LOOSE = 1e-3
 _FEW, _FILLED = 64, 0.9
@@ -22,6 +23,9 @@ class ActiveSet(Solver):
     An item whose support nearly fills the rows, or has dependent columns, is handed to `Homotopy`,
     and then `Splitting`.
 
+    Args:
+        max_iter: The most iterations of that `Splitting`.
+
     Example:
         >>> layer = gi.Penalized(gi.GroupL2(2), 0.25, solver=gi.ActiveSet())
         >>> layer(torch.eye(4), torch.tensor([3.0, 4.0, 0.5, 0.0]))
@@ -29,6 +33,11 @@ class ActiveSet(Solver):
     """
 
     advice = "Raise lam or tol, or put the columns of X on similar scales."
+    max_iter = MOST_ITERATIONS
+
+    def __init__(self, max_iter: int = MOST_ITERATIONS) -> None:
+        super().__init__()
+        self.max_iter = at_least(max_iter, 1, "max_iter")
 
     @staticmethod
     def fits(program: Program) -> bool:
@@ -52,7 +61,7 @@ class ActiveSet(Solver):
             point = _handed_over(Homotopy(), program, point, solved, tol, bool(near))
             with torch.no_grad():
                 solved = program.certify(point.theta, point.dual).error <= tol
-        return _handed_over(Splitting(), program, point, solved, tol, True)
+        return _handed_over(Splitting(self.max_iter), program, point, solved, tol, True)
 
 
 def _fills(program: Program, theta: Tensor) -> bool:

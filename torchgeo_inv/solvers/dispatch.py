@@ -1,5 +1,7 @@
 """One way from a problem to a certified solution, whatever the solver."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -19,29 +21,32 @@ from torchgeo_inv.solvers.base import Solver
 from torchgeo_inv.solvers.conic import Conic
 from torchgeo_inv.solvers.homotopy import Homotopy
 from torchgeo_inv.solvers.interior import MOST_UNKNOWNS, InteriorPoint
-from torchgeo_inv.solvers.splitting import Splitting
+from torchgeo_inv.solvers.splitting import MOST_ITERATIONS, Splitting
 from torchgeo_inv.validation import first_index
 
-_ACTIVE_SET, _HOMOTOPY = ActiveSet(), Homotopy()
+_HOMOTOPY, _active_set = Homotopy(), cache(ActiveSet)
+_BRIEF = 1000
 _FEW, _LARGE, _MANY = 256, 1024, 4096
 _BLOCK_SHARE = 1.5
 
 
-def default_solver(program: Program, tol: float, start: Point | None = None) -> Solver:
-    """The solver that suits the program's norm."""
-    norm = program.norm
+def default_solver(
+    program: Program, tol: float, start: Point | None = None, brief: bool = False
+) -> Solver:
+    """The solver that suits the program's norm. A `brief` one soon gives up."""
+    norm, most = program.norm, _BRIEF if brief else MOST_ITERATIONS
     if ActiveSet.fits(program):
-        return Splitting() if _crowded(program, tol, start) else _ACTIVE_SET
+        return Splitting(most) if _crowded(program, tol, start) else _active_set(most)
     if isinstance(norm, L1):
         return _HOMOTOPY
     if isinstance(norm, LInf):
         # Splitting shares one factorisation and takes a warm start, but is slow to finish an LP.
         p, penalised = program.b.shape[1], isinstance(program, PenalizedProgram)
         quick = (tol >= 1e-3 or p > _LARGE) if penalised else (tol >= 1e-3 and p > _LARGE)
-        return Splitting() if quick or p > MOST_UNKNOWNS else InteriorPoint()
+        return Splitting(most) if quick or p > MOST_UNKNOWNS else InteriorPoint()
     if InteriorPoint.fits(norm) and program.b.shape[1] <= MOST_UNKNOWNS:
         return InteriorPoint()
-    return Conic() if norm.conic_only else Splitting()
+    return Conic() if norm.conic_only else Splitting(most)
 
 
 @torch.no_grad()
@@ -79,8 +84,11 @@ def solve(
     tol: float | None = None,
     strict: bool = True,
     start: Solution | None = None,
+    brief: bool = False,
 ) -> Solution:
     """Solve the program `kind` of `problem` at `lam`, in float64, and certify each item.
+
+    A `brief` solve is one that a search can do without, so the default solver soon gives it up.
 
     Raises:
         ConvergenceError: If an item misses `tol` and `strict` holds.
@@ -91,7 +99,7 @@ def solve(
     batch, b = program.gram.batch_shape, program.b
     if len(b):
         first = None if start is None else _flatten(start, program)
-        solver = default_solver(program, tol, first) if solver is None else solver
+        solver = default_solver(program, tol, first, brief) if solver is None else solver
         point = solver(program, tol, first)
         with torch.no_grad():
             certificate = program.certify(point.theta, point.dual)

@@ -13,7 +13,7 @@ from torchgeo_inv.programs import Problem
 from torchgeo_inv.randomness import gaussian
 
 _ROWS, _COLUMNS = 64, 2048
-_ROUNDING = 1e-10
+_ROUNDING, _DEPENDENT = 1e-10, 1e-5
 _CHANCE = 2.0
 """About how far the top singular value of independent columns lies above their median."""
 
@@ -52,10 +52,12 @@ def _spread(sketch: NDArray[np.float64], n: int, rounding: float) -> float:
     pivots = min(n, _ROWS) // 2
     scales = np.hypot.reduce(factor[pivots:], 0)
     scales[:pivots] = np.abs(factor.diagonal()[:pivots])
+    # A sum of other columns, stored to a few decimals, leaves a residue that is no scale.
+    distinct = scales > _DEPENDENT * np.hypot.reduce(factor, 0)
     # Each pivot takes a dimension from the rest, in the design and in the sketch.
     taken = np.arange(len(scales)).clip(max=pivots)
     scales /= np.sqrt((1 - taken / _ROWS) * (1 - taken / n))
-    scales = np.sort(scales[scales > rounding * scales[0]])[-n:]
+    scales = np.sort(scales[distinct & (scales > rounding * scales[0])])[-n:]
     if not len(scales):
         return 0.0
     # A common direction may act with all its columns at once.

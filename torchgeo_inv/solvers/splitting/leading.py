@@ -5,12 +5,11 @@ from torch import Tensor
 
 from torchgeo_inv.devices import semidefinite_eigh
 from torchgeo_inv.norms import Nuclear
+from torchgeo_inv.norms.sizes import LARGE
 from torchgeo_inv.operators import identity
 from torchgeo_inv.programs import Program
 from torchgeo_inv.randomness import gaussian
 
-_LARGE = 96
-"""The shorter side from which three thin products are far quicker than a decomposition."""
 _SPARE, _MARGIN = 10, 1.3
 _WIDEST, _REACH = 0.5, 1e5
 
@@ -31,7 +30,7 @@ class Leading:
     @staticmethod
     def fits(program: Program) -> bool:
         """Whether `program` has this prox, on large matrices."""
-        return type(program.norm) is Nuclear and min(program.shape) >= _LARGE
+        return type(program.norm) is Nuclear and min(program.shape) >= LARGE
 
     def select(self, items: Tensor) -> None:
         """Go on with `items`."""

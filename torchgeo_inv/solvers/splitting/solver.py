@@ -15,6 +15,7 @@ from torchgeo_inv.solvers.splitting.screening import guess, restricted, screens,
 from torchgeo_inv.solvers.splitting.sensitivity import differentiable, differentiable_at
 from torchgeo_inv.validation import at_least
 
+MOST_ITERATIONS = 20_000
 _CHECK_EVERY = 10
 _POLISH_FROM = 20
 _ALONE_FROM = 2**18
@@ -40,7 +41,7 @@ class Splitting(Solver):
 
     advice = "Raise max_iter or tol, or put the columns of X on similar scales."
 
-    def __init__(self, max_iter: int = 20_000) -> None:
+    def __init__(self, max_iter: int = MOST_ITERATIONS) -> None:
         super().__init__()
         self.max_iter = at_least(max_iter, 1, "max_iter")
 
