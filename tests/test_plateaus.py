@@ -46,3 +46,20 @@ def test_cross_validation_crosses_the_plateau(norm, theta, n, scale):
     X, y = draw(scale, theta, n + 200)
     fit = gi.fit(X[:n], y[:n], norm, standardize=False)
     assert np.mean((fit.predict(X[n:]) - y[n:]) ** 2) < 6 * SIGMA**2
+
+
+def test_a_rounded_sum_of_columns_starts_no_long_solve(monkeypatch):
+    X, y = draw(1, SPARSE[:10], 100)
+    X = np.c_[X, (X[:, 5] + X[:, 6]).round(6)]
+    solves, forward = [], gi.Splitting.forward
+
+    def counted(*arguments):
+        solves.append(forward(*arguments))
+        return solves[-1]
+
+    monkeypatch.setattr(gi.Splitting, "forward", counted)
+    tuned = gi.tune(gi.Penalized(gi.GroupL2(1), 0.1), X, y, progress=False)
+    X[:, 9] *= 1e-3
+    fit = gi.fit(X, y, standardize=False)
+    assert min(fit.lam, float(tuned.layer.lam)) > 1e-4
+    assert sum(int(point.iterations.amax()) for point in solves) < 3000

@@ -73,9 +73,10 @@ def best_fit(problem: Problem, caution: float = 0.0) -> Solution:
         least = record = previous = torch.full_like(top, torch.inf)
         stride = torch.full_like(top, _STRIDE)
         searching = descending = torch.ones_like(top, dtype=torch.bool)
-        fit, trail = None, []
+        fit, near, trail = None, None, []
         while searching.any():
-            fit, df, score = judge(depth, fit, not (descending & searching).any())
+            exploring = not (descending & searching).any()
+            fit, df, score = judge(depth, fit, exploring)
             gained = searching & (score < _GAIN * record)
             record, gained_at = score.where(gained, record), depth.where(gained, gained_at)
             held = df.where(gained, held)
@@ -83,6 +84,7 @@ def best_fit(problem: Problem, caution: float = 0.0) -> Solution:
             clear = (least / score).log() > _CLEAR + 2 * df.sqrt() / (n - df)
             better = gained & (descending | clear)
             least, chosen = score.where(better, least), depth.where(better, chosen)
+            near = near if exploring and not better.any() else fit
             trail.append(torch.stack([depth, score.log()]).where(searching, torch.nan))
             # This is near 1 while the residual is all shrinkage, and falls to 0 at the noise.
             plain = score * (n - df) ** caution
@@ -99,9 +101,9 @@ def best_fit(problem: Problem, caution: float = 0.0) -> Solution:
             depth = (depth + stride).where(searching, chosen)
         depth = chosen + _step(torch.stack(trail, -1), chosen)
         if (depth != chosen).any():
-            fit, _, score = judge(depth, fit)
+            near, _, score = judge(depth, near)
             chosen = depth.where(score < least, chosen)
-    return solve(PenalizedProgram, problem, top * _RATIO**chosen, start=fit)
+    return solve(PenalizedProgram, problem, top * _RATIO**chosen, start=near)
 
 
 def _step(trail: Tensor, chosen: Tensor) -> Tensor:
