@@ -36,6 +36,17 @@ def equicorrelated(rho, block=500):
     return design
 
 
+def confounded(parents, loading):
+    """200 × 500, with the last column driven by the first few."""
+
+    def design(rng):
+        X = rng.standard_normal((200, 500))
+        X[:, -1] += loading * X[:, :parents].sum(1)
+        return X
+
+    return design
+
+
 def circulant(n, p):
     """Javanmard and Montanari's design: correlation 0.1 with five neighbours on each side."""
     distance = np.abs(np.arange(p)[:, None] - np.arange(p))
@@ -138,9 +149,9 @@ def first_of_block(block):
     return lambda rng, shape: np.r_[1.0, np.zeros(block - 1), sparse(4)(rng, (shape[0] - block,))]
 
 
-def leading(s):
-    """The first s coefficients are 1."""
-    return lambda rng, shape: (np.arange(shape[0]) < s).astype(float)
+def leading(s, size=1.0):
+    """The first s coefficients are `size`."""
+    return lambda rng, shape: size * (np.arange(shape[0]) < s)
 
 
 def low_rank(rank, size=1.0):
@@ -312,6 +323,7 @@ HARD = [
     Setting("equicorrelated 0.8, s = 10 of +1", equicorrelated(0.8), sparse(10, signs=(1,))),
     Setting("eyedata's design, s = 5 of ±0.5", public("eyedata"), sparse(5, 0.5)),
     Setting("one twin at 0.95", equicorrelated(0.95, 2), first_of_block(2), block=2),
+    Setting("10 of +0.3 that drive a null column", confounded(10, 0.5), leading(10, 0.3)),
     Setting("independent, s = 40", independent(), sparse(40)),
     Setting("AR(0.5), s = 100 of ±0.1", autoregressive(0.5), sparse(100, 0.1)),
     Setting("independent 50 × 500, s = 4", independent(50), sparse(4)),

@@ -10,7 +10,7 @@ import torch
 from problems import design
 
 import torchgeo_inv as gi
-from benchmarks.inference_settings import dummies, splines
+from benchmarks.inference_settings import confounded, dummies, splines
 from torchgeo_inv.inference.factors import coded, find_levels
 from torchgeo_inv.operators import Dense
 from torchgeo_inv.solvers.greedy import forward_residuals
@@ -24,6 +24,18 @@ def coverage_and_length(X, theta, draws, rng):
 
 def one_hot(rng, factors, levels=10):
     return np.eye(levels)[rng.permuted(np.tile(np.arange(150) % levels, (factors, 1)), axis=1)]
+
+
+def test_confounders_that_drive_one_column():
+    # Scores that are not freed of the other confounders cover them in 0.35.
+    rng, theta = np.random.default_rng(0), 0.3 * (np.arange(500) < 10)
+    designs = [confounded(10, 0.5)(rng) for _ in range(6)]
+    assert np.mean([coverage_and_length(X, theta, 8, rng)[0] for X in designs]) > 0.85
+    X, order = designs[0], rng.permutation(500)
+    y = X @ theta + rng.standard_normal(200)
+    whole = gi.infer(X, y).stderr
+    assert np.allclose(gi.infer(X, y, coords=[3, 499]).stderr, whole[[3, 499]])
+    assert np.allclose(gi.infer(X[:, order], y).stderr, whole[order])
 
 
 def test_a_factor_whose_reference_level_differs_from_the_rest():

@@ -11,13 +11,14 @@ from torchgeo_inv.devices import room
 from torchgeo_inv.inference.columns import Columns
 from torchgeo_inv.inference.factors import Levels, coded, find_levels, united
 from torchgeo_inv.inference.filter import Filter
+from torchgeo_inv.inference.hubs import families
 from torchgeo_inv.inference.identity import Flaw, Identification
 from torchgeo_inv.inference.progress import tracked
 from torchgeo_inv.inference.rows import Rows
 from torchgeo_inv.inference.windows import partners
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.operators import Dense, Operator, inner_products
-from torchgeo_inv.solvers.greedy import DEPENDENT, forward_residuals
+from torchgeo_inv.solvers.greedy import DEPENDENT, Selection, forward_residuals
 
 _BLOCK = 2**20
 _LEAK = 0.12
@@ -108,26 +109,36 @@ def selected_scores(
     """
     # About one column in two gets a neighbour by chance alone.
     chance = 0.65 + 0.75 * math.sqrt(2 * math.log(filtered.p))
-    threshold = -math.expm1(-(chance**2) / damping.n)
+    size, most = max(1, room(_BLOCK, own) // filtered.p), max(1, damping.n // 4)
 
-    def normalised(vectors: Tensor, own: Tensor) -> Tensor:
+    def select(targets: Tensor, given: Tensor, share: float, most: int) -> Selection:
+        threshold = -math.expm1(-((share * chance) ** 2) / damping.n)
+        blocks = list(zip(targets.split(size), given.split(size), strict=True))
+        parts = [
+            forward_residuals(filtered, part, first[:, (first >= 0).any(0)], threshold, most)
+            for part, first in tracked(blocks, "scores", progress)
+        ]
+        return Selection.joined(parts)
+
+    def normalised(vectors: Tensor) -> Tensor:
         score = damping(vectors)
         return score / or_one((score * own).sum(1, keepdim=True))
 
-    parts, size, most = [], max(1, room(_BLOCK, own) // filtered.p), max(1, damping.n // 4)
-    blocks = list(zip(*(values.split(size) for values in (index, levels.others, own)), strict=True))
-    for targets, others, columns in tracked(blocks, "scores", progress):
-        factor = united(others, partners(filtered, targets, others, damping.n))
-        residual, partner = forward_residuals(filtered, targets, factor, threshold, most)
-        left = residual.square().sum(1, keepdim=True)
-        # A step back towards the unprojected column shortens the interval by about its size, and
-        # lets as much of the pilot's error through. Between twins that error is the whole signal.
-        leak = _LEAK * left.square() / (left.square() + _TWIN**2) * (factor < 0).all(1, True)
-        known = left > DEPENDENT
-        marginal = normalised(filtered.columns(targets[None], ())[0], columns)
-        weights = normalised(residual * known, columns).lerp(marginal, leak) * known
-        parts.append((weights, ~known[:, 0], partner))
-    weights, collinear, partner = (torch.cat(field) for field in zip(*parts, strict=True))
+    given = united(levels.others, partners(filtered, index, levels.others, damping.n))
+    found = select(index, given, 1, most)
+    kin, residual = families(filtered, damping.n, index, given, found, select), found.residual
+    if len(items := (kin >= 0).any(1).nonzero()[:, 0]):
+        given = united(given, kin)
+        residual = residual.index_copy(
+            0, items, select(index[items], given[items], 1, most).residual
+        )
+    left = residual.square().sum(1, keepdim=True)
+    # A step back towards the unprojected column shortens the interval by about its size, and
+    # lets as much of the pilot's error through. Between twins that error is the whole signal.
+    leak = _LEAK * left.square() / (left.square() + _TWIN**2) * (given < 0).all(1, True)
+    known, marginal = left > DEPENDENT, normalised(filtered.columns(index[None], ())[0])
+    weights = normalised(residual * known).lerp(marginal, leak) * known
+    collinear, partner = ~known[:, 0], found.nearest[:, 0]
     standing = _identification(own, collinear, partner)
     return Rows(
         weights,

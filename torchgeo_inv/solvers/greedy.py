@@ -1,7 +1,10 @@
 """Forward selection: what is left of each of many columns once a few others explain it."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchgeo_inv.implicit import tracked
 from torchgeo_inv.operators import Operator
@@ -10,13 +13,41 @@ from torchgeo_inv.solvers.factors import cholesky_solve
 DEPENDENT = 1e-12
 """A unit column lies in a span when projection leaves less than this of its square."""
 
-_BUSY = 0.8
+_BUSY, _NEAREST = 0.8, 11
+
+
+class Selection(NamedTuple):
+    """What forward selection finds for k targets.
+
+    Attributes:
+        residual: What the chosen columns leave of each, `(k, n)`.
+        chosen: Those columns, `(k, any)`, padded with −1.
+        marginal: Their correlations with the target, and 0 for the padding.
+        nearest: The few columns that are most correlated with it, the closest first.
+    """
+
+    residual: Tensor
+    chosen: Tensor
+    marginal: Tensor
+    nearest: Tensor
+
+    @classmethod
+    def joined(cls, parts: list[Selection]) -> Selection:
+        """Those of several sets of targets as one."""
+        width = max(part.chosen.shape[1] for part in parts)
+
+        def padded(part: Selection) -> Selection:
+            extra = 0, width - part.chosen.shape[1]
+            chosen, marginal = pad(part.chosen, extra, value=-1), pad(part.marginal, extra)
+            return part._replace(chosen=chosen, marginal=marginal)
+
+        return cls(*map(torch.cat, zip(*map(padded, parts), strict=True)))
 
 
 def forward_residuals(
     design: Operator, targets: Tensor, given: Tensor, threshold: float, most: int
-) -> tuple[Tensor, Tensor]:
-    """Each target's residual on the columns selected for it, `(k, n)`, and its closest column.
+) -> Selection:
+    """The columns selected for each target, and its residual on them.
 
     A step selects the column of largest squared partial correlation with the target, for as long
     as that exceeds `threshold`. The residuals are differentiable for a fixed selection.
@@ -29,9 +60,10 @@ def forward_residuals(
         most: The most columns to select for one target, beyond those given.
     """
     own = design.columns(targets[None], ())[0]
-    result, chosen, closest = _select(design, own, targets, given, threshold, most)
+    found = _select(design, own, targets, given, threshold, most)
     if not tracked(own):
-        return result, closest
+        return found
+    chosen = found.chosen
     # Autograd would keep the basis of every step. Targets of like counts share one projection.
     counts = (chosen >= 0).sum(1)
     moving, octave = own, torch.frexp(counts.float()).exponent
@@ -39,14 +71,14 @@ def forward_residuals(
         items = (octave == group).nonzero()[:, 0]
         index = chosen[items].sort(descending=True).values[:, : int(counts[items].amax())]
         moving = moving.index_copy(0, items, _residuals(design, own[items], index))
-    return result + (moving - moving.detach()), closest
+    return found._replace(residual=found.residual + (moving - moving.detach()))
 
 
 @torch.no_grad()
 def _select(
     design: Operator, own: Tensor, targets: Tensor, given: Tensor, threshold: float, most: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The residuals of the columns `own`, the selection padded with −1, and the closest columns."""
+) -> Selection:
+    """That for the columns `own`."""
     result, residual, inner = own.clone(), own, design.rmatvec(own)
     # What the selection leaves of each column's square. Infinity takes a column out of the running.
     left = torch.ones_like(inner).scatter_(1, targets[:, None], torch.inf)
@@ -57,10 +89,13 @@ def _select(
     allowed, chosen = (given >= 0).sum(1) + most, given.new_full((len(given), widest + most), -1)
     # Binary columns tie exactly. The first of them wins, and not the one that rounding favours.
     tilt = torch.linspace(1, 1 - 1e-8, design.p, dtype=inner.dtype, device=inner.device)
-    closest = targets
+    first = inner * tilt
+    sizes, nearest = first.abs().scatter_(1, targets[:, None], -1).topk(min(_NEAREST, design.p))
+    # Those that tie with the last would depend on the columns' order, so the first stands in.
+    nearest = nearest.where(sizes > sizes[:, -1:] + 1e-7, nearest[:, :1])
     for step in range(widest + most):
         gain, best = (inner * tilt).square_().div_(left).max(1)
-        closest, size = best if step == 0 else closest, residual.square().sum(1)
+        size = residual.square().sum(1)
         if step < widest:
             due = given[active, step]
             best, gain = due.where(due >= 0, best), gain.masked_fill(due >= 0, torch.inf)
@@ -93,7 +128,8 @@ def _select(
         overlap = design.rmatvec(new)
         inner.addcmul_(overlap, share, value=-1)
         left.addcmul_(overlap, overlap, value=-1).masked_fill_(left < DEPENDENT, torch.inf)
-    return result, chosen, closest
+    chosen = chosen[:, : step + 1]
+    return Selection(result, chosen, first.gather(1, chosen.clamp(min=0)) * (chosen >= 0), nearest)
 
 
 def _residuals(design: Operator, own: Tensor, index: Tensor) -> Tensor:
