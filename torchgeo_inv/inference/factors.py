@@ -138,6 +138,10 @@ def _dummies(codes: Tensor, targets: Tensor) -> Levels:
     stray, lacking = _strays(marks, factors if thorough else runs, starts)
     if thorough and _excess(marks, factors) > _PROOF:
         _suspect(marks, factors)
+    # One-row levels for most of the rows are an identity matrix. Its columns are orthogonal, or
+    # nearly so once centred, and projecting each off all the others would take p⁴ steps.
+    single = marks.sum(1) == 1
+    wanted &= [2 * len(kin) <= codes.shape[1] or not single[kin].all() for kin in factors]
     return Levels(
         _padded(places, factors, np.flatnonzero(wanted), targets),
         targets.new_zeros(len(codes)).masked_scatter(binary, targets.new_tensor(stray))[targets],
