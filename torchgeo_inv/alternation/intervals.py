@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.alternation.errors import Joint, SampleNoise, Separable, floored
-from torchgeo_inv.alternation.pilots import LeastSquares, adjusted_pilot
+from torchgeo_inv.alternation.pilots import LeastSquares, adjusted_pilot, tied_pilot
 from torchgeo_inv.alternation.relatives import relatives
 from torchgeo_inv.alternation.responses import Responses, whitener
 from torchgeo_inv.alternation.rounds import Noise, Round, estimate_noise
@@ -263,10 +263,7 @@ class Debiasing:
                 rows = procedure.wary_rows(apart, scores, crowded)
             else:
                 variances = self._covariance.diagonal(dim1=-2, dim2=-1)
-                white = model.whitened(variances.diag_embed(), model.has_units)
-                theta, left, dof = adjusted_pilot(white.problem, m, procedure)
-                theta = (theta * white.units).unflatten(-1, design.shape)
-                left = left * variances.sqrt()[..., None, :]
+                theta, left, dof = tied_pilot(model, variances, procedure)
             loudness = rows.loudness(left.movedim(-1, 0), apart.spent).movedim(0, -1)
             residuals = left * loudness * (n / (n - apart.spent)) ** 0.5
         residuals = floored(residuals, Y, rows.span is not None)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.alternation.errors import Unseen
-from torchgeo_inv.alternation.responses import loose_root
+from torchgeo_inv.alternation.responses import Responses, loose_root
 from torchgeo_inv.inference import Procedure
 from torchgeo_inv.inference.fits import Fitter, relaxed_fit
 from torchgeo_inv.inference.pilot import require_room
@@ -21,6 +21,10 @@ from torchgeo_inv.programs import Problem
 
 _PROBES = 16
 _LOST = 1e-3
+_FULLEST = 0.9
+"""The share of the rows that any mix of the responses may use up."""
+_UNEVEN, _PASSES = 16.0, 3
+"""The ratio of the whitened residuals' variances beyond which a pilot is fitted again."""
 
 
 def adjusted_pilot(problem: Problem, m: int, procedure: Procedure) -> tuple[Tensor, Tensor, Tensor]:
@@ -32,14 +36,32 @@ def adjusted_pilot(problem: Problem, m: int, procedure: Procedure) -> tuple[Tens
         theta, freedom = _sparse_fit(problem, problem.norm, m)
     else:
         fitter = Fitter(solver=procedure.solver, tol=procedure.tol)
-        fit = fitter.tuned(problem)
-        freedom = fitter.differenced(problem, fit, problem.y.new_ones(1), _PROBES, m)
-        theta, freedom = fit.theta.flatten(fit.lam.ndim), (freedom + freedom.mT) / 2
+        theta, freedom = _tuned_fit(problem, fitter, m)
     room = _room(problem, freedom)
     residuals = (problem.y - problem.design.matvec(theta)).unflatten(-1, (-1, m))
     rows = (problem.design.n - problem.spent) / m
     adjusted = torch.cholesky_solve(residuals.mT, torch.linalg.cholesky(room)).mT
     return theta, rows * adjusted, _dof(room)
+
+
+def tied_pilot(
+    model: Responses, variances: Tensor, procedure: Procedure
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`adjusted_pilot` in the user's units, under a norm that ties the responses together.
+
+    The unit of each response is its noise, of these `variances`. If the fit misses far more of a
+    quiet one, any error in A spills that into the others. Its unit is then what the fit misses.
+    """
+    for _ in range(_PASSES):
+        white = model.whitened(variances.diag_embed(), model.has_units)
+        theta, left, dof = adjusted_pilot(white.problem, model.m, procedure)
+        missed, left = left.square().mean(-2), left * variances.sqrt()[..., None, :]
+        least, most = missed.aminmax(dim=-1, keepdim=True)
+        if not (uneven := most > _UNEVEN * least.clamp(min=1)).any():
+            break
+        # What the others miss may be only that spill.
+        variances = variances * missed.where(uneven & (_UNEVEN * missed > most), 1.0)
+    return (theta * white.units).unflatten(-1, model.problem.design.shape), left, dof
 
 
 @dataclass(frozen=True)
@@ -126,6 +148,21 @@ def _inverse_root(matrix: Tensor) -> Tensor:
         step = 1.5 * eye - 0.5 * inverse @ root
         root, inverse = root @ step, step @ inverse
     return inverse
+
+
+def _tuned_fit(problem: Problem, fitter: Fitter, m: int) -> tuple[Tensor, Tensor]:
+    """θ̂ and A at the tuned λ, doubled for as long as some mix of the responses is nearly full.
+
+    The tuning counts all responses' freedom together, so a quiet one can use up its own rows.
+    """
+    fit, most = fitter.tuned(problem), _FULLEST * (problem.design.n - problem.spent) / m
+    while True:
+        freedom = fitter.differenced(problem, fit, problem.y.new_ones(1), _PROBES, m)
+        freedom = (freedom + freedom.mT) / 2
+        full = torch.linalg.eigvalsh(freedom.detach())[..., -1] > most
+        if not (full := full & (fit.lam < problem.lam_max())).any():
+            return fit.theta.flatten(fit.lam.ndim), freedom
+        fit = fitter(problem, fit.lam * (1 + full), fit)
 
 
 def _sparse_fit(problem: Problem, norm: L1, m: int) -> tuple[Tensor, Tensor]:
