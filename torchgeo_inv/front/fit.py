@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.calibration import Calibrated, estimate_sigma
-from torchgeo_inv.front.crossval import Curve, cross_validate
+from torchgeo_inv.front.crossval import Curve, Outliers, cross_validate
 from torchgeo_inv.front.data import Dataset
 from torchgeo_inv.front.fitted import Fit, block_widths
 from torchgeo_inv.front.folds import Folds, fold_weights
@@ -79,6 +79,9 @@ def fit(
     if table := standardize and Table.of(data, intercept):
         data = table(data)
     whole = Standardized.of(data.problem, data.weights, intercept, standardize)
+    validated = isinstance(lam, str) and lam == "cv"
+    if outliers := validated and Outliers.of(whole, data.weights, intercept):
+        whole, intercept = outliers.tamed, False
     m, whitening = data.problem.design.responses, None
     if data.responses is not None:
         noise = noise_in_order(noise, data.targets)
@@ -90,17 +93,18 @@ def fit(
     rule = lam if isinstance(lam, Calibrated) else Calibrated()
     # Rows of zero weight count in n, and so inflate the other rows by this much.
     inflation = (data.weights > 0).double().mean().rsqrt()
-    if isinstance(lam, str) and lam == "cv":
+    if validated:
         require_aligned(X, cv=cv)
         by_row = fold_weights(cv, data.problem.y[::m], data.weights[::m])
         folds = Standardized.of(
-            data.problem, by_row[0].repeat_interleave(m, 1), intercept, standardize
+            whole.raw, by_row[0].repeat_interleave(m, 1), intercept, standardize
         )
         # Each response's errors count in units of its own noise.
         precision = (
             data.weights.new_ones(m) if whitening is None else 1 / whitening.shape.diagonal()
         )
         test = (by_row[1][..., None] * precision).flatten(1)
+        test = outliers.left_out(test) if outliers else test
         folds = folds if whitening is None else whitening(folds)
         lams, errors = cross_validate(kind, folds, test, problem.lam_max(), solver, refit)
         # A weighted mean would have the scale of the quietest response, and not that of σ².
@@ -114,6 +118,9 @@ def fit(
         sigma, problem = rule.sigma * inflation, replace(problem, colour=None)
     elif whitening is not None and problem.colour is not None:
         sigma = whitening.noise.covariance.diagonal().mean().sqrt() * inflation
+    elif outliers:
+        # Held-out entries do not mind a sparse part that absorbs the noise.
+        sigma = outliers.sigma
     else:
         # Cross-validation has already found the penalised fit that predicts best.
         found = curve is not None and kind is PenalizedProgram and not refit
@@ -121,6 +128,8 @@ def fit(
     solution = solution or solve(kind, problem, sigma * rule.level(problem), solver=solver)
     theta, latent = refit_on_face(problem, solution) if refit else (solution.theta, solution.latent)
     coef, constant = whole.coefficients(theta)
+    if outliers:
+        coef, latent, constant = outliers.restore(coef, latent)
     if table:
         coef, constant = table.restore(coef, constant)
     sigma = sigma / inflation

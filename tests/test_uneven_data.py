@@ -1,0 +1,50 @@
+"""Gross outliers, responses of unequal noise and identity designs, against the known truth."""
+
+import numpy as np
+import pytest
+import torch
+
+import torchgeo_inv as gi
+from torchgeo_inv.inference.factors import coded, find_levels
+
+
+@pytest.mark.parametrize(("holes", "count", "refit"), [(0.0, 1, False), (0.1, 40, True)])
+def test_robust_pca_sees_past_gross_outliers(holes, count, refit):
+    rng = np.random.default_rng(0)
+    truth = rng.standard_normal((30, 1)) * rng.standard_normal(30)
+    Y = truth + 0.1 * rng.standard_normal(truth.shape)
+    Y[rng.random(Y.shape) < holes] = np.nan
+    Y.flat[rng.choice(Y.size, count, replace=False)] = 1000 * rng.choice([-1, 1], count)
+    fit = gi.fit(Y, norm=gi.SparsePlusLowRank(), refit=refit, cv=3)
+    assert np.linalg.norm(fit.latent[1] + fit.intercept - truth) < 0.2 * np.linalg.norm(truth)
+    np.testing.assert_array_equal(abs(fit.latent[0]) > 10, abs(Y) > 10)
+    assert 0.07 < fit.sigma < 0.15
+    assert 0.1**2 < fit.cv.errors.min() < 5 * 0.1**2
+
+
+def test_a_quiet_response_leaves_the_others_their_intervals():
+    rng = np.random.default_rng(0)
+    X, B = rng.standard_normal((30, 45)), np.zeros((45, 2))
+    B[:3] = rng.standard_normal((3, 1)) * [1, 0.3]
+    Y = X @ B + rng.standard_normal((30, 2)) * [1e-3, 1]
+    low, high = gi.infer(X, Y, gi.Nuclear()).conf_int()
+    assert ((low < B) & (high > B)).mean() > 0.88
+    # Least squares on the true support would give this length.
+    assert np.median((high - low)[:, 1]) < 2 * 3.92 / 30**0.5
+
+
+@pytest.mark.parametrize("intercept", [False, True])
+def test_an_identity_design_gives_the_intervals_of_normal_means(intercept):
+    theta = np.r_[np.full(5, 8.0), np.zeros(195)]
+    y = theta + np.random.default_rng(0).standard_normal(200)
+    low, high = gi.infer(np.eye(200), y, intercept=intercept).conf_int()
+    assert ((low < theta) & (theta < high)).mean() > 0.88
+    np.testing.assert_allclose(high - low, 3.92, rtol=0.2)
+
+
+def test_an_identity_matrix_is_no_factor_but_dummies_beside_it_are():
+    dummies = torch.eye(4).repeat(1, 10)
+    columns = torch.cat([torch.eye(40), dummies]).double()
+    others = find_levels(coded(columns), torch.arange(44)).others
+    assert (others[:40] < 0).all()
+    assert others[40].tolist() == [41, 42, 43]
