@@ -48,3 +48,14 @@ def test_an_identity_matrix_is_no_factor_but_dummies_beside_it_are():
     others = find_levels(coded(columns), torch.arange(44)).others
     assert (others[:40] < 0).all()
     assert others[40].tolist() == [41, 42, 43]
+
+
+def test_a_very_quiet_response_does_not_mislead_the_search_for_shared_rows():
+    rng = np.random.default_rng(1)
+    X, B = rng.standard_normal((80, 120)), np.zeros((120, 4))
+    B[:5], noise = rng.standard_normal((5, 4)), np.array([1e-3, 1, 10, 1])
+    inf = gi.infer(X, X @ B + rng.standard_normal((80, 4)) * noise, gi.GroupL2(4, ndim=2))
+    # Least squares on the true support would give these errors.
+    ratio = np.median(inf.stderr, 0) / (noise / 80**0.5)
+    np.testing.assert_allclose(ratio[1:], 1, rtol=0.2)
+    assert ratio[0] < 3

@@ -9,6 +9,8 @@ from torchgeo_inv.solvers import response
 
 _FINE, _ROUGH = (4000, 1e-3), (800, 3e-3)
 """The rows that all probes together should have, and the tolerance of their solve."""
+DEEP, _FINEST = 3e-3, 1e-3
+"""Below this share of λ_max the tolerance falls with λ, by at most this factor."""
 _NUDGE = 0.25
 
 
@@ -39,6 +41,9 @@ def _probed(
     theta, dual = (v.reshape_as(program.b).double() for v in (solution.latent, solution.dual))
     signs = gaussian((min(24, 1 + rows // n), 1, n), theta).sign()
     probes = program.gram.rmatvec(signs.expand(-1, len(theta), n))
+    # Far below λ_max the largest coefficients fill the solve's residual, and hide the small ones.
+    share = (solution.lam / problem.lam_max()).nan_to_num(1.0).amin()
+    tol *= float((share / DEEP).clamp(_FINEST, 1))
     moved = response(program, Point(theta, dual, solution.iterations), probes, tol)
     return (probes * moved).sum(-1).mean(0).view(solution.lam.shape) / n
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchgeo_inv.calibration.freedom import degrees_of_freedom
+from torchgeo_inv.calibration.freedom import DEEP, degrees_of_freedom
 from torchgeo_inv.programs import PenalizedProgram, Problem, Solution
 from torchgeo_inv.solvers import solve
 
@@ -19,7 +19,7 @@ _STEEP = 0.14
 _CLEAR, _LONGEST = 0.05, 42
 _PATIENCE, _PATIENT_SHARE = 12, 0.05
 """The df, and the share of min(n, p) besides, that a fit must add in vain to end the search."""
-_TOL, _DEEP = 1e-3, 3e-3
+_TOL = 1e-3
 
 
 def estimate_sigma(problem: Problem, best: Solution | None = None) -> Tensor:
@@ -41,7 +41,7 @@ def rough_tolerance(share: float) -> float:
 
     Far below λ_max, the certificate's unit is up to 100λ, and so 1e-3 of it would blur the fit.
     """
-    return _TOL * min(1.0, max(share / _DEEP, 0.03))
+    return _TOL * min(1.0, max(share / DEEP, 0.03))
 
 
 def best_fit(problem: Problem, caution: float = 0.0) -> Solution:

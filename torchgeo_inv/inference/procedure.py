@@ -149,6 +149,10 @@ class Procedure:
         if design.sharded:
             return streamed_scores(problem, index, route, self.progress, wary)
 
+        if design.diagonal:
+            # Observed entries are orthogonal columns, however often each is seen.
+            kin = kin or Levels.none(index, design.n)
+
         def rows(columns: Columns) -> Rows:
             if route == "geometric":
                 return self._paper.scores(problem.norm, columns, index, labels, self.progress)
