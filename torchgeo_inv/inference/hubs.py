@@ -67,15 +67,14 @@ def families(
     parents = alone(hubs, _LENIENT, most).chosen
     members, slot = torch.cat([hubs[:, None], parents], 1), targets.new_full((p,), -1)
     slot[hubs] = torch.arange(len(hubs), device=hubs.device)
-    kin, own = members[slot[near]], targets[:, None, None]
+    own, places = targets[:, None], slot[near]
     # Where each column has as many partners as the next, none is a hub to the others.
-    larger = (kin >= 0).sum(2) > 2 * (found.chosen >= 0).sum(1, True)
+    larger = (members >= 0).sum(1)[places] > 2 * (found.chosen >= 0).sum(1, True)
+    pairs = (hubs[:, None] * p + members)[members >= 0]
     # A factor's level keeps its own selection, since one without its factor turns on ties.
-    related = (
-        (kin == own).any(2) & (slot[near] >= 0) & larger.where(near != own[:, 0], plain[:, None])
-    )
-    nearest = related.byte().argmax(1)[:, None, None]
-    return kin.where(related[..., None] & (kin != own), -1).take_along_dim(nearest, 1)[:, 0]
+    related = torch.isin(near * p + own, pairs) & larger.where(near != own, plain[:, None])
+    kin = members[places.gather(1, related.byte().argmax(1, True))[:, 0]]
+    return kin.where(related.any(1, True) & (kin != own), -1)
 
 
 def _evidence(found: Selection, n: int, p: int, most: int) -> Tensor:

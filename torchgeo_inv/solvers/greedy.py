@@ -13,7 +13,7 @@ from torchgeo_inv.solvers.factors import cholesky_solve
 DEPENDENT = 1e-12
 """A unit column lies in a span when projection leaves less than this of its square."""
 
-_BUSY, _NEAREST = 0.8, 11
+_BUSY, _NEAREST = 0.8, 41
 
 
 class Selection(NamedTuple):
