@@ -2,12 +2,11 @@
 
 import math
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from torchgeo_inv.norms import L1, Blocks
+from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.operators import WORKSPACE
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.randomness import gaussian
@@ -28,7 +27,7 @@ def spread(problem: Problem) -> float:
     for seed, rows in enumerate(torch.arange(_ROWS).split(max(1, WORKSPACE // design.n))):
         mix = gaussian((len(rows), *[1] * len(design.batch_shape), design.n), problem.y, seed)
         parts.append(design.rmatvec(mix).reshape(len(rows), -1, design.p))
-    sketches = (torch.cat(parts) / _weights(problem)).transpose(0, 1).cpu().numpy()
+    sketches = (torch.cat(parts) / _weights(problem)).detach().transpose(0, 1).cpu()
     # What rounding leaves of a dependent column is no scale.
     eps = torch.finfo(torch.promote_types(problem.dtype, torch.float32)).eps
     return max(_spread(sketch, design.n, max(_ROUNDING, 10 * eps)) for sketch in sketches)
@@ -42,25 +41,33 @@ def _weights(problem: Problem) -> Tensor | float:
     return norm.weights_like(problem.y).flatten() if isinstance(norm, L1) else 1.0
 
 
-def _spread(sketch: NDArray[np.float64], n: int, rounding: float) -> float:
-    from scipy.linalg import qr
-
+def _spread(sketch: Tensor, n: int, rounding: float) -> float:
     # A fit has room for no more than n columns, and the largest come first.
-    largest = np.einsum("ij,ij->j", sketch, sketch).argsort()[-max(n, _COLUMNS) :]
-    factor = qr(sketch[:, largest], mode="r", pivoting=True, check_finite=False)[0]
+    sketch = sketch[:, sketch.square().sum(0).argsort()[-max(n, _COLUMNS) :]]
     # Later pivots would be small only for want of rows.
-    pivots = min(n, _ROWS) // 2
-    scales = np.hypot.reduce(factor[pivots:], 0)
-    scales[:pivots] = np.abs(factor.diagonal()[:pivots])
+    scales, taken = _pivoted(sketch, min(min(n, _ROWS) // 2, sketch.shape[1]))
     # A sum of other columns, stored to a few decimals, leaves a residue that is no scale.
-    distinct = scales > _DEPENDENT * np.hypot.reduce(factor, 0)
+    distinct = scales > _DEPENDENT * sketch.square().sum(0).sqrt()
     # Each pivot takes a dimension from the rest, in the design and in the sketch.
-    taken = np.arange(len(scales)).clip(max=pivots)
-    scales /= np.sqrt((1 - taken / _ROWS) * (1 - taken / n))
-    scales = np.sort(scales[distinct & (scales > rounding * scales[0])])[-n:]
+    scales /= ((1 - taken / _ROWS) * (1 - taken / n)).sqrt()
+    scales = scales[distinct & (scales > rounding * sketch.norm(dim=0).amax())].sort().values[-n:]
     if not len(scales):
         return 0.0
     # A common direction may act with all its columns at once.
-    singular = np.linalg.svdvals(factor)
-    common = singular[0] / np.median(singular[singular > rounding * singular[0]])
+    singular = torch.linalg.svdvals(sketch)
+    common = singular[0] / singular[singular > rounding * singular[0]].quantile(0.5)
     return math.log(max(scales[-1] / scales[0], common / _CHANCE))
+
+
+def _pivoted(sketch: Tensor, pivots: int) -> tuple[Tensor, Tensor]:
+    """Each column's length off the larger ones, and their number, which is at most `pivots`.
+
+    SciPy's pivoted QR would leave its own threads spinning against those of torch.
+    """
+    rest, scales = sketch.clone(), torch.zeros_like(sketch[0])
+    taken = torch.full_like(scales, pivots)
+    for step in range(pivots):
+        square, j = rest.square().sum(0).masked_fill_(taken < pivots, -1).max(0)
+        scales[j], taken[j], unit = square.sqrt(), step, rest[:, j] / or_one(square).sqrt()
+        rest.addr_(unit, unit @ rest, alpha=-1)
+    return scales.where(taken < pivots, rest.square().sum(0).sqrt()), taken
