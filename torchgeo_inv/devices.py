@@ -36,18 +36,28 @@ def semidefinite_eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
 
 def singular_values(matrices: Tensor) -> Tensor:
     """Those of each matrix. On a GPU they are in no set order, and sum right to 1e-10."""
-    plain = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
-    if not (plain and _on_gpu(matrices) and matrices.dtype == torch.float64):
+    if not (_on_gpu(matrices) and unrecorded(matrices)):
         return torch.linalg.svdvals(matrices)
-    tall = matrices if matrices.shape[-2] >= matrices.shape[-1] else matrices.mT
-    size = tall.abs().amax((-2, -1), keepdim=True).clamp_(min=1e-300)
-    tall = tall / size
+    tall, size = upright(matrices)
     values = (tall @ semidefinite_eigh(tall.mT @ tall)[1]).norm(dim=-2)
     # Squaring blurs the values that are far below the largest.
     blurred = values.where(values < 3e-7 * values[..., -1:], 0.0).sum(-1) > 1e-10 * values.sum(-1)
     if blurred.any():
         values[blurred] = torch.linalg.svdvals(tall[blurred])
-    return values * size[..., 0]
+    return values * size[..., None]
+
+
+def unrecorded(matrices: Tensor) -> bool:
+    """Whether they may be squared: they are in float64, and no derivative or graph is wanted."""
+    recorded = torch.is_grad_enabled() or torch.compiler.is_compiling()
+    return not recorded and matrices.dtype == torch.float64
+
+
+def upright(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """With the longer side first and entries up to 1, and the sizes that they were divided by."""
+    tall = matrices if matrices.shape[-2] >= matrices.shape[-1] else matrices.mT
+    size = tall.abs().amax((-2, -1)).clamp_(min=1e-300)
+    return tall / size[..., None, None], size
 
 
 def median(values: Tensor) -> Tensor:

@@ -46,11 +46,15 @@ def real_tensor(values: Values, name: str) -> Tensor:
     return values
 
 
+def is_arrow(values: Any) -> bool:
+    """Whether it is an Arrow table. The type is asked, as pandas makes its columns attributes."""
+    return hasattr(type(values), "column_names")
+
+
 def column_names(values: Any) -> tuple[Any, ...] | None:
     """The names of a data frame's columns, or None for anything else."""
-    # An Arrow table's `columns` are its data. Ask the type, as pandas makes columns attributes.
-    arrow = hasattr(type(values), "column_names")
-    columns = getattr(values, "column_names" if arrow else "columns", None)
+    # An Arrow table's `columns` are its data.
+    columns = getattr(values, "column_names" if is_arrow(values) else "columns", None)
     return None if columns is None or callable(columns) else tuple(columns)
 
 

@@ -9,8 +9,7 @@ from torchgeo_inv.solvers import response
 
 _FINE, _ROUGH = (4000, 1e-3), (800, 3e-3)
 """The rows that all probes together should have, and the tolerance of their solve."""
-DEEP, _FINEST = 3e-3, 1e-3
-"""Below this share of λ_max the tolerance falls with λ, by at most this factor."""
+_DEEP, _FINEST = 3e-3, 1e-3
 _NUDGE = 0.25
 
 
@@ -27,11 +26,19 @@ def degrees_of_freedom(
     count = problem.lift.norm.dimension(solution.latent)
     if count is None:
         # At λ = λ_max, which is 0 for a constant y, the solution has a kink and no Jacobian.
-        live = below_top(solution.lam, problem.lam_max())
-        trace = _probed(kind, problem, solution, *(_ROUGH if rough else _FINE)) if live.any() else 0
+        top, (rows, tol) = problem.lam_max(), _ROUGH if rough else _FINE
+        live = below_top(solution.lam, top)
+        # Far below λ_max the largest coefficients fill the solve's residual, and hide the others.
+        tol *= tightening((solution.lam / top).nan_to_num(1.0), _FINEST)
+        trace = _probed(kind, problem, solution, rows, tol) if live.any() else 0
         count = (live * trace).clamp(0, problem.design.n - problem.spent)
     count = count.to(problem.y.dtype) + problem.spent
     return count if problem.free is None else count + problem.free.span.rank
+
+
+def tightening(shares: Tensor, least: float) -> float:
+    """The factor, from 1 down to `least`, on a tolerance for these `shares` of λ_max."""
+    return float((shares.amin() / _DEEP).clamp(least, 1)) if shares.numel() else 1.0
 
 
 def _probed(
@@ -41,9 +48,6 @@ def _probed(
     theta, dual = (v.reshape_as(program.b).double() for v in (solution.latent, solution.dual))
     signs = gaussian((min(24, 1 + rows // n), 1, n), theta).sign()
     probes = program.gram.rmatvec(signs.expand(-1, len(theta), n))
-    # Far below λ_max the largest coefficients fill the solve's residual, and hide the small ones.
-    share = (solution.lam / problem.lam_max()).nan_to_num(1.0).amin()
-    tol *= float((share / DEEP).clamp(_FINEST, 1))
     moved = response(program, Point(theta, dual, solution.iterations), probes, tol)
     return (probes * moved).sum(-1).mean(0).view(solution.lam.shape) / n
 

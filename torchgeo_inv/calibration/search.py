@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchgeo_inv.calibration.freedom import DEEP, degrees_of_freedom
+from torchgeo_inv.calibration.freedom import degrees_of_freedom, tightening
 from torchgeo_inv.programs import PenalizedProgram, Problem, Solution
 from torchgeo_inv.solvers import solve
 
@@ -36,12 +36,12 @@ def estimate_sigma(problem: Problem, best: Solution | None = None) -> Tensor:
     return _residual_norm(problem, fit) / (n - df.round()).clamp(min=1).sqrt()
 
 
-def rough_tolerance(share: float) -> float:
-    """That of a fit at this `share` of λ_max which is only to be compared with others.
+def rough_tolerance(shares: Tensor) -> float:
+    """That of fits at these `shares` of λ_max which are only to be compared with others.
 
     Far below λ_max, the certificate's unit is up to 100λ, and so 1e-3 of it would blur the fit.
     """
-    return _TOL * min(1.0, max(share / DEEP, 0.03))
+    return _TOL * tightening(shares, 0.03)
 
 
 def best_fit(problem: Problem, caution: float = 0.0) -> Solution:
@@ -60,7 +60,7 @@ def best_fit(problem: Problem, caution: float = 0.0) -> Solution:
     ) -> tuple[Solution, Tensor, Tensor]:
         """The fit, its df, and its score, which is NaN if it is not to be believed."""
         shares = _RATIO**depth
-        tol = rough_tolerance(float(shares.amin()) if shares.numel() else 1)
+        tol = rough_tolerance(shares)
         fit = solve(
             PenalizedProgram, problem, top * shares, tol=tol, strict=False, start=start, brief=brief
         )

@@ -127,7 +127,8 @@ def cross_validate(
             flat = probed[-1].solved and _training_error(problem, probed[-1].theta) > enough
             if not flat or share < floor or share * lam_max < useless:
                 break
-            probed, start = tried(probing, [share], rough_tolerance(share), start, True)
+            tol = rough_tolerance(torch.tensor(share))
+            probed, start = tried(probing, [share], tol, start, True)
         return gains
 
     while True:
@@ -177,19 +178,17 @@ def _held_out(folds: Standardized, test: Tensor) -> Map:
     rows = design.copied_rows(index) or Selected(design, index)
     # Each response's intercept is its mean of y, less its means of the columns times θ.
     targets = y[index] - (folds.average * y.reshape(-1, m)).sum(1).gather(1, index % m)
-    shared = isinstance(design, Kronecker)
     if isinstance(design, Kronecker):
         centres = design.left.rmatvec(folds.average[..., 0])
+        layout, formula = (-1, m), "kfpm,fp->kfm"
     else:
         shares = (folds.average * identity(m, y)[:, None, None]).flatten(2)
         centres = design.rmatvec(shares) * (not design.diagonal)
+        layout, formula = (-1, 1), "kfpi,mfp->kfm"
 
     def errors(theta: Tensor) -> Tensor:
         coef = theta.flatten(2) * folds.units
-        if shared:
-            shifts = torch.einsum("kfpm,fp->kfm", coef.unflatten(2, (-1, m)), centres)
-        else:
-            shifts = torch.einsum("kfp,mfp->kfm", coef, centres)
+        shifts = torch.einsum(formula, coef.unflatten(2, layout), centres)
         shifts = shifts if m == 1 else shifts.take_along_dim(index[None] % m, 2)
         squares = rows.matvec(coef).sub_(targets).sub_(shifts).square_()
         return squares.mul_(weights).sum((1, 2)) / weights.sum()

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchgeo_inv.norms import Norm, Weighted
 from torchgeo_inv.operators import BlockDesign, SharedDesign
-from torchgeo_inv.validation import column_names, first_index, real_tensor
+from torchgeo_inv.validation import column_names, first_index, is_arrow, real_tensor
 
 
 def read_frame(frame: Any, argument: str, names: tuple[Any, ...] | None = None) -> Any:
@@ -37,8 +37,7 @@ def in_order(frame: Any, argument: str, names: tuple[Any, ...] | None) -> Any:
             f"{argument} has repeated column names, so its columns cannot be matched by name"
         )
     # An Arrow table is indexed by one name at a time.
-    arrow = hasattr(type(frame), "column_names")
-    return frame.select(list(names)) if arrow else frame[list(names)]
+    return frame.select(list(names)) if is_arrow(frame) else frame[list(names)]
 
 
 def unshuffled(frame: Any, argument: str, names: tuple[Any, ...] | None) -> Any:

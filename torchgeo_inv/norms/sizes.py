@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchgeo_inv.devices import singular_values
+from torchgeo_inv.devices import singular_values, unrecorded, upright
 from torchgeo_inv.implicit import transforming
 from torchgeo_inv.randomness import gaussian
 
@@ -18,14 +18,14 @@ def largest(matrices: Tensor) -> Tensor:
     """σ₁ of each matrix. Squaring blurs only the small values."""
     if not (_plain(matrices) and matrices.is_cpu):
         return singular_values(matrices).max(-1).values
-    tall, size = _tall(matrices)
+    tall, size = upright(matrices)
     return torch.linalg.eigvalsh((tall.mT @ tall).nan_to_num_(0))[..., -1].sqrt() * size
 
 
 def total(matrices: Tensor) -> Tensor:
     """Σσⱼ of each matrix. If all have a low rank, a random projection holds them whole."""
     if _plain(matrices):
-        tall, size = _tall(matrices)
+        tall, size = upright(matrices)
         for k in (tall.shape[-1] // part for part in _PARTS):
             image = tall @ gaussian((tall.shape[-1], k), tall)
             basis, triangle = torch.linalg.qr(image)
@@ -39,14 +39,4 @@ def total(matrices: Tensor) -> Tensor:
 
 
 def _plain(matrices: Tensor) -> bool:
-    """Whether they are large and in float64, with no derivative or graph wanted."""
-    recorded = torch.is_grad_enabled() or torch.compiler.is_compiling() or transforming()
-    large = min(matrices.shape[-2:]) >= LARGE
-    return large and not recorded and matrices.dtype == torch.float64
-
-
-def _tall(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """With the longer side first and entries up to 1, and the sizes that they were divided by."""
-    tall = matrices if matrices.shape[-2] >= matrices.shape[-1] else matrices.mT
-    size = tall.abs().amax((-2, -1)).clamp_(min=1e-300)
-    return tall / size[..., None, None], size
+    return min(matrices.shape[-2:]) >= LARGE and unrecorded(matrices) and not transforming()

@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from torchgeo_inv.norms import L1, Blocks
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.operators import WORKSPACE
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.randomness import gaussian
+from torchgeo_inv.solvers.active.penalty import Penalty
 
 _ROWS, _COLUMNS = 64, 2048
 _ROUNDING, _DEPENDENT = 1e-10, 1e-5
@@ -27,18 +27,13 @@ def spread(problem: Problem) -> float:
     for seed, rows in enumerate(torch.arange(_ROWS).split(max(1, WORKSPACE // design.n))):
         mix = gaussian((len(rows), *[1] * len(design.batch_shape), design.n), problem.y, seed)
         parts.append(design.rmatvec(mix).reshape(len(rows), -1, design.p))
-    sketches = (torch.cat(parts) / _weights(problem)).detach().transpose(0, 1).cpu()
+    # A column's weight in the norm acts as if it divided the column.
+    norm = problem.lift.norm
+    weights = Penalty.of_norm(norm, design.shape, problem.y).weights if Penalty.fits(norm) else 1
+    sketches = (torch.cat(parts) / weights).detach().transpose(0, 1).cpu()
     # What rounding leaves of a dependent column is no scale.
     eps = torch.finfo(torch.promote_types(problem.dtype, torch.float32)).eps
     return max(_spread(sketch, design.n, max(_ROUNDING, 10 * eps)) for sketch in sketches)
-
-
-def _weights(problem: Problem) -> Tensor | float:
-    """Each column's weight in the norm, which acts as if it divided the column."""
-    norm = problem.lift.norm
-    if isinstance(norm, Blocks):
-        return norm.weights.to(problem.y)[norm.labels.to(problem.y.device)]
-    return norm.weights_like(problem.y).flatten() if isinstance(norm, L1) else 1.0
 
 
 def _spread(sketch: Tensor, n: int, rounding: float) -> float:

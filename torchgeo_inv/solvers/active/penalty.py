@@ -33,12 +33,16 @@ class Penalty(NamedTuple):
     @classmethod
     def of(cls, program: Program) -> Penalty:
         """The norm of `program`, with fields of shape `(p,)`."""
-        norm, b = program.norm, program.b
+        return cls.of_norm(program.norm, program.shape, program.b)
+
+    @classmethod
+    def of_norm(cls, norm: Norm, shape: tuple[int, ...], like: Tensor) -> Penalty:
+        """`norm` on a θ of that `shape`."""
         if isinstance(norm, L1):
-            return cls(norm.weights_like(b).expand(program.shape).flatten(), None)
+            return cls(norm.weights_like(like).expand(shape).flatten(), None)
         assert isinstance(norm, Blocks)
-        labels = norm.labels.to(b.device)
-        return cls(norm.weights.to(b)[labels], labels)
+        labels = norm.labels.to(like.device)
+        return cls(norm.weights.to(like)[labels], labels)
 
     def on(self, index: Tensor) -> Penalty:
         """The penalty on the coordinates `index`, `(..., k)`."""
