@@ -162,6 +162,30 @@ def responses_table(rows, seed):
     return missed
 
 
+def lags_table(rows, seed):
+    columns = (*MAIN[:2], "length on support", "Wald")
+    header("Vector autoregressions", "setting", "responses", *columns)
+    missed = []
+    for setting in rows:
+        totals = defaultdict(list)
+        for draw in range(settings.LAGGED_RESPONSES // min(setting.series, 25)):
+            X, Y, theta = setting.sample(
+                np.random.default_rng([seed, draw, *setting.name.encode()])
+            )
+            for y, truth in zip(Y.T[:25], theta.T, strict=False):
+                inference = gi.infer(X, y, progress=False)
+                low, high = inference.conf_int(0.05)
+                covered, tested = (low <= truth) & (truth <= high), np.argsort(-abs(truth))[:5]
+                accepted = inference.wald(tested.tolist(), truth[tested]).pvalue > 0.05
+                found = covered, covered[truth != 0], (high - low)[truth != 0], accepted
+                for key, values in zip(columns, found, strict=True):
+                    totals[key].append(np.mean(values))
+        result = {key: np.mean(values) for key, values in totals.items()}
+        row(setting.name, len(totals["Wald"]), *result.values())
+        missed += [f"{setting.name}: {key}" for key in columns[:2] if result[key] < 0.92]
+    return missed
+
+
 def paper_table(rows, seed):
     header("The paper's method, with the true σ", "setting", *MAIN[:3])
     for setting in rows:
@@ -206,7 +230,7 @@ def peer_table(rows, seed, draws):
 
 
 def main():
-    tables = ("main", "robust", "hard", "responses", "paper", "published", "peers")
+    tables = ("main", "robust", "hard", "responses", "lags", "paper", "published", "peers")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "tables", nargs="*", help=f"of {', '.join(tables)}; by default the first two"
@@ -226,6 +250,7 @@ def main():
         "robust": lambda: robust_table(available(settings.ROBUST, match), seed),
         "hard": lambda: hard_table(available(settings.HARD, match), seed),
         "responses": lambda: responses_table(available(settings.SEVERAL, match), seed),
+        "lags": lambda: lags_table([v for v in settings.LAGGED if match in v.name], seed),
         "paper": lambda: paper_table(compared, seed),
         "published": lambda: published_table(seed, match),
         "peers": lambda: peer_table(compared, seed, args.peer_draws),

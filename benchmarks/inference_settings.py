@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from scipy.interpolate import BSpline
+from scipy.signal import lfilter
 
 import torchgeo_inv as gi
 from benchmarks.measure import DATA
@@ -362,4 +363,37 @@ SEVERAL = [
     Several("one θ, n = 20, m = 10, p = 20, s = 3", 20, 10, 20, 3),
     Several("a design each, n = 90, m = 4, p = 100, s = 4", 90, 4, 100, 4, own=True),
     Several("a design each, n = 70, m = 4, p = 100, s = 12", 70, 4, 100, 12, own=True),
+]
+
+
+@dataclass(frozen=True)
+class Autoregression:
+    """Each series follows its `own` lags, and a `common` share of its noise is in all of them."""
+
+    name: str
+    series: int
+    own: tuple[float, ...]
+    n: int = 200
+    common: float = 0.0
+
+    def sample(self, rng):
+        """The lags, the responses, and θ with a column for each response."""
+        m, lags = self.series, len(self.own)
+        Z = np.sqrt(1 - self.common) * rng.standard_normal((self.n + 100, m))
+        Z += np.sqrt(self.common) * rng.standard_normal((len(Z), 1))
+        Z = lfilter([1], [1, *(-v for v in self.own)], Z, axis=0)
+        X = np.hstack([Z[100 - k : -k] for k in range(1, lags + 1)])
+        return X, Z[100:], np.vstack([v * np.eye(m) for v in self.own])
+
+
+LAGGED_RESPONSES = 500
+LAGGED = [
+    Autoregression("1 series, 0.9, n = 50", 1, (0.9,), 50),
+    Autoregression("10 series, 0.9", 10, (0.9,)),
+    Autoregression("100 series, 0.7", 100, (0.7,)),
+    Autoregression("200 series, 0.3", 200, (0.3,)),
+    Autoregression("200 series, 0.7", 200, (0.7,)),
+    Autoregression("200 series, 0.7, noise half common", 200, (0.7,), common=0.5),
+    Autoregression("300 series, 0.95", 300, (0.95,)),
+    Autoregression("100 series, two lags of 0.5 and 0.3", 100, (0.5, 0.3)),
 ]

@@ -276,7 +276,7 @@ class Debiasing:
             weights, row, response, SampleNoise(residuals, dof, robust, unseen=unseen)
         )
         standing = _by_entry(rows.identification.scaled(scale), row, response, m)
-        scores = replace(scores, targets=targets)
+        scores = replace(scores, rows=rows, targets=targets)
         correction = None
         if rows.span is None:
             own = rows.scaled_columns(scale)

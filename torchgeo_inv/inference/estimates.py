@@ -21,6 +21,7 @@ class Estimates:
         dof: The degrees of freedom of Student's law for them, `(*batch,)`.
         correction: How they differ from a pilot's, under the adjusted method.
         mix: Their weights on entries of θ, `(k, entries)`, unless they are the entries.
+        doubt: Their loadings on one further standard error that all share, `(*batch, k)`.
     """
 
     value: Tensor
@@ -30,13 +31,21 @@ class Estimates:
     dof: Tensor
     correction: Correction | None = None
     mix: Tensor | None = None
+    doubt: Tensor | None = None
 
     def variance(self) -> Tensor:
         """`(*batch, k)`."""
         own, correction = self.errors.variance(), self.correction
+        total = own if self.doubt is None else own + self.doubt.square()
         if correction is None:
-            return own
-        return own + correction.shared(own, self.dof) + correction.slack_variance(self.mix)
+            return total
+        return total + correction.shared(own, self.dof) + correction.slack_variance(self.mix)
+
+    def moved(self, step: Tensor) -> Estimates:
+        """These entries plus `step`, which counts as a part of their correction."""
+        old = self.correction
+        new = old and replace(old, step=old.step + step, terms=(old.step + step).square())
+        return replace(self, value=self.value + step, correction=new)
 
     def combine(self, mix: Tensor) -> Estimates:
         """The estimates of m linear combinations, with weights `(m, k)`."""
@@ -47,4 +56,5 @@ class Estimates:
             identification=self.identification.combine(mix),
             correction=self.correction and self.correction.combine(mix),
             mix=mix if self.mix is None else mix @ self.mix,
+            doubt=None if self.doubt is None else self.doubt @ mix.T,
         )

@@ -1,0 +1,74 @@
+"""Responses whose own past is among the columns."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import torchgeo_inv as gi
+from benchmarks.inference_settings import Autoregression
+
+
+def series(m, own, n=120, seed=0):
+    return Autoregression("", m, own, n).sample(np.random.default_rng(seed))
+
+
+@pytest.mark.parametrize("m", [40, 90, 150])
+def test_own_lags_are_covered(m):
+    X, Y, theta = series(m, (0.8,))
+    inf = gi.infer(X, Y[:, :40], noise=np.eye(40))
+    low, high = inf.conf_int()
+    covered = (low <= theta[:, :40]) & (theta[:, :40] <= high)
+    assert covered.diagonal().mean() > 0.85 and covered.mean() > 0.93
+    order = np.random.default_rng(0).permutation(len(X))
+    shuffled = gi.infer(X[order], Y[order, :40], noise=np.eye(40))
+    ours, plain = (abs(v.estimate.diagonal().mean() - 0.8) for v in (inf, shuffled))
+    assert ours < 0.6 * plain
+    assert np.median(inf.statistic.diagonal()) > 1.5
+    assert (
+        np.mean([inf.wald([(j, j), (j + 1, j)], [0.8, 0]).pvalue > 0.05 for j in range(39)]) > 0.8
+    )
+
+
+def test_one_series_loses_most_of_kendalls_bias_and_its_intercept_follows():
+    found = []
+    for seed in range(150):
+        X, Y, _ = series(1, (0.7,), 40, seed)
+        inf = gi.infer(X + 10, Y[:, 0] + 10)
+        found.append([inf.estimate[0], np.polyfit(X[:, 0], Y[:, 0], 1)[0]])
+        assert inf.intercept == pytest.approx(np.mean(Y + 10 - inf.estimate * (X + 10)), abs=0.2)
+    ours, plain = np.mean(found, 0) - 0.7
+    assert plain == pytest.approx(-(1 + 3 * 0.7) / 40, abs=0.03)
+    assert abs(ours) < abs(plain) / 2
+
+
+@pytest.mark.parametrize("m", [20, 150])
+def test_neither_the_direction_of_time_nor_units_nor_coords_matter(m):
+    X, Y, _ = series(m, (0.6,))
+    y, units = Y[:, 3], np.linspace(1, 9, m)
+    inf = gi.infer(X, y)
+    other = gi.infer(X * units + 4, y + 1, coords=[3, 5])
+    assert_allclose(other.estimate * units[[3, 5]], inf.estimate[[3, 5]], rtol=1e-6)
+    assert_allclose(other.stderr * units[[3, 5]], inf.stderr[[3, 5]], rtol=1e-6)
+    # The pilot simulates its λ on the rows, so their order moves it a little.
+    moved = (gi.infer(X[::-1], y[::-1]).estimate - inf.estimate) / inf.stderr
+    assert abs(moved[3]) < (1e-9 if inf.method == "least_squares" else 0.5)
+    assert inf.contrast({3: 2.0}).stderr == pytest.approx(2 * inf.stderr[3])
+
+
+def test_several_responses_agree_with_each_alone():
+    X, Y, _ = series(12, (0.5, 0.3))
+    both, alone = gi.infer(X + 3, Y[:, :2]), gi.infer(X + 3, Y[:, 1])
+    for name in ("estimate", "stderr", "intercept", "intercept_stderr"):
+        assert_allclose(getattr(both, name)[..., 1], getattr(alone, name), rtol=1e-6)
+
+
+def test_least_squares_stays_exact_by_name_and_without_a_lag():
+    X, Y, _ = series(20, (0.8,))
+    trend = np.arange(120.0)
+    for design, y, method in [
+        (X, Y[:, 0], "least_squares"),
+        (X[:, 1:], Y[:, 0], "auto"),
+        (np.c_[X, trend], 2 * trend, "auto"),
+    ]:
+        exact = np.linalg.lstsq(np.c_[design, np.ones(120)], y)[0][:-1]
+        assert_allclose(gi.infer(design, y, method=method).estimate, exact, atol=1e-9)

@@ -1,0 +1,140 @@
+"""A response's own past among the columns, as in an autoregression.
+
+A score is a column less what the others explain of it, and with many columns that mixes in its
+later rows. Those hold the noise that the score is to be multiplied by, so the estimate is biased.
+The scores' products with the lagged residual measure that feedback, whichever columns carry it.
+"""
+
+from collections.abc import Callable
+from copy import copy
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize, pad
+
+from torchgeo_inv.alternation.errors import Separable
+from torchgeo_inv.implicit import Map
+from torchgeo_inv.inference import Analysis, Method
+from torchgeo_inv.inference.columns import Columns
+from torchgeo_inv.inference.errors import Weighted
+from torchgeo_inv.inference.estimates import Estimates
+from torchgeo_inv.inference.rows import Rows
+from torchgeo_inv.operators import Kronecker, Operator, Selected
+from torchgeo_inv.programs import Problem
+from torchgeo_inv.randomness import gaussian
+
+type Remedy = Callable[[Estimates], Estimates]
+
+_WINDOW, _CHANGES = 33, 8
+"""The first rows, in which a lag is looked for, and how often the response must change there."""
+_SAME = 1 - 1e-7
+_LAGS = 6
+_PROBES, _PROBE_ENTRIES = 64, 2**20
+_SELECTION, _GAIN, _DOUBT = 1.5, 1.6, 0.5
+"""Set by simulation: the pilot's weight, the factor on the bias, and the share of it in doubt."""
+
+
+@dataclass(frozen=True)
+class Lags:
+    """The rows are a time series, which runs down them for a `direction` of 1 and up for −1."""
+
+    direction: int
+
+    @classmethod
+    def of(cls, problem: Problem, method: Method) -> Lags | None:
+        """None unless a column repeats a response one row later or earlier, up to its units."""
+        design, Y = _single(problem)
+        plain = design.responses == 1 and not (design.diagonal or design.sharded)
+        if method not in ("auto", "adjusted") or not plain or design.n <= 2 * _CHANGES:
+            return None
+        Y = Y[:, :_WINDOW]
+        index = torch.arange(Y.shape[1], device=Y.device)[None]
+        X = (design.copied_rows(index) or Selected(design, index)).dense(Y)[0].T
+        parts = torch.stack([(both := torch.cat([Y, X]))[:, :-1], both[:, 1:]])
+        parts = normalize(parts - parts.mean(2, True), dim=2, eps=1e-300)
+        same = (parts[:, : len(Y)] @ parts.flip(0).mT).abs_() > _SAME
+        if not same.any():
+            return None
+        # A trend is its own lag, and a response that seldom changes can match by chance.
+        lively = (Y.diff().count_nonzero(1) >= _CHANGES) & ~same[0].diagonal()
+        later, earlier = same[:, lively, len(Y) :].flatten(1).any(1).tolist()
+        return cls(1 if later else -1) if later or earlier else None
+
+    @staticmethod
+    def method(problem: Problem, method: Method) -> Method:
+        """With under two rows to a column, least squares' residual shows too little of the bias."""
+        design = _single(problem)[0]
+        return "adjusted" if design.n < 2 * design.p else method
+
+    def remedy(self, problem: Problem, analysis: Analysis) -> Remedy:
+        """What takes the bias out of estimates like those of `analysis`, and leaves some doubt."""
+        (design, Y), rows, own = _single(problem), analysis.scores.rows, analysis.estimates
+        theta = analysis.theta if analysis.pilot is None else analysis.pilot.theta
+        assert rows is not None and theta is not None
+        residual, centred = Y - design.matvec(theta.view(design.p, -1).T), bool(problem.spent)
+        dof = own.errors.noise.dof if isinstance(own.errors, Separable) else own.dof
+        scoring, fitting = _maps(rows, design, design.n - centred - float(dof.mean()))
+
+        def centre(v: Tensor) -> Tensor:
+            return v - v.mean(-1, True) * centred
+
+        shares = self._shares(lambda v: scoring(centre(v)), lambda v: fitting(centre(v)), Y)
+
+        def corrected(estimates: Estimates) -> Estimates:
+            errors = copy(estimates.errors)
+            assert isinstance(errors, Weighted | Separable)
+            leads = torch.zeros_like(errors.weights)
+            for k, share in enumerate(shares, 1):
+                leads.addcmul_(self._shifted(errors.weights, -k), share, value=-_GAIN)
+            # Least squares' scores stay orthogonal to all other columns.
+            change = centre(leads if rows.span is None else fitting(leads))
+            errors.weights, step = errors.weights + change, change @ residual.T
+            step = (
+                step[errors.row, errors.response] if isinstance(errors, Separable) else step[:, 0]
+            )
+            return replace(estimates.moved(step), errors=errors, doubt=_DOUBT * step)
+
+        return corrected
+
+    def _shares(self, scoring: Map, fitting: Map, like: Tensor) -> Tensor:
+        """g, such that Σ gₖ wᵀLᵏr has the mean of wᵀr under any feedback within `_LAGS` rows.
+
+        With the lag L, w = Ax and r = Nε, that is Σₖ gₖ⟨ALᵐ, LᵏN⟩ = ⟨ALᵐ, N⟩ for each lag m.
+        """
+        n, lags = like.shape[-1], range(1, _LAGS + 1)
+        probes = gaussian((min(_PROBES, 4 + _PROBE_ENTRIES // n), n), like)
+        probes = probes if self.direction > 0 else probes.flip(1)
+        lagged, residual = torch.stack([self._shifted(probes, m) for m in lags]), fitting(probes)
+        scores = scoring(lagged).flatten(1)
+        measures = torch.stack([self._shifted(residual, k).flatten() for k in lags], 1)
+        # The second term has mean 0, and cancels most of the probes' noise.
+        bias = scores @ residual.flatten() - lagged.flatten(1) @ probes.flatten()
+        return torch.linalg.solve(scores @ measures, bias)
+
+    def _shifted(self, series: Tensor, steps: int) -> Tensor:
+        return pad(series, (steps * self.direction, -steps * self.direction))
+
+
+def _single(problem: Problem) -> tuple[Operator, Tensor]:
+    """The design of one response, and the responses on it, `(m, n)`."""
+    design = problem.design
+    design = design.left if isinstance(design, Kronecker) else design
+    return design, problem.y.view(design.n, -1).T
+
+
+def _maps(rows: Rows, design: Operator, used: float) -> tuple[Map, Map]:
+    """What makes a score of a column, and what a fit with `used` df leaves of the noise."""
+    if rows.span is not None:
+        return rows.span.residual, rows.span.residual
+    muted = rows.muted
+    assert muted is not None
+    columns = Columns(design.dense(muted).T)
+    frame = columns.span.basis() if columns.n > columns.p else None
+
+    def damped(v: Tensor) -> Tensor:
+        return v - (v @ muted.T if frame is None else v @ muted.T @ frame)
+
+    # The pilot is taken to fit a random share of the columns, beyond the factors that they share.
+    unit, share = normalize(damped(columns.unit)), _SELECTION * used / columns.p
+    return lambda v: damped(damped(v)), lambda v: v - share * (v @ unit.T @ unit)
