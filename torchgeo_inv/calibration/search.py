@@ -51,15 +51,13 @@ def best_fit(problem: Problem, caution: float = 0.0) -> Solution:
     parabola points. Its k is locally constant in the data, so the gradient is that of the whole
     procedure.
     """
-    n, top = problem.design.n, problem.lam_max()
-    p = min(problem.design.p, problem.reduced.p)
-    patience, most = _PATIENCE + _PATIENT_SHARE * min(n, p), p + problem.spent - 0.5
+    top = problem.lam_max()
 
     def judge(
-        depth: Tensor, start: Solution | None, brief: bool = False
+        depth: Tensor, start: Solution | None, brief: bool
     ) -> tuple[Solution, Tensor, Tensor]:
         """The fit, its df, and its score, which is NaN if it is not to be believed."""
-        shares = _RATIO**depth
+        n, shares = problem.design.n, _RATIO**depth
         tol = rough_tolerance(shares)
         fit = solve(
             PenalizedProgram, problem, top * shares, tol=tol, strict=False, start=start, brief=brief
@@ -69,41 +67,73 @@ def best_fit(problem: Problem, caution: float = 0.0) -> Solution:
         return fit, df, score.where((depth == 0) | ((df <= FULLEST * n) & fit.converged), torch.nan)
 
     with torch.no_grad():
-        depth = chosen = gained_at = held = before = torch.zeros_like(top)
-        least = record = previous = torch.full_like(top, torch.inf)
-        stride = torch.full_like(top, _STRIDE)
-        searching = descending = torch.ones_like(top, dtype=torch.bool)
-        fit, near, trail = None, None, []
-        while searching.any():
-            exploring = not (descending & searching).any()
-            fit, df, score = judge(depth, fit, exploring)
-            gained = searching & (score < _GAIN * record)
-            record, gained_at = score.where(gained, record), depth.where(gained, gained_at)
-            held = df.where(gained, held)
-            # Beyond the first dip, a gain must exceed what so much freedom can win by chance.
-            clear = (least / score).log() > _CLEAR + 2 * df.sqrt() / (n - df)
-            better = gained & (descending | clear)
-            least, chosen = score.where(better, least), depth.where(better, chosen)
+        walk, fit, near = _Walk(problem, top, caution), None, None
+        while walk.searching.any():
+            exploring = not (walk.descending & walk.searching).any()
+            fit, df, score = judge(walk.depth, fit, exploring)
+            better = walk.note(df, score)
             near = near if exploring and not better.any() else fit
-            trail.append(torch.stack([depth, score.log()]).where(searching, torch.nan))
-            # This is near 1 while the residual is all shrinkage, and falls to 0 at the noise.
-            plain = score * (n - df) ** caution
-            slope = ((plain / previous).log() / (stride * math.log(_RATIO))).nan_to_num(0, 0, 0)
-            # Near the limit of recovery, a cautious score can rise for a while before it falls.
-            hopeful = ((depth == _STRIDE) | (slope > _STEEP)) & (caution > 0)
-            descending = better | (descending & hopeful)
-            # A large column or a common factor leaves a plateau, on which the fit hardly grows.
-            flat = (df < (held + patience).clamp(max=most)) & (depth < gained_at + _LONGEST)
-            searching = searching & (descending | flat) & (score > 0) & (df + 1 <= FULLEST * n)
-            searching = searching & (depth < _DEEPEST) & (top > 0)
-            leap = slope.clamp(0, 1).where(descending | (df - before > 1.5), 1.0)
-            stride, previous, before = _STRIDE + (_LEAP * leap).floor(), plain, df
-            depth = (depth + stride).where(searching, chosen)
-        depth = chosen + _step(torch.stack(trail, -1), chosen)
+            walk.advance(df, score, better)
+        chosen = walk.chosen
+        depth = chosen + _step(torch.stack(walk.trail, -1), chosen)
         if (depth != chosen).any():
-            near, _, score = judge(depth, near)
-            chosen = depth.where(score < least, chosen)
+            near, _, score = judge(depth, near, False)
+            chosen = depth.where(score < walk.least, chosen)
     return solve(PenalizedProgram, problem, top * _RATIO**chosen, start=near)
+
+
+class _Walk:
+    """Each item's way down from λ_max, `top`. All its tensors are `(*batch,)`.
+
+    Attributes:
+        depth: The k to try next, a `stride` below the last.
+        chosen: The best k, whose score is `least`.
+        record: The least score, even by chance. It was set at the k `gained_at`, with `held` df.
+        descending: Whether the scores are still on their way down to a dip.
+        searching: Whether the walk goes on.
+        trail: Each k with its log score.
+    """
+
+    def __init__(self, problem: Problem, top: Tensor, caution: float) -> None:
+        self.n, self.caution, self.live = problem.design.n, caution, top > 0
+        p = min(problem.design.p, problem.reduced.p)
+        self.patience = _PATIENCE + _PATIENT_SHARE * min(self.n, p)
+        self.most = p + problem.spent - 0.5
+        self.depth = self.chosen = self.gained_at = self.held = self.last_df = torch.zeros_like(top)
+        self.least = self.record = self.last_score = torch.full_like(top, torch.inf)
+        self.stride = torch.full_like(top, _STRIDE)
+        self.searching = self.descending = torch.ones_like(self.live)
+        self.trail: list[Tensor] = []
+
+    def note(self, df: Tensor, score: Tensor) -> Tensor:
+        """Take in the fit at `depth`, and say where it is the best so far."""
+        depth, gained = self.depth, self.searching & (score < _GAIN * self.record)
+        self.record, self.held = score.where(gained, self.record), df.where(gained, self.held)
+        self.gained_at = depth.where(gained, self.gained_at)
+        # Beyond the first dip, a gain must exceed what so much freedom can win by chance.
+        clear = (self.least / score).log() > _CLEAR + 2 * df.sqrt() / (self.n - df)
+        better = gained & (self.descending | clear)
+        self.least, self.chosen = score.where(better, self.least), depth.where(better, self.chosen)
+        self.trail.append(torch.stack([depth, score.log()]).where(self.searching, torch.nan))
+        return better
+
+    def advance(self, df: Tensor, score: Tensor, better: Tensor) -> None:
+        """Choose the next `depth` after that fit, or stop."""
+        depth, plain = self.depth, score * (self.n - df) ** self.caution
+        # This is near 1 while the residual is all shrinkage, and falls to 0 at the noise.
+        slope = (plain / self.last_score).log() / (self.stride * math.log(_RATIO))
+        slope = slope.nan_to_num(0, 0, 0)
+        # Near the limit of recovery, a cautious score can rise for a while before it falls.
+        hopeful = ((depth == _STRIDE) | (slope > _STEEP)) & (self.caution > 0)
+        self.descending = better | (self.descending & hopeful)
+        # A large column or a common factor leaves a plateau, on which the fit hardly grows.
+        small = df < (self.held + self.patience).clamp(max=self.most)
+        onwards = self.descending | (small & (depth < self.gained_at + _LONGEST))
+        room = (score > 0) & (df + 1 <= FULLEST * self.n) & (depth < _DEEPEST) & self.live
+        self.searching = self.searching & onwards & room
+        leap = slope.clamp(0, 1).where(self.descending | (df - self.last_df > 1.5), 1.0)
+        self.stride, self.last_score, self.last_df = _STRIDE + (_LEAP * leap).floor(), plain, df
+        self.depth = (depth + self.stride).where(self.searching, self.chosen)
 
 
 def _step(trail: Tensor, chosen: Tensor) -> Tensor:
