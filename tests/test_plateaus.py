@@ -34,6 +34,18 @@ def test_the_noise_level_is_found_beyond_the_plateau(norm, theta, kind):
     assert float(sigma) == pytest.approx(SIGMA, rel=0.35)
 
 
+@pytest.mark.parametrize("norm", [gi.L1(), gi.GroupL2(3), gi.KSupport(2)])
+def test_the_noise_level_does_not_depend_on_the_units_of_the_columns(norm):
+    X, y = draw(1, SPARSE, 90)
+    units = 1000 ** np.random.default_rng(1).random(150)
+    both = estimate_sigma(Problem.checked(norm, np.stack([X, X * units]), y))
+    assert both.numpy() == pytest.approx(SIGMA, rel=0.35)
+    alone = float(estimate_sigma(Problem.checked(norm, X, y)))
+    assert float(both[0]) == pytest.approx(alone, rel=1e-3)
+    plain = gi.fit(X, y, norm, lam=0.1).sigma
+    assert gi.fit(X * units, y, norm, standardize=False).sigma == pytest.approx(plain, rel=0.02)
+
+
 @pytest.mark.parametrize(
     ("norm", "theta", "n", "scale"),
     [

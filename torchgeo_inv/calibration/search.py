@@ -1,11 +1,14 @@
 """The penalised fit that predicts best, and the noise's standard deviation that it shows."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from torchgeo_inv.calibration.freedom import degrees_of_freedom, tightening
+from torchgeo_inv.norms.base import or_one
+from torchgeo_inv.operators import Scaled
 from torchgeo_inv.programs import PenalizedProgram, Problem, Solution
 from torchgeo_inv.solvers import solve
 
@@ -20,6 +23,8 @@ _CLEAR, _LONGEST = 0.05, 42
 _PATIENCE, _PATIENT_SHARE = 12, 0.05
 """The df, and the share of min(n, p) besides, that a fit must add in vain to end the search."""
 _TOL = 1e-3
+_UNEVEN, _EMPTY = 1 / 9, 1e-24
+"""Shares of the longest column's square."""
 
 
 def estimate_sigma(problem: Problem, best: Solution | None = None) -> Tensor:
@@ -27,13 +32,31 @@ def estimate_sigma(problem: Problem, best: Solution | None = None) -> Tensor:
 
     At that fit, shrinkage adds to the residual about as much as the freedom of the fit takes from
     it, whatever the norm. `best` is that fit, if it is known; it serves unless it is nearly full.
+    σ does not depend on the columns' units, so uneven ones are levelled where the norm allows it.
     """
     n = problem.design.n
+    if (units := _levelling(problem)) is not None:
+        design = Scaled(problem.design, problem.y.new_ones(n), units)
+        problem, best = replace(problem, design=design), None
     fit = best or best_fit(problem)
     df = degrees_of_freedom(PenalizedProgram, problem, fit)
     if best is not None and (df > FULLEST * n).any():
         return estimate_sigma(problem)
     return _residual_norm(problem, fit) / (n - df.round()).clamp(min=1).sqrt()
+
+
+def _levelling(problem: Problem) -> Tensor | None:
+    """Factors, `(*designs, p)`, that give one length to the columns of each uneven design."""
+    design = problem.design
+    if not problem.norm.rescalable or design.matrix_free or design.responses > 1:
+        return None
+    squares = design.squares(problem.y.new_ones(design.n))
+    top = squares.amax(-1, True)
+    shares = squares / or_one(top)
+    # What rounding leaves of an empty column stays small.
+    shares = shares.where(shares > _EMPTY, 1.0)
+    uneven = shares.amin(-1, True) < _UNEVEN
+    return shares.rsqrt().where(uneven, 1.0) if uneven.any() else None
 
 
 def rough_tolerance(shares: Tensor) -> float:
