@@ -37,13 +37,23 @@ def equicorrelated(rho, block=500):
     return design
 
 
-def confounded(parents, loading):
-    """200 × 500, with the last column driven by the first few."""
+def confounded(parents, loading, driven=1):
+    """200 × 500, with the last columns driven by the first few."""
 
     def design(rng):
         X = rng.standard_normal((200, 500))
-        X[:, -1] += loading * X[:, :parents].sum(1)
+        X[:, -driven:] += loading * X[:, :parents].sum(1, keepdims=True)
         return X
+
+    return design
+
+
+def in_blocks(rho, size, n=100, p=200):
+    """Each `size` neighbouring columns have the correlation `rho`."""
+
+    def design(rng):
+        common = rng.standard_normal((n, p // size)).repeat(size, 1)
+        return np.sqrt(rho) * common + np.sqrt(1 - rho) * rng.standard_normal((n, p))
 
     return design
 
@@ -325,6 +335,13 @@ HARD = [
     Setting("eyedata's design, s = 5 of ±0.5", public("eyedata"), sparse(5, 0.5)),
     Setting("one twin at 0.95", equicorrelated(0.95, 2), first_of_block(2), block=2),
     Setting("10 of +0.3 that drive a null column", confounded(10, 0.5), leading(10, 0.3)),
+    Setting("10 of +0.5 that drive two", confounded(10, 0.6, 2), leading(10, 0.5)),
+    Setting(
+        "a group of 20 at 0.3, all +1, 100 × 200",
+        in_blocks(0.3, 20),
+        leading(20),
+        lambda: gi.GroupL2(20),
+    ),
     Setting("independent, s = 40", independent(), sparse(40)),
     Setting("AR(0.5), s = 100 of ±0.1", autoregressive(0.5), sparse(100, 0.1)),
     Setting("independent 50 × 500, s = 4", independent(50), sparse(4)),

@@ -10,7 +10,7 @@ import torch
 from problems import design
 
 import torchgeo_inv as gi
-from benchmarks.inference_settings import confounded, dummies, splines
+from benchmarks.inference_settings import confounded, dummies, in_blocks, splines
 from torchgeo_inv.inference.factors import coded, find_levels
 from torchgeo_inv.operators import Dense
 from torchgeo_inv.solvers.greedy import forward_residuals
@@ -36,6 +36,36 @@ def test_confounders_that_drive_one_column():
     whole = gi.infer(X, y).stderr
     assert np.allclose(gi.infer(X, y, coords=[3, 499]).stderr, whole[[3, 499]])
     assert np.allclose(gi.infer(X[:, order], y).stderr, whole[order])
+
+
+def test_two_columns_that_the_same_confounders_drive():
+    # If each only explains the other, both are called significant and the confounders are not.
+    rng, theta = np.random.default_rng(0), 0.5 * (np.arange(500) < 10)
+    family, z = [*range(10), 498, 499], []
+    for _ in range(5):
+        X = confounded(10, 0.6, 2)(rng)
+        inf = gi.infer(X, X @ theta + rng.standard_normal(200), coords=family)
+        z.append((inf.estimate - theta[family]) / inf.stderr)
+    assert np.abs(z).max() < 4 and (np.abs(z) < 2).mean() > 0.85
+
+
+@pytest.mark.parametrize(
+    "groups", [20, np.arange(200) % 10, [range(i, i + 20) for i in range(0, 181, 10)]]
+)
+def test_the_sum_over_a_correlated_group(groups):
+    # Scores that overlap the rest of their group overshoot by 1.4 on average.
+    rng, errors = np.random.default_rng(0), []
+    order = (
+        np.arange(200).reshape(10, 20).T.ravel()
+        if isinstance(groups, np.ndarray)
+        else np.arange(200)
+    )
+    theta = 1.0 * (order < 20)
+    for _ in range(6):
+        X = in_blocks(0.3, 20)(rng)[:, order]
+        inf = gi.infer(X, X @ theta + rng.standard_normal(100), gi.GroupL2(groups), coords=theta)
+        errors.append(inf.estimate - 20)
+    assert abs(np.mean(errors)) < 0.6
 
 
 def test_a_factor_whose_reference_level_differs_from_the_rest():

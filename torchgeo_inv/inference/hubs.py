@@ -10,11 +10,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torchgeo_inv.inference.factors import united
 from torchgeo_inv.operators import Operator
 from torchgeo_inv.solvers.greedy import DEPENDENT, Selection
 
-type Select = Callable[[Tensor, Tensor, float, int], Selection]
-"""From targets, their given columns, a share of the usual z-score, and the most columns to take."""
+type Select = Callable[[Tensor, Tensor, float, int, float], Selection]
+"""From targets, given columns, a share of the usual z-score, and `forward_residuals`' last two."""
 
 _FEWEST, _EVEN = 4, 3.0
 """The parents of a hub, and how many of equal weight they must be worth."""
@@ -24,15 +25,20 @@ _MARGIN, _TWIN = 2.5, 0.75
 _SAMPLE, _RARE = 48, 2.0
 _LENIENT = 0.87
 """A known hub has more parents than pass the usual threshold."""
+_SIBLING, _ANY = 0.15, 2.0
+"""The squared correlation from which a column may have the same parents, and so hide them."""
+_AS_MUCH = 0.8
+_FEW_COLUMNS, _FAMILIES = 1024, 3
 
 
 @torch.no_grad()
 def families(
     design: Operator, n: int, targets: Tensor, given: Tensor, found: Selection, select: Select
 ) -> Tensor:
-    """For each target, the hub that it is or drives, with its parents: `(k, any)`, −1 for none.
+    """For each target, the hubs that it is or drives, with their parents: `(k, any)`, −1 for none.
 
-    A target looks among its nearest columns, so its answer does not depend on the other targets.
+    A target looks among all columns if they are few, and else among its nearest. So its answer does
+    not depend on the other targets.
 
     Args:
         design: One design, whose columns have unit length or are zero.
@@ -46,35 +52,56 @@ def families(
     if most < _FEWEST:
         return given[:, :0]
 
-    def alone(columns: Tensor, share: float, most: int) -> Selection:
-        return select(columns, given.new_empty(len(columns), 0), share, most)
+    def alone(columns: Tensor, share: float = 1, closest: float = _ANY) -> Selection:
+        return select(
+            columns, given.new_empty(len(columns), 0), share, most + (share == 1), closest
+        )
 
-    near, plain = torch.cat([targets[:, None], found.nearest], 1), (given < 0).all(1)
-    hubs, others = targets[plain], near.unique()
-    evidence = _evidence(found, n, p, most)[plain]
+    def judged(columns: Tensor, found: Selection) -> Tensor:
+        """The evidence with and without siblings in the running, `(2, columns)`."""
+        evidence = _evidence(found, n, p, most).repeat(2, 1)
+        if (hidden := found.closeness[:, 0] > _SIBLING).any():
+            behind = alone(columns[hidden], 1, _SIBLING)
+            # Shared parents explain about as much as the sibling did. Distant neighbours do not.
+            enough = _explained(behind) > _AS_MUCH * _explained(found)[hidden]
+            evidence[1, hidden] = _evidence(behind, n, p, most) * enough
+        return evidence
+
+    own, plain = targets[:, None], (given < 0).all(1)
+    near, hubs = torch.cat([own, found.nearest], 1), targets[plain]
+    others = torch.arange(p, device=targets.device) if p <= _FEW_COLUMNS else near.unique()
+    both = judged(hubs, Selection(*(field[plain] for field in found)))
     if len(others := others[~torch.isin(others, hubs)]):
-        rest = _evidence(alone(others, 1, most + 1), n, p, most)
-        hubs, evidence = torch.cat([hubs, others]), torch.cat([evidence, rest])
-    if (evidence > 0).any():
+        hubs, both = torch.cat([hubs, others]), torch.cat([both, judged(others, alone(others))], 1)
+    if (both > 0).any():
         # On most real designs many columns look so. A hub must stand out among those too.
         # The sample follows the sums of G, so as to ignore the order of the rows and the columns.
-        sums = design.rmatvec(design.matvec(evidence.new_ones(p)))
+        sums = design.rmatvec(design.matvec(both.new_ones(p)))
         sample = sums.argsort()[:: math.ceil(p / _SAMPLE)]
-        usual = _evidence(alone(sample, 1, most), n, p, most).quantile(0.95)
-        evidence = evidence - _RARE * usual.relu()
-    if not len(hubs := hubs[evidence > 0]):
+        both = both - _RARE * judged(sample, alone(sample)).quantile(0.95, 1, True).relu()
+    evidence, order = both.amax(0).sort(descending=True)
+    if not len(order := order[evidence > 0]):
         return given[:, :0]
-    parents = alone(hubs, _LENIENT, most).chosen
-    members, slot = torch.cat([hubs[:, None], parents], 1), targets.new_full((p,), -1)
-    slot[hubs] = torch.arange(len(hubs), device=hubs.device)
-    own, places = targets[:, None], slot[near]
+    hubs, hidden = hubs[order], (both[1] > both[0])[order, None]
+    members = torch.cat([hubs[:, None], alone(hubs, _LENIENT).chosen], 1)
+    if hidden.any():
+        behind = alone(hubs, _LENIENT, _SIBLING)
+        siblings = behind.nearest.where(behind.closeness > _SIBLING, -1)
+        members = united(members, torch.cat([behind.chosen, siblings], 1).where(hidden, -1))
+    related = torch.isin(hubs * p + own, (hubs[:, None] * p + members)[members >= 0])
+    if p > _FEW_COLUMNS:
+        related &= torch.isin(own * p + hubs, own * p + near)
     # Where each column has as many partners as the next, none is a hub to the others.
-    larger = (members >= 0).sum(1)[places] > 2 * (found.chosen >= 0).sum(1, True)
-    pairs = (hubs[:, None] * p + members)[members >= 0]
+    larger = (members >= 0).sum(1) > 2 * (found.chosen >= 0).sum(1, True)
     # A factor's level keeps its own selection, since one without its factor turns on ties.
-    related = torch.isin(near * p + own, pairs) & larger.where(near != own, plain[:, None])
-    kin = members[places.gather(1, related.byte().argmax(1, True))[:, 0]]
-    return kin.where(related.any(1, True) & (kin != own), -1)
+    related &= larger.where(hubs != own, plain[:, None])
+    first = (~related).byte().argsort(dim=1, stable=True)[:, :_FAMILIES]
+    kin = members[first].where(related.gather(1, first)[..., None], -1).flatten(1)
+    return kin.where(kin != own, -1)
+
+
+def _explained(found: Selection) -> Tensor:
+    return 1 - found.residual.square().sum(1)
 
 
 def _evidence(found: Selection, n: int, p: int, most: int) -> Tensor:

@@ -158,7 +158,8 @@ class Procedure:
                 return self._paper.scores(problem.norm, columns, index, labels, self.progress)
             if route == "least_squares":
                 return least_squares_scores(columns, index)
-            return projected_scores(columns, index, self.progress, design.responses, kin, wary)
+            m, norm = design.responses, problem.norm
+            return projected_scores(columns, index, self.progress, m, kin, wary, norm)
 
         return None if route == "completion" else for_each_design(problem, rows)
 

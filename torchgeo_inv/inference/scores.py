@@ -13,9 +13,11 @@ from torchgeo_inv.inference.factors import Levels, coded, find_levels, united
 from torchgeo_inv.inference.filter import Filter
 from torchgeo_inv.inference.hubs import families
 from torchgeo_inv.inference.identity import Flaw, Identification
+from torchgeo_inv.inference.mates import mates
 from torchgeo_inv.inference.progress import tracked
 from torchgeo_inv.inference.rows import Rows
 from torchgeo_inv.inference.windows import partners
+from torchgeo_inv.norms import Norm
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.operators import Dense, Operator, inner_products
 from torchgeo_inv.solvers.greedy import DEPENDENT, Selection, forward_residuals
@@ -63,6 +65,7 @@ def projected_scores(
     responses: int = 1,
     levels: Levels | None = None,
     wary: bool = False,
+    norm: Norm | None = None,
 ) -> Rows:
     """Scores for more columns than rows: each column, freed of what the others say about it.
 
@@ -70,7 +73,7 @@ def projected_scores(
     the Marchenko–Pastur edge, and are filtered out. The few columns that still explain xⱼ better
     than chance, such as its neighbours and twins, are then projected out. So are the other levels
     of a dummy-coded factor, each of which explains too little to be selected. Those `levels` may
-    be given. `wary` is as for `Filter`.
+    be given, and the `norm` may name groups. `wary` is as for `Filter`.
     """
     unit, n, p = columns.unit, columns.n, columns.p
     # Scores lie in the span of the columns, so the smaller of n and p sets the cost.
@@ -82,7 +85,7 @@ def projected_scores(
     levels = levels or find_levels(coded(unit), index)
     # A column that belongs to one of several responses has only that one's share of the rows.
     damping = replace(damping, n=max(1, damping.n // responses))
-    rows = selected_scores(inner[index], filtered, damping, index, levels, progress)
+    rows = selected_scores(inner[index], filtered, damping, index, levels, progress, norm)
     if frame is not None and rows.muted is not None:
         rows = replace(rows, weights=rows.weights @ frame, muted=rows.muted @ frame)
     size = columns.length[index, None]
@@ -96,6 +99,7 @@ def selected_scores(
     index: Tensor,
     levels: Levels,
     progress: bool,
+    norm: Norm | None,
 ) -> Rows:
     """The scores of the unit columns `own`, `(k, n)`, which stand at `index`.
 
@@ -106,16 +110,21 @@ def selected_scores(
         index: `(k,)`.
         levels: Their factors.
         progress: Whether to show a bar.
+        norm: The structure, if it is known.
     """
     # About one column in two gets a neighbour by chance alone.
     chance = 0.65 + 0.75 * math.sqrt(2 * math.log(filtered.p))
     size, most = max(1, room(_BLOCK, own) // filtered.p), max(1, damping.n // 4)
 
-    def select(targets: Tensor, given: Tensor, share: float, most: int) -> Selection:
+    def select(
+        targets: Tensor, given: Tensor, share: float, most: int, closest: float = 2
+    ) -> Selection:
         threshold = -math.expm1(-((share * chance) ** 2) / damping.n)
         blocks = list(zip(targets.split(size), given.split(size), strict=True))
         parts = [
-            forward_residuals(filtered, part, first[:, (first >= 0).any(0)], threshold, most)
+            forward_residuals(
+                filtered, part, first[:, (first >= 0).any(0)], threshold, most, closest
+            )
             for part, first in tracked(blocks, "scores", progress)
         ]
         return Selection.joined(parts)
@@ -124,7 +133,8 @@ def selected_scores(
         score = damping(vectors)
         return score / or_one((score * own).sum(1, keepdim=True))
 
-    given = united(levels.others, partners(filtered, index, levels.others, damping.n))
+    runs = partners(filtered, index, levels.others, damping.n)
+    given = united(levels.others, runs, mates(filtered, index, norm, damping.n))
     found = select(index, given, 1, most)
     kin, residual = families(filtered, damping.n, index, given, found, select), found.residual
     if len(items := (kin >= 0).any(1).nonzero()[:, 0]):

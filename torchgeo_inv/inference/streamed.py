@@ -58,7 +58,7 @@ def streamed_scores(
     levels = Levels.none(index, design.n)
     if ((codes := coded(own)) != 1).all(1).any() or (codes > 2).any():
         levels = find_levels(_codes(unit, like), index)
-    rows = selected_scores(own, filtered, damping, index, levels, progress)
+    rows = selected_scores(own, filtered, damping, index, levels, progress, problem.norm)
     size = length[index, None]
     return replace(rows, weights=rows.weights / size, columns=own * size)
 

@@ -24,12 +24,14 @@ class Selection(NamedTuple):
         chosen: Those columns, `(k, any)`, padded with −1.
         marginal: Their correlations with the target, and 0 for the padding.
         nearest: The few columns that are most correlated with it, the closest first.
+        closeness: Their squared correlations with it.
     """
 
     residual: Tensor
     chosen: Tensor
     marginal: Tensor
     nearest: Tensor
+    closeness: Tensor
 
     @classmethod
     def joined(cls, parts: list[Selection]) -> Selection:
@@ -45,7 +47,12 @@ class Selection(NamedTuple):
 
 
 def forward_residuals(
-    design: Operator, targets: Tensor, given: Tensor, threshold: float, most: int
+    design: Operator,
+    targets: Tensor,
+    given: Tensor,
+    threshold: float,
+    most: int,
+    closest: float = 2,
 ) -> Selection:
     """The columns selected for each target, and its residual on them.
 
@@ -58,9 +65,10 @@ def forward_residuals(
         given: `(k, m)`, columns that are selected first, regardless, padded with −1.
         threshold: Between 0 and 1.
         most: The most columns to select for one target, beyond those given.
+        closest: Columns whose squared correlation with the target exceeds this are passed over.
     """
     own = design.columns(targets[None], ())[0]
-    found = _select(design, own, targets, given, threshold, most)
+    found = _select(design, own, targets, given, threshold, most, closest)
     if not tracked(own):
         return found
     chosen = found.chosen
@@ -76,7 +84,13 @@ def forward_residuals(
 
 @torch.no_grad()
 def _select(
-    design: Operator, own: Tensor, targets: Tensor, given: Tensor, threshold: float, most: int
+    design: Operator,
+    own: Tensor,
+    targets: Tensor,
+    given: Tensor,
+    threshold: float,
+    most: int,
+    closest: float,
 ) -> Selection:
     """That for the columns `own`."""
     result, residual, inner = own.clone(), own, design.rmatvec(own)
@@ -90,6 +104,8 @@ def _select(
     # Binary columns tie exactly. The first of them wins, and not the one that rounding favours.
     tilt = torch.linspace(1, 1 - 1e-8, design.p, dtype=inner.dtype, device=inner.device)
     first = inner * tilt
+    if closest < 1:
+        left.masked_fill_(first.square() > closest, torch.inf)
     sizes, nearest = first.abs().scatter_(1, targets[:, None], -1).topk(min(_NEAREST, design.p))
     # Those that tie with the last would depend on the columns' order, so the first stands in.
     nearest = nearest.where(sizes > sizes[:, -1:] + 1e-7, nearest[:, :1])
@@ -129,7 +145,8 @@ def _select(
         inner.addcmul_(overlap, share, value=-1)
         left.addcmul_(overlap, overlap, value=-1).masked_fill_(left < DEPENDENT, torch.inf)
     chosen = chosen[:, : step + 1]
-    return Selection(result, chosen, first.gather(1, chosen.clamp(min=0)) * (chosen >= 0), nearest)
+    marginal = first.gather(1, chosen.clamp(min=0)) * (chosen >= 0)
+    return Selection(result, chosen, marginal, nearest, sizes.relu_().square_())
 
 
 def _residuals(design: Operator, own: Tensor, index: Tensor) -> Tensor:
