@@ -58,6 +58,17 @@ def in_blocks(rho, size, n=100, p=200):
     return design
 
 
+def rare_alleles(rng, n=200, p=300):
+    """Centred counts of alleles whose frequencies are log-uniform from 0.003 to 0.5."""
+    X = rng.binomial(2, 0.5 * 0.006 ** rng.random(p), (n, p))
+    return X - X.mean(0)
+
+
+def rare_cases(rng, shape, X, theta):
+    """A binary outcome with 10% cases, standardised."""
+    return ((rng.random(shape) < 0.1) - 0.1) / 0.3
+
+
 def circulant(n, p):
     """Javanmard and Montanari's design: correlation 0.1 with five neighbours on each side."""
     distance = np.abs(np.arange(p)[:, None] - np.arange(p))
@@ -342,6 +353,7 @@ HARD = [
         leading(20),
         lambda: gi.GroupL2(20),
     ),
+    Setting("rare alleles, pure noise with 10% cases", rare_alleles, sparse(0), noise=rare_cases),
     Setting("independent, s = 40", independent(), sparse(40)),
     Setting("AR(0.5), s = 100 of ±0.1", autoregressive(0.5), sparse(100, 0.1)),
     Setting("independent 50 × 500, s = 4", independent(50), sparse(4)),

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from torchgeo_inv.alternation.responses import loose_root
 from torchgeo_inv.inference.errors import Errors, Weighted
 from torchgeo_inv.inference.pilot import ROUNDING, noise_floor
+from torchgeo_inv.inference.tails import tail_dof
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.operators import identity
 from torchgeo_inv.randomness import gaussian
@@ -37,6 +39,7 @@ class SampleNoise:
         folds: The number of interleaved folds that were each whitened by their own matrix.
         mix: Each sample's whitener, `(*batch, n or 1, m, m)`, if the data were whitened.
         unseen: What is to be added to the residuals' products.
+        cumulants: Each response's, as `tails` gives them, `(*batch, m, 2)`.
     """
 
     residuals: Tensor
@@ -45,6 +48,7 @@ class SampleNoise:
     folds: int = 1
     mix: Tensor | None = None
     unseen: Unseen | None = None
+    cumulants: Tensor | None = None
 
     def __post_init__(self) -> None:
         if not self.residuals.isfinite().all():
@@ -136,12 +140,17 @@ class Joint(Weighted):
         count = noise.fold_dof()[..., None] / shares.clamp(min=1e-9)
         if noise.robust:
             count = count.minimum(1 / white.square().sum(-1).square().sum(-1) - 1)
+        if noise.cumulants is not None:
+            # A sample counts as one term, with the shape of the responses that weigh most.
+            loadings = self.loadings * noise.residuals.norm(dim=-2)[..., None, None, :]
+            shape = normalize(loadings.square().sum(-2), 1, -1, 1e-300) @ noise.cumulants
+            count = count.minimum(tail_dof(loadings.sum(-1)[..., None, :], shape)[..., 0])
         return count.round().clamp(min=1)
 
     @torch.no_grad()
     def reference(self, pooled: Tensor, rank: int) -> tuple[Tensor, Tensor]:
         white = self._white()
-        unit = torch.nn.functional.normalize(white.flatten(-2), dim=-1)
+        unit = normalize(white.flatten(-2), dim=-1)
         basis = torch.linalg.svd(unit, full_matrices=False).Vh[..., :rank, :]
         basis, noise = basis.unflatten(-1, white.shape[-2:]), self.noise
         if noise.robust:
@@ -220,6 +229,9 @@ class Separable(Errors):
 
     def dof(self, pooled: Tensor) -> Tensor:
         own = self.noise.dof[..., self.response]
+        if self.noise.cumulants is not None:
+            tails = tail_dof(self.weights[..., None, :, :], self.noise.cumulants)
+            return own.minimum(tails[..., self.response, self.row])
         if not self.noise.robust:
             return own
         count = Weighted(self.weights, self.weights[..., 0, :]).dof(own.amax(-1))

@@ -208,9 +208,10 @@ class Debiasing:
         factor = (units * self.scale)[..., index]
         weights = rows.weights * factor[..., None]
         start, step = theta[..., index] * factor, apply(weights, left.flatten(-2))
+        shape = procedure.cumulants(residuals.mT)
         errors = Joint(
             weights.unflatten(-1, (n, m)),
-            SampleNoise(residuals, dof, procedure.robust, len(self._held_out), mix, unseen),
+            SampleNoise(residuals, dof, procedure.robust, len(self._held_out), mix, unseen, shape),
         )
         standing = rows.identification.scaled(factor)
         correction = None
@@ -272,8 +273,12 @@ class Debiasing:
         start, step = (
             v[..., row, response] for v in (theta[..., used, :] * scale[:, None], weights @ left)
         )
+        shape = procedure.cumulants(residuals.mT)
         errors = Separable(
-            weights, row, response, SampleNoise(residuals, dof, robust, unseen=unseen)
+            weights,
+            row,
+            response,
+            SampleNoise(residuals, dof, robust, unseen=unseen, cumulants=shape),
         )
         standing = _by_entry(rows.identification.scaled(scale), row, response, m)
         scores = replace(scores, rows=rows, targets=targets)

@@ -32,7 +32,13 @@ class Either(Errors):
     def combine(self, mix: Tensor) -> Weighted:
         first, second = self.first.combine(mix), self.second.combine(mix)
         weights = first.weights.where(self.chosen[..., None], second.weights)
-        return Weighted(weights, first.spread.where(self.chosen, second.spread))
+        spread, shapes = first.spread.where(self.chosen, second.spread), first.cumulants
+        if shapes is not None or second.cumulants is not None:
+            one, other = (
+                spread.new_zeros(2) if v is None else v for v in (shapes, second.cumulants)
+            )
+            shapes = one.where(self.chosen, other)
+        return Weighted(weights, spread, cumulants=shapes)
 
     def dof(self, pooled: Tensor) -> Tensor:
         return self.first.dof(pooled).where(self.chosen, self.second.dof(pooled))

@@ -1,11 +1,12 @@
 """The errors of estimates, as a linear function of independent standard noise."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from torchgeo_inv.inference.tails import tail_dof
 from torchgeo_inv.operators import apply
 
 
@@ -47,11 +48,13 @@ class Errors(ABC):
 class Weighted(Errors):
     """Errors Wε, with `weights` W, `(*designs, k, n)`, and ε of standard deviation `spread`.
 
-    `spread` is `(*batch, n)`, or `(*batch, 1)` where all rows share it.
+    `spread` is `(*batch, n)`, or `(*batch, 1)` where all rows share it. Then ε may have the
+    `cumulants` of `tails`.
     """
 
     weights: Tensor
     spread: Tensor
+    cumulants: Tensor | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         self.n = self.weights.shape[-1]
@@ -73,7 +76,7 @@ class Weighted(Errors):
         return apply(self.weights, noise * self.spread)
 
     def combine(self, mix: Tensor) -> Weighted:
-        return Weighted(mix @ self.weights, self.spread)
+        return Weighted(mix @ self.weights, self.spread, cumulants=self.cumulants)
 
     @torch.no_grad()
     def dof(self, pooled: Tensor) -> Tensor:
@@ -81,6 +84,8 @@ class Weighted(Errors):
 
         That is Satterthwaite's count. It is rounded, since degrees of freedom carry no gradient.
         """
+        if self.cumulants is not None:
+            return tail_dof(self.weights, self.cumulants).minimum(pooled[..., None])
         if self.spread.shape[-1] == 1:
             return super().dof(pooled)
         shares = torch.nn.functional.normalize(self.weights, dim=-1, eps=1e-300).square()

@@ -27,6 +27,7 @@ class Pilot:
         sigma: The estimate of σ, `(*batch,)`.
         dof: The degrees of freedom left for the noise, `(*batch,)`.
         lam: The λ of the program, if one was solved.
+        sample: What stands for the noise, if `residual` does not.
     """
 
     theta: Tensor
@@ -35,6 +36,7 @@ class Pilot:
     sigma: Tensor
     dof: Tensor
     lam: Tensor | None = None
+    sample: Tensor | None = None
 
     @classmethod
     def adjusted(
@@ -69,7 +71,7 @@ class Pilot:
         theta = y.new_zeros(*problem.batch_shape, problem.design.p)
         leverage = span.basis().square().sum(-2) if robust else None
         fit = cls.fitted(problem, theta, span.residual(y), span.rank, leverage)
-        return replace(fit, residual=y)
+        return replace(fit, residual=y, sample=fit.residual)
 
     @classmethod
     def fitted(

@@ -21,6 +21,7 @@ from torchgeo_inv.inference.result import Inference, Intercept, Provenance
 from torchgeo_inv.inference.rows import Rows, Scores, fingerprint, for_each_design
 from torchgeo_inv.inference.scores import least_squares_scores, projected_scores
 from torchgeo_inv.inference.streamed import streamed_least_squares, streamed_scores
+from torchgeo_inv.inference.tails import cumulants
 from torchgeo_inv.inference.targets import Coords, Labels, Targets
 from torchgeo_inv.norms import L1, Nuclear
 from torchgeo_inv.operators import Entries, apply
@@ -220,6 +221,11 @@ class Procedure:
         weights, muted = wary.weights.where(each, rows.weights), wary.muted.where(each, rows.muted)
         return replace(rows, weights=weights, muted=muted)
 
+    def cumulants(self, residual: Tensor) -> Tensor | None:
+        """Those to allow for. Robust errors have few degrees of freedom where they would matter."""
+        exact = self.method not in ("auto", "adjusted")
+        return None if exact or self.robust else cumulants(residual)
+
     def _unsteered(self, problem: Problem) -> bool:
         return not self.names_program and isinstance(problem.norm, L1)
 
@@ -247,9 +253,14 @@ class Procedure:
         step = apply(weights, pilot.residual)
         adjusted = scores.method == "adjusted"
         correction = rows.correction(step, pilot.residual, factor) if adjusted else None
+        shape = self.cumulants(pilot.residual if pilot.sample is None else pilot.sample)
         estimates = Estimates(
             pilot.theta[..., index] * factor + step,
-            Weighted(weights, pilot.spread * rows.loudness(pilot.residual, problem.spent)),
+            Weighted(
+                weights,
+                pilot.spread * rows.loudness(pilot.residual, problem.spent),
+                cumulants=shape,
+            ),
             rows.identification.scaled(factor),
             pilot.sigma,
             pilot.dof,

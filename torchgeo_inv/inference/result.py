@@ -146,7 +146,7 @@ class Inference:
     def dof(self) -> Any:
         """n − df, `(*batch,)`: the degrees of freedom of the t law behind intervals and tests.
 
-        A robust error that rests on few residuals has fewer.
+        An error that rests on few rows has fewer, if it is robust or the noise is not normal.
         """
         return self._output(self._estimates.dof)
 
