@@ -127,6 +127,14 @@ class Problem:
 
     def lam_max(self) -> Tensor:
         """R°(Xᵀy/n), `(*batch,)`: the least λ at which the penalised part of θ is zero."""
+        return self._dual_of_b() if torch.is_grad_enabled() else self._top
+
+    @cached_property
+    @torch.no_grad()
+    def _top(self) -> Tensor:
+        return self._dual_of_b()
+
+    def _dual_of_b(self) -> Tensor:
         return self.lift.norm.dual(self.b.unflatten(-1, self.reduced.shape))
 
     def program(self, kind: type[Program], lam: Tensor) -> Program:
@@ -137,7 +145,8 @@ class Problem:
             self.design.require_same(lam.to(self.y), "lam")
         b = self.b.expand(*batch, self.reduced.p).reshape(-1, self.reduced.p)
         gram = Gram(self.reduced, batch, cache=self._cache)
-        return kind(self.lift.norm, gram, b, lam.to(b).expand(batch).flatten())
+        program = kind(self.lift.norm, gram, b, lam.to(b).expand(batch).flatten())
+        return program.knowing(self._top.expand(batch).flatten())
 
     def restore(self, latent: Tensor) -> Tensor:
         """θ, `(..., *shape)`, from the solvers' flat variable, `(..., *batch, p)`."""

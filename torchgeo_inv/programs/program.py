@@ -91,7 +91,13 @@ class Program(ABC):
 
     def select(self, items: Tensor) -> Self:
         """The programs of `items`."""
-        return type(self)(self.norm, self.gram.select(items), self.b[items], self.lam[items])
+        part = type(self)(self.norm, self.gram.select(items), self.b[items], self.lam[items])
+        return part.knowing(self.lam_max[items])
+
+    def knowing(self, lam_max: Tensor) -> Self:
+        """Itself, spared the work of finding `lam_max`, which for a matrix is a decomposition."""
+        vars(self)["lam_max"] = lam_max
+        return self
 
     def residual(self, theta: Tensor) -> Tensor:
         """b − Gθ."""
