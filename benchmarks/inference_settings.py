@@ -290,6 +290,16 @@ def _other(name, design, signal, norm, noise=gaussian, draws=3):
     return Setting(name, design, signal, norm, 0.5, noise, draws=draws)
 
 
+def _treatment(count, size, loading):
+    """Counted on a null column, the first, that the next few drive."""
+    return Setting(
+        f"a treatment: {count} confounders of {size}, loading {loading}",
+        lambda rng: np.roll(confounded(count, loading)(rng), 1, 1),
+        lambda rng, shape: np.roll(leading(count, size)(rng, shape), 1),
+        block=1,
+    )
+
+
 def _completion(name, design, signal, sigma=0.5):
     return Setting(name, design, signal, gi.Nuclear, sigma, draws=2)
 
@@ -354,6 +364,10 @@ HARD = [
         lambda: gi.GroupL2(20),
     ),
     Setting("rare alleles, pure noise with 10% cases", rare_alleles, sparse(0), noise=rare_cases),
+    _treatment(10, 0.3, 0.12),
+    _treatment(10, 0.3, 0.2),
+    _treatment(10, 0.3, 0.3),
+    _treatment(20, 0.2, 0.15),
     Setting("independent, s = 40", independent(), sparse(40)),
     Setting("AR(0.5), s = 100 of ±0.1", autoregressive(0.5), sparse(100, 0.1)),
     Setting("independent 50 × 500, s = 4", independent(50), sparse(4)),

@@ -38,6 +38,18 @@ def test_confounders_that_drive_one_column():
     assert np.allclose(gi.infer(X[:, order], y).stderr, whole[order])
 
 
+def test_confounders_too_weak_to_be_found_in_the_design():
+    # Ignored, their shrinkage puts the column that they drive 1.4 standard errors too high.
+    rng, theta, z = np.random.default_rng(0), 0.3 * (np.arange(500) < 10), []
+    for _ in range(12):
+        X = confounded(10, 0.12)(rng)
+        Y = X @ theta + rng.standard_normal((10, 200))
+        z.append(gi.Debias(gi.L1())(X, Y, coords=[499]).statistic)
+    assert abs(np.mean(z)) < 0.7 and (np.abs(z) < 1.97).mean() > 0.87
+    both, alone = gi.infer(X, Y[:2].T, coords=[(499, 1)]), gi.infer(X, Y[1], coords=[499])
+    assert np.allclose(both.estimate, alone.estimate, atol=0.01)
+
+
 def test_two_columns_that_the_same_confounders_drive():
     # If each only explains the other, both are called significant and the confounders are not.
     rng, theta = np.random.default_rng(0), 0.5 * (np.arange(500) < 10)

@@ -24,6 +24,7 @@ from torchgeo_inv.inference.correction import Correction
 from torchgeo_inv.inference.errors import Errors
 from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.identity import Identification
+from torchgeo_inv.inference.leakage import leakage
 from torchgeo_inv.inference.procedure import is_tall
 from torchgeo_inv.norms import L1
 from torchgeo_inv.norms.base import or_one
@@ -217,9 +218,12 @@ class Debiasing:
         correction = None
         if rows.span is None:
             correction = rows.correction(step, left.flatten(-2), factor)
-        return self._analysis(
+        analysis = self._analysis(
             scores, theta * units, start + step, correction, errors, standing, dof
         )
+        if (bias := leakage(white, rows, index, theta, left.flatten(-2))) is None:
+            return analysis
+        return replace(analysis, estimates=analysis.estimates.freed(bias * factor))
 
     def _analysis(
         self,
@@ -249,7 +253,7 @@ class Debiasing:
             scores = procedure.scores(apart, False, used.tolist(), columns)
         rows, robust = scores.rows, procedure.robust
         assert rows is not None
-        fit, unseen = None, None
+        fit, unseen, bias = None, None, None
         if rows.span is not None:
             fit = LeastSquares(apart, rows.span, 1, rows.span.residual(apart.y).movedim(0, -1))
             theta, left, dof = Y.new_zeros(design.shape), Y, fit.dof
@@ -262,6 +266,7 @@ class Debiasing:
                 )
                 crowded = procedure.crowded(apart, scores, 1 - dof.amin(-1) / (n - apart.spent))
                 rows = procedure.wary_rows(apart, scores, crowded)
+                bias = leakage(apart, rows, used, pilot.theta, pilot.residual)
             else:
                 variances = self._covariance.diagonal(dim1=-2, dim2=-1)
                 theta, left, dof = tied_pilot(model, variances, procedure)
@@ -293,6 +298,9 @@ class Debiasing:
             correction = Correction.of(step, laid_out, lengths, slack)
         theta, value = theta.flatten(-2), start + step
         analysis = self._analysis(scores, theta, value, correction, errors, standing, dof)
+        if bias is not None:
+            bias = (bias * scale).movedim(0, -1)[..., row, response]
+            return replace(analysis, estimates=analysis.estimates.freed(bias))
         if fit is None or self.estimator is None or (dof < m).any():
             return analysis
         # Least squares on one design needs no whitening, and so no alternation.

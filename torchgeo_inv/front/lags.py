@@ -93,7 +93,7 @@ class Lags:
             step = (
                 step[errors.row, errors.response] if isinstance(errors, Separable) else step[:, 0]
             )
-            return replace(estimates.moved(step), errors=errors, doubt=_DOUBT * step)
+            return replace(estimates.freed(-step, _DOUBT), errors=errors)
 
         return corrected
 

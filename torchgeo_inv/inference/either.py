@@ -54,4 +54,5 @@ def either(chosen: Tensor, first: Estimates, second: Estimates) -> Estimates:
         first.sigma.where(chosen, second.sigma),
         first.dof.where(chosen, second.dof),
         second.correction and second.correction.unless(each, first.correction),
+        doubts=(*(v * each for v in first.doubts), *(v * ~each for v in second.doubts)),
     )

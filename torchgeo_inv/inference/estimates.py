@@ -21,7 +21,7 @@ class Estimates:
         dof: The degrees of freedom of Student's law for them, `(*batch,)`.
         correction: How they differ from a pilot's, under the adjusted method.
         mix: Their weights on entries of θ, `(k, entries)`, unless they are the entries.
-        doubt: Their loadings on one further standard error that all share, `(*batch, k)`.
+        doubts: Their loadings, `(*batch, k)`, on each of some further errors that all share.
     """
 
     value: Tensor
@@ -31,21 +31,21 @@ class Estimates:
     dof: Tensor
     correction: Correction | None = None
     mix: Tensor | None = None
-    doubt: Tensor | None = None
+    doubts: tuple[Tensor, ...] = ()
 
     def variance(self) -> Tensor:
         """`(*batch, k)`."""
         own, correction = self.errors.variance(), self.correction
-        total = own if self.doubt is None else own + self.doubt.square()
+        total = sum((doubt.square() for doubt in self.doubts), own)
         if correction is None:
             return total
         return total + correction.shared(own, self.dof) + correction.slack_variance(self.mix)
 
-    def moved(self, step: Tensor) -> Estimates:
-        """These entries plus `step`, which counts as a part of their correction."""
-        old = self.correction
-        new = old and replace(old, step=old.step + step, terms=(old.step + step).square())
-        return replace(self, value=self.value + step, correction=new)
+    def freed(self, bias: Tensor, doubt: float = 1.0) -> Estimates:
+        """These entries less a `bias`, whose size is known only to within the share `doubt`."""
+        old, doubts = self.correction, (*self.doubts, doubt * bias)
+        new = old and replace(old, step=old.step - bias, terms=(old.step - bias).square())
+        return replace(self, value=self.value - bias, correction=new, doubts=doubts)
 
     def combine(self, mix: Tensor) -> Estimates:
         """The estimates of m linear combinations, with weights `(m, k)`."""
@@ -56,5 +56,5 @@ class Estimates:
             identification=self.identification.combine(mix),
             correction=self.correction and self.correction.combine(mix),
             mix=mix if self.mix is None else mix @ self.mix,
-            doubt=None if self.doubt is None else self.doubt @ mix.T,
+            doubts=tuple(doubt @ mix.T for doubt in self.doubts),
         )

@@ -16,6 +16,7 @@ from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.factors import Levels
 from torchgeo_inv.inference.fits import Fitter, relaxed_fit
 from torchgeo_inv.inference.geometric import Geometric
+from torchgeo_inv.inference.leakage import leakage
 from torchgeo_inv.inference.pilot import Pilot
 from torchgeo_inv.inference.result import Inference, Intercept, Provenance
 from torchgeo_inv.inference.rows import Rows, Scores, fingerprint, for_each_design
@@ -266,6 +267,8 @@ class Procedure:
             pilot.dof,
             correction,
         )
+        if (bias := leakage(problem, rows, index, pilot.theta, pilot.residual)) is not None:
+            estimates = estimates.freed(bias * factor)
         return Analysis(scores, estimates, self.robust, pilot, pilot.lam)
 
     def pilot(

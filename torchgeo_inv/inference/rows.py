@@ -36,6 +36,7 @@ class Rows:
         graded: How much more a wary filter would damp, from 0 to 1, `(*designs,)`.
         stray: `Levels.stray`, `(*designs, k)`.
         lacking: `Levels.lacking`, `(*designs, n)`.
+        lengths: Those of all columns, `(*designs, p)`, for the adjusted method.
     """
 
     weights: Tensor
@@ -47,6 +48,7 @@ class Rows:
     graded: Tensor | None = None
     stray: Tensor | None = None
     lacking: Tensor | None = None
+    lengths: Tensor | None = None
 
     def scaled_columns(self, factor: Tensor) -> Tensor:
         """The columns of the coordinates times `factor`, `(..., k)`."""

@@ -89,7 +89,9 @@ def projected_scores(
     if frame is not None and rows.muted is not None:
         rows = replace(rows, weights=rows.weights @ frame, muted=rows.muted @ frame)
     size = columns.length[index, None]
-    return replace(rows, weights=rows.weights / size, columns=unit[index] * size)
+    return replace(
+        rows, weights=rows.weights / size, columns=unit[index] * size, lengths=columns.length
+    )
 
 
 def selected_scores(

@@ -60,7 +60,7 @@ def streamed_scores(
         levels = find_levels(_codes(unit, like), index)
     rows = selected_scores(own, filtered, damping, index, levels, progress, problem.norm)
     size = length[index, None]
-    return replace(rows, weights=rows.weights / size, columns=own * size)
+    return replace(rows, weights=rows.weights / size, columns=own * size, lengths=length)
 
 
 def streamed_least_squares(problem: Problem, robust: bool) -> Pilot:

@@ -28,8 +28,8 @@ def wald_test(estimates: Estimates, null: Tensor | float) -> tuple[Tensor, int, 
     covariance = errors.covariance(departure)
     if correction is not None:
         covariance = covariance + correction.covariance(errors.variance(), estimates.dof, mix)
-    if estimates.doubt is not None:
-        covariance = covariance + estimates.doubt[..., None] * estimates.doubt[..., None, :]
+    for doubt in estimates.doubts:
+        covariance = covariance + doubt[..., None] * doubt[..., None, :]
     unit = root(covariance.diagonal(dim1=-2, dim2=-1)).clamp(min=1e-150)
     correlation = covariance / unit[..., None] / unit[..., None, :]
     inverse = torch.linalg.pinv(correlation, rtol=1e-12, hermitian=True)
