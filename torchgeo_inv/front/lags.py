@@ -29,7 +29,9 @@ type Remedy = Callable[[Estimates], Estimates]
 _WINDOW, _CHANGES = 33, 8
 """The first rows, in which a lag is looked for, and how often the response must change there."""
 _SAME = 1 - 1e-7
-_LAGS = 6
+_NEGLIGIBLE = 0.05
+"""With fewer columns than this times √n, the bias is a small part of a standard error."""
+_LAGS, _FULLEST = 6, 0.8
 _PROBES, _PROBE_ENTRIES = 64, 2**20
 _SELECTION, _GAIN, _DOUBT = 1.5, 1.6, 0.5
 """Set by simulation: the pilot's weight, the factor on the bias, and the share of it in doubt."""
@@ -46,7 +48,9 @@ class Lags:
         """None unless a column repeats a response one row later or earlier, up to its units."""
         design, Y = _single(problem)
         plain = design.responses == 1 and not (design.diagonal or design.sharded)
-        if method not in ("auto", "adjusted") or not plain or design.n <= 2 * _CHANGES:
+        if method not in ("auto", "adjusted") or not plain:
+            return None
+        if not 2 * _CHANGES < design.n < (design.p / _NEGLIGIBLE) ** 2:
             return None
         Y = Y[:, :_WINDOW]
         index = torch.arange(Y.shape[1], device=Y.device)[None]
@@ -136,5 +140,6 @@ def _maps(rows: Rows, design: Operator, used: float) -> tuple[Map, Map]:
         return v - (v @ muted.T if frame is None else v @ muted.T @ frame)
 
     # The pilot is taken to fit a random share of the columns, beyond the factors that they share.
-    unit, share = normalize(damped(columns.unit)), _SELECTION * used / columns.p
-    return lambda v: damped(damped(v)), lambda v: v - share * (v @ unit.T @ unit)
+    _, values, vectors = torch.linalg.svd(normalize(damped(columns.unit)), full_matrices=False)
+    fitted = (_SELECTION * used / columns.p * values.square()).clamp(max=_FULLEST)
+    return lambda v: damped(damped(v)), lambda v: v - (v @ vectors.T * fitted) @ vectors
