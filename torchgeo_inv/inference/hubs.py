@@ -78,7 +78,7 @@ def families(
         # The sample follows the sums of G, so as to ignore the order of the rows and the columns.
         sums = design.rmatvec(design.matvec(both.new_ones(p)))
         sample = sums.argsort()[:: math.ceil(p / _SAMPLE)]
-        both = both - _RARE * judged(sample, alone(sample)).quantile(0.95, 1, True).relu()
+        both = both - _RARE * judged(sample, alone(sample)).amax(0).quantile(0.95).relu()
     evidence, order = both.amax(0).sort(descending=True)
     if not len(order := order[evidence > 0]):
         return given[:, :0]
