@@ -75,3 +75,24 @@ def test_a_rounded_sum_of_columns_starts_no_long_solve(monkeypatch):
     fit = gi.fit(X, y, standardize=False)
     assert min(fit.lam, float(tuned.layer.lam)) > 1e-4
     assert sum(int(point.iterations.amax()) for point in solves) < 3000
+
+
+@pytest.mark.parametrize(("norm", "outlier"), [(gi.Nuclear(), np.nan), (gi.SparsePlusLowRank(), 9)])
+def test_refits_reach_the_small_factor_that_centring_adds(norm, outlier):
+    rng = np.random.default_rng(0)
+    truth = np.outer(*rng.standard_normal((2, 24)))
+    Y = np.where(rng.random(truth.shape) < 0.03, outlier, truth)
+    fit = gi.fit(Y + 1e-4 * rng.standard_normal(Y.shape), norm=norm, refit=True, cv=3)
+    low_rank = fit.coef if fit.latent is None else fit.latent[1]
+    # The plateau above that factor leaves about the intercept, which is over ten times this.
+    assert np.std(low_rank - truth) + abs(np.mean(low_rank + fit.intercept - truth)) < 2e-4
+
+
+def test_refits_find_the_second_factor_of_a_narrow_matrix():
+    rng = np.random.default_rng(0)
+    truth = rng.standard_normal((300, 2)) @ rng.standard_normal((2, 10))
+    outliers = (rng.random(truth.shape) < 0.05) * rng.choice([-10, 10], truth.shape)
+    Y = truth + outliers + 0.1 * rng.standard_normal(truth.shape)
+    fit = gi.fit(Y, norm=gi.SparsePlusLowRank(), refit=True, cv=3)
+    # Too high a λ gives 0.9, and too low a one 0.3.
+    assert np.std(fit.latent[1] - truth) < 0.15

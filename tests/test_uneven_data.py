@@ -59,3 +59,11 @@ def test_a_very_quiet_response_does_not_mislead_the_search_for_shared_rows():
     ratio = np.median(inf.stderr, 0) / (noise / 80**0.5)
     np.testing.assert_allclose(ratio[1:], 1, rtol=0.2)
     assert ratio[0] < 3
+
+
+def test_robust_pca_is_indifferent_to_the_size_of_an_outlier():
+    rng = np.random.default_rng(0)
+    truth = np.outer(*rng.standard_normal((2, 20)))
+    Y = truth + 0.1 * rng.standard_normal(truth.shape) + 1e12 * (rng.random(truth.shape) < 0.03)
+    fit = gi.fit(Y, norm=gi.SparsePlusLowRank(), refit=True, cv=3)
+    assert np.sqrt(np.mean((fit.latent[1] + fit.intercept - truth) ** 2)) < 0.07

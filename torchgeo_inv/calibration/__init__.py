@@ -3,7 +3,13 @@
 from torchgeo_inv.calibration.freedom import degrees_of_freedom, differenced_freedom, nudged
 from torchgeo_inv.calibration.noise import noise_level
 from torchgeo_inv.calibration.rule import Calibrated
-from torchgeo_inv.calibration.search import FULLEST, best_fit, estimate_sigma, rough_tolerance
+from torchgeo_inv.calibration.search import (
+    FULLEST,
+    best_fit,
+    estimate_sigma,
+    rough_tolerance,
+    sigma_at,
+)
 
 __all__ = [
     "FULLEST",
@@ -15,4 +21,5 @@ __all__ = [
     "noise_level",
     "nudged",
     "rough_tolerance",
+    "sigma_at",
 ]

@@ -38,11 +38,14 @@ def estimate_sigma(problem: Problem, best: Solution | None = None) -> Tensor:
     if (units := _levelling(problem)) is not None:
         design = Scaled(problem.design, problem.y.new_ones(n), units)
         problem, best = replace(problem, design=design), None
-    fit = best or best_fit(problem)
+    sigma, df = sigma_at(problem, best or best_fit(problem))
+    return estimate_sigma(problem) if best is not None and (df > FULLEST * n).any() else sigma
+
+
+def sigma_at(problem: Problem, fit: Solution) -> tuple[Tensor, Tensor]:
+    """‖y − Xθ̂‖/√(n − df) at this penalised `fit`, and its df."""
     df = degrees_of_freedom(PenalizedProgram, problem, fit)
-    if best is not None and (df > FULLEST * n).any():
-        return estimate_sigma(problem)
-    return _residual_norm(problem, fit) / (n - df.round()).clamp(min=1).sqrt()
+    return _residual_norm(problem, fit) / (problem.design.n - df.round()).clamp(min=1).sqrt(), df
 
 
 def _levelling(problem: Problem) -> Tensor | None:

@@ -64,7 +64,7 @@ class Curve:
 def cross_validate(
     kind: type[Program],
     folds: Standardized,
-    test: Tensor,
+    errors_of: Map,
     lam_max: Tensor,
     solver: Solver | None,
     refitted: bool,
@@ -74,7 +74,7 @@ def cross_validate(
     Args:
         kind: The program.
         folds: The training problems.
-        test: The weights of the held-out rows, `(folds, n)`.
+        errors_of: Their `held_out` errors.
         lam_max: Where the search starts.
         solver: As for the layers.
         refitted: Whether to judge the refitted estimates.
@@ -88,7 +88,7 @@ def cross_validate(
     program = problem.program(kind, lam_max)
     used = solver or default_solver(program, _TOL)
     program.gram.prepare(lam_max)
-    errors_of, errors, last = _held_out(folds, test), list[float](), None
+    errors, last = list[float](), None
     gained_at, record, best = 1.0, math.inf, None
     size, stride = _batches(problem, ratio, isinstance(used, ActiveSet))
     # With about as many rows as columns, a contrast of close columns can enter after a long rise.
@@ -109,9 +109,11 @@ def cross_validate(
         solution = solve(
             kind, problem, lams, solver=solver, tol=tol, strict=False, start=start, brief=brief
         )
-        found = errors_of(refit(problem, solution)[0] if refitted else solution.theta)
+        theta = refit(problem, solution)[0] if refitted else solution.theta
         sound = solution.converged.all(1) | (not used.exact)
-        trials = [*map(_Trial, shares, found.tolist(), sound.tolist(), solution.theta, strict=True)]
+        trials = [
+            *map(_Trial, shares, errors_of(theta).tolist(), sound.tolist(), theta, strict=True)
+        ]
         return trials, replace(solution, latent=solution.latent[-1], dual=solution.dual[-1])
 
     def deeper_gains(trial: _Trial, best: Tensor, start: Solution) -> list[float]:
@@ -123,9 +125,11 @@ def cross_validate(
         useless = _FAINT * math.sqrt(least * record) / problem.design.responses
         floor = max(_PROBES[-1] / spread, _DEEPEST)
         while not (gains := [v.share for v in probed if v.solved and v.error < _GAIN * record]):
-            share = probed[-1].share / _LEAP
-            flat = probed[-1].solved and _training_error(problem, probed[-1].theta) > enough
-            if not flat or share < floor or share * lam_max < useless:
+            lowest, share = probed[-1], probed[-1].share / _LEAP
+            flat = _training_error(problem, lowest.theta) > enough
+            # Refits improve in steps, as their face grows. Between two, the error can even rise.
+            flat |= refitted and (lowest is trial or lowest.error < _CLEAR_RISE * record)
+            if not (flat and lowest.solved) or share < floor or share * lam_max < useless:
                 break
             tol = rough_tolerance(torch.tensor(share))
             probed, start = tried(probing, [share], tol, start, True)
@@ -171,8 +175,11 @@ def _batches(problem: Problem, ratio: float, shared: bool) -> tuple[int, int]:
     return (_STRIDE, _STRIDE) if n * p <= _SMALL else (1, 1)
 
 
-def _held_out(folds: Standardized, test: Tensor) -> Map:
-    """From the folds' θ at k values of λ, `(k, folds, *shape)`, to their k errors."""
+def held_out(folds: Standardized, test: Tensor, loss: Map = torch.square) -> Map:
+    """From the folds' θ at k values of λ, `(k, folds, *shape)`, to their k errors.
+
+    Each is the mean `loss` of the residuals under the weights `test`, `(folds, n)`.
+    """
     design, y, m = folds.raw.design, folds.raw.y, folds.raw.design.responses
     weights, index = test.topk(int(test.count_nonzero(1).amax()))
     rows = design.copied_rows(index) or Selected(design, index)
@@ -190,7 +197,7 @@ def _held_out(folds: Standardized, test: Tensor) -> Map:
         coef = theta.flatten(2) * folds.units
         shifts = torch.einsum(formula, coef.unflatten(2, layout), centres)
         shifts = shifts if m == 1 else shifts.take_along_dim(index[None] % m, 2)
-        squares = rows.matvec(coef).sub_(targets).sub_(shifts).square_()
-        return squares.mul_(weights).sum((1, 2)) / weights.sum()
+        losses = loss(rows.matvec(coef).sub_(targets).sub_(shifts))
+        return losses.mul_(weights).sum((1, 2)) / weights.sum()
 
     return errors

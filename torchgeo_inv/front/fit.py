@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.calibration import Calibrated, estimate_sigma
-from torchgeo_inv.front.crossval import Curve, cross_validate
+from torchgeo_inv.front.crossval import Curve, cross_validate, held_out
 from torchgeo_inv.front.data import Dataset
 from torchgeo_inv.front.fitted import Fit, block_widths
 from torchgeo_inv.front.folds import Folds, fold_weights
@@ -81,8 +81,9 @@ def fit(
         data = table(data)
     whole = Standardized.of(data.problem, data.weights, intercept, standardize)
     validated = isinstance(lam, str) and lam == "cv"
+    rule, judge = lam if isinstance(lam, Calibrated) else Calibrated(), held_out
     if outliers := validated and Outliers.of(whole, data.weights, intercept):
-        whole, intercept = outliers.tamed, False
+        whole, intercept, judge = outliers.tamed, False, outliers.held_out
     m, whitening = data.problem.design.responses, None
     if data.responses is not None:
         noise = noise_in_order(noise, data.targets)
@@ -91,7 +92,6 @@ def fit(
         )
         whole = whitening(whole)
     problem, curve = whole.problem, None
-    rule = lam if isinstance(lam, Calibrated) else Calibrated()
     # Rows of zero weight count in n, and so inflate the other rows by this much.
     inflation = (data.weights > 0).double().mean().rsqrt()
     if validated:
@@ -105,9 +105,9 @@ def fit(
             data.weights.new_ones(m) if whitening is None else 1 / whitening.shape.diagonal()
         )
         test = (by_row[1][..., None] * precision).flatten(1)
-        test = outliers.left_out(test) if outliers else test
         folds = folds if whitening is None else whitening(folds)
-        lams, errors = cross_validate(kind, folds, test, problem.lam_max(), solver, refit)
+        errors_of = judge(folds, test)
+        lams, errors = cross_validate(kind, folds, errors_of, problem.lam_max(), solver, refit)
         # A weighted mean would have the scale of the quietest response, and not that of σ².
         errors = errors * precision.mean()
         curve, lam = Curve(data.output(lams), data.output(errors)), float(lams[errors.argmin()])

@@ -5,20 +5,29 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from torchgeo_inv.calibration import best_fit, estimate_sigma
+from torchgeo_inv.calibration import best_fit, sigma_at
+from torchgeo_inv.front.crossval import held_out
 from torchgeo_inv.front.standardize import Standardized
+from torchgeo_inv.implicit import Map
 from torchgeo_inv.lifted import SparsePlusLowRank
+from torchgeo_inv.norms.base import or_one
+from torchgeo_inv.norms.parts import Parts
 from torchgeo_inv.operators import Entries
+from torchgeo_inv.programs import PenalizedProgram, Problem
+from torchgeo_inv.solvers import solve
 
 _GROSS = 4.0
 """An outlier lies this many σ from the low-rank part."""
 _CAUTION = 0.5
 """Without it, a sparse part that absorbs the noise can win by chance, and leave too low a σ̂."""
+_LEFT = 0.1
+"""What the first fit leaves of an entry at most, as a share of their typical deviation."""
+_LEAP, _TOL = 10, 1e-3
 
 
 @dataclass(frozen=True)
 class Outliers:
-    """The gross entries of a sparse plus low-rank matrix, by generalised cross-validation.
+    """The gross entries of a sparse plus low-rank matrix.
 
     No fit can predict one that it has not seen, and their squares would drown all other errors.
     Once in the sparse part an entry pulls alike at any size, but it drags the mean along, and puts
@@ -44,17 +53,15 @@ class Outliers:
         raw = whole.raw
         if not (isinstance(raw.design, Entries) and isinstance(raw.norm, SparsePlusLowRank)):
             return None
-        problem, pilot = whole.problem, best_fit(whole.problem, _CAUTION)
-        sparse = pilot.latent[0]
+        sparse = _first_sparse(raw, weights, intercept)
         clean = raw.y - raw.design(sparse)
         low, high = clean[weights > 0].aminmax()
         excess = sparse - sparse.clamp(low - high, high - low)
         centre = weights @ clean / weights.sum() * intercept
         raw = replace(raw, y=raw.y - raw.design(excess) - centre)
         tamed = Standardized.of(raw, weights, False, False)
-        if excess.any():
-            problem, pilot = tamed.problem, best_fit(tamed.problem, _CAUTION)
-        sigma = estimate_sigma(problem, pilot)
+        problem, pilot = tamed.problem, best_fit(tamed.problem, _CAUTION)
+        sigma = sigma_at(problem, pilot)[0]
         gross = (problem.y - problem.design(pilot.latent[1])).abs() > _GROSS * sigma
         return cls(excess, centre, tamed, gross, sigma)
 
@@ -62,7 +69,29 @@ class Outliers:
         """From a fit of `tamed`, the coefficients, their two parts and the intercept."""
         return coef + self.excess, torch.stack([latent[0] + self.excess, latent[1]]), self.centre
 
-    def left_out(self, test: Tensor) -> Tensor:
-        """The weights `test` without them, unless that leaves nothing to test on."""
-        kept = test * ~self.gross
-        return kept if kept.any() else test
+    def held_out(self, folds: Standardized, test: Tensor) -> Map:
+        """The errors on the other entries, unless that leaves nothing to test on.
+
+        A fold can keep too little of a line to tell its outliers. Under squares, the few gross
+        errors that follow would choose λ, so the loss is Cauchy's.
+        """
+        kept, unit = test * ~self.gross, or_one(_GROSS * self.sigma) ** 2
+        return held_out(folds, kept if kept.any() else test, lambda r: unit * (r**2 / unit).log1p())
+
+
+def _first_sparse(raw: Problem, weights: Tensor, intercept: bool) -> Tensor:
+    """A sparse part that holds the gross entries. Their size does not enter its λ."""
+    middle = raw.y[weights > 0].median()
+    deviations = (raw.y - middle)[(weights > 0) & (raw.y != middle)].abs()
+    raw = replace(raw, y=raw.y - middle * intercept)
+    problem = Standardized.of(raw, weights, False, False).problem
+    parts = problem.lift.norm
+    assert isinstance(parts, Parts)
+    least = _LEFT * deviations.median().nan_to_num(1.0) / (parts.gamma * raw.design.n)
+    lam, sparse = problem.lam_max(), raw.y.new_zeros(raw.design.shape)
+    # They are peeled off in stages, since one solve's steps and error grow with their size.
+    while lam > least:
+        lam = (lam / _LEAP).maximum(least)
+        rest = replace(problem, y=problem.y - problem.design(sparse))
+        sparse = sparse + solve(PenalizedProgram, rest, lam, tol=_TOL, strict=False).latent[0]
+    return sparse

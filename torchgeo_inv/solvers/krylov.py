@@ -10,16 +10,22 @@ from torchgeo_inv.implicit import Map
 _TINY = 1e-300
 
 
-def conjugate_gradients(apply: Map, right: Tensor, tol: float, limit: int) -> tuple[Tensor, Tensor]:
-    """Solve a positive semidefinite system along the last axis; also say which items met `tol`."""
+def conjugate_gradients(
+    apply: Map, right: Tensor, tol: float, limit: int, most: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Solve a positive semidefinite system along the last axis; also say which items met `tol`.
+
+    ⟨right, solution⟩ grows with each step. An item is given up once that is beyond `most`.
+    """
     solution, residual, direction = torch.zeros_like(right), right.clone(), right
     size = dot(right, right)
     goal = size * tol**2
     for _ in range(limit):
-        if not (size > goal).any():
+        going = size > goal if most is None else (size > goal) & (dot(right, solution) <= most)
+        if not going.any():
             break
         image = apply(direction)
-        step = (size / dot(direction, image).clamp_(min=_TINY)).mul_(size > goal)
+        step = (size / dot(direction, image).clamp_(min=_TINY)).mul_(going)
         solution.addcmul_(step, direction)
         residual.addcmul_(step, image, value=-1)
         size, previous = dot(residual, residual), size

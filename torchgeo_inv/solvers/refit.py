@@ -19,7 +19,8 @@ from torchgeo_inv.solvers.krylov import conjugate_gradients
 _DIRECT_ENTRIES = 2**24
 _LEAST_ANGLE = 0.01
 _MOST_INFLATION = 10.0
-_DAMPING = 0.1
+_DAMPING = 1 / (4 * _MOST_INFLATION)
+"""The least ridge, over the mean curvature, under which no direction has more inflation."""
 _LIMIT = 5000
 
 
@@ -108,9 +109,11 @@ def _on_subspace(program: Program, project: Map, start: Tensor) -> Tensor:
     length = probes.square().sum((0, 2)).clamp(min=1e-300)
     curvature = (probes * program.gram(probes)).sum((0, 2)) / length
     with torch.no_grad():
-        solved, met = conjugate_gradients(lambda v: project(program.gram(v)), probes, 1e-3, 300)
-        inflation = curvature * (probes * solved).sum((0, 2)) / length
-    exact = met.all(0) & (inflation <= _MOST_INFLATION)
+        most = _MOST_INFLATION * length / curvature
+        solved, met = conjugate_gradients(
+            lambda v: project(program.gram(v)), probes, 1e-3, 300, most[:, None]
+        )
+    exact = met.all(0) & ((probes * solved).sum((0, 2)) <= most)
     ridge, outside = (_DAMPING * curvature * ~exact)[:, None], curvature[:, None]
 
     def normal(v: Tensor) -> Tensor:
