@@ -67,3 +67,26 @@ def test_robust_pca_is_indifferent_to_the_size_of_an_outlier():
     Y = truth + 0.1 * rng.standard_normal(truth.shape) + 1e12 * (rng.random(truth.shape) < 0.03)
     fit = gi.fit(Y, norm=gi.SparsePlusLowRank(), refit=True, cv=3)
     assert np.sqrt(np.mean((fit.latent[1] + fit.intercept - truth) ** 2)) < 0.07
+
+
+@pytest.mark.parametrize(("large", "size"), [(40, 100), (5, 1000), (40, 1e5)])
+def test_large_rows_do_not_hide_the_support_from_the_pilot(large, size):
+    rng, theta = np.random.default_rng(0), np.r_[np.ones(10), np.zeros(230)]
+    X = rng.standard_normal((120, 240))
+    X[:large] *= size
+    inf = gi.infer(X, X @ theta + rng.standard_normal(120))
+    assert np.mean(abs(inf.estimate - theta) < 1.96 * inf.stderr) > 0.88
+    # A pilot with no support gives three times the errors of least squares on the other rows.
+    assert np.median(inf.stderr) < 1.7 / (120 - large) ** 0.5
+
+
+@pytest.mark.parametrize(("support", "most"), [(3, 0.003), (14, 0.09)])
+def test_a_quiet_response_shortens_the_intervals_of_a_shared_theta(support, most):
+    rng, theta = np.random.default_rng(0), 1.0 * (np.arange(200) < support)
+    X = rng.standard_normal((50, 4, 200))
+    noise = (rng.standard_normal((50, 4)) + rng.standard_normal((50, 1))) / 2**0.5
+    inf = gi.infer(X, X @ theta + noise * [0.01, 1, 1, 1])
+    assert np.mean(abs(inf.estimate - theta) < 1.96 * inf.stderr) > 0.88
+    # On the true support, equal weights give 0.06. The quiet response alone gives 0.0014, but it
+    # has too few rows for the larger support.
+    assert np.median(inf.stderr) < most

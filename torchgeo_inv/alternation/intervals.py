@@ -20,6 +20,7 @@ from torchgeo_inv.alternation.rounds import Noise, Round, estimate_noise
 from torchgeo_inv.calibration import estimate_sigma
 from torchgeo_inv.covariance import Covariance
 from torchgeo_inv.inference import Analysis, Coords, Labels, Procedure, Scores, Targets
+from torchgeo_inv.inference.columns import LOPSIDED
 from torchgeo_inv.inference.correction import Correction
 from torchgeo_inv.inference.errors import Errors
 from torchgeo_inv.inference.estimates import Estimates
@@ -44,6 +45,8 @@ from torchgeo_inv.randomness import gaussian
 _FOLDS = 5
 _STEEP = 0.7
 """Wary scores undo much of the whitening, which only a design so `graded` is worth."""
+_CLEAR, _AMPLE, _HEAVIEST = 3, 7, 5
+"""Without 7 effective rows for each coefficient of 3 errors, weights are capped at 5 medians."""
 
 
 @dataclass(frozen=True)
@@ -121,7 +124,7 @@ class Debiasing:
 
     def _whitened(self, doubting: bool) -> tuple[Problem, Tensor]:
         """The problem, with each sample's whitener, `(*batch, n or 1, m, m)`."""
-        model, fold = self.model, self._fold
+        fold = self._fold
         each = [
             (Noise(self._covariance, None) if fold is None else last.noise).doubted(
                 doubting * last.doubt.maximum(self._last.doubt)
@@ -130,17 +133,21 @@ class Debiasing:
         ]
         covariances = torch.stack(torch.broadcast_tensors(*each), -3)
         mix = whitener(covariances)
-        if doubting and model.owner is not None:
+        if doubting:
             # Near the limit of recovery, one fold finds a response's signal where the next takes it
             # for noise. Their variances would weigh that response's samples very unequally.
             own = covariances.diagonal(dim1=-2, dim2=-1)
             whole = self._covariance.diagonal(dim1=-2, dim2=-1)[..., None, :]
             mix = mix * (own / whole).sqrt()[..., None, :]
         mix = mix if fold is None else mix[..., fold, :, :]
+        return self._mixed(mix), mix
+
+    def _mixed(self, mix: Tensor) -> Problem:
+        model = self.model
         ones = mix.new_ones(model.n * model.m)
         design = Scaled(Mixed(model.problem.design, mix), ones, self._units)
         design.responses = 1 if model.owner is None else model.m
-        return replace(model.problem, design=design, y=mix_rows(model.problem.y, mix)), mix
+        return replace(model.problem, design=design, y=mix_rows(model.problem.y, mix))
 
     @cached_property
     def _exact(self) -> tuple[Problem, Span | None]:
@@ -170,18 +177,38 @@ class Debiasing:
         problem = self._apart if shared else self._exact[0]
         return Procedure("least_squares").scores(problem, False, None, Labels(problem.design.shape))
 
+    def _piloted(self) -> tuple[Problem, Tensor, tuple[Tensor, Tensor, Tensor]]:
+        """The whitened problem of the adjusted method, its whiteners and its `adjusted_pilot`."""
+        m = self.model.m
+        # Where whitening cancels the signal, the pilot misses it and the scores let it through.
+        white, mix = self._whitened(doubting=True)
+        if self.model.owner is not None:
+            return white, mix, adjusted_pilot(white, m, self.procedure)
+        rows = _effective_rows(white, m)
+        white = replace(white, effective=rows)
+        pilot = adjusted_pilot(white, m, self.procedure)
+        # Scores that lean on one response fall short where its rows are few for the support.
+        evidence = pilot[0].square() * white.design.squares(mix.new_ones(white.design.n))
+        support = (evidence > _CLEAR**2).sum(-1)
+        strained = (rows < LOPSIDED * white.design.n) & (rows < _AMPLE * support)
+        if not strained.any():
+            return white, mix, pilot
+        mix = _tempered(mix, _moments(self.model.problem, m), strained)
+        white = self._mixed(mix)
+        white = replace(white, effective=_effective_rows(white, m))
+        return white, mix, adjusted_pilot(white, m, self.procedure)
+
     def _stacked(self, coords: Coords) -> Analysis:
         model, procedure = self.model, self.procedure
         n, m, p = model.n, model.m, model.problem.design.p
         units, (white, mix) = self._units, self._trusted
         kin = cache(partial(relatives, model))  # Wary scores ask for the same columns again.
-        if procedure.method == "auto" and not is_tall(_effective_rows(white, m), p):
+        if procedure.method == "auto" and not is_tall(float(_effective_rows(white, m).amin()), p):
             procedure = replace(procedure, method="adjusted")
         if procedure.route(white, False) == "least_squares":
             scores = self.exact_scores.only(Targets.read(coords, self.labels, white.y))
         else:
-            # Where whitening cancels the signal, the pilot misses it and the scores let it through.
-            white, mix = self._whitened(doubting=True)
+            white, mix, (theta, left, dof) = self._piloted()
             scores = procedure.scores(white, False, coords, self.labels, kin)
         rows, index = scores.rows, scores.targets.index
         assert rows is not None
@@ -194,12 +221,11 @@ class Debiasing:
             apart, dof = procedure.robust or self._fold is not None, fit.dof
             residuals, unseen = fit.by_sample() if apart else (fit.pooled, None)
         else:
-            theta, left, dof = adjusted_pilot(white, m, procedure)
             used = 1 - m * dof.mean(-1) / (n * m - white.spent)
             crowded = procedure.crowded(white, scores, used)
             if crowded.any():
                 # Whitening widens the spectrum too, and the errors allow for that already.
-                level = _levelled(replace(white, design=model.problem.design), m)
+                level = _levelled(replace(white, design=model.problem.design, effective=None), m)
                 plain = procedure.scores(level, False, [0], self.labels)
                 crowded = crowded & procedure.crowded(level, plain, used, _STEEP)
             rows = procedure.wary_rows(white, scores, crowded, kin)
@@ -308,7 +334,6 @@ class Debiasing:
         return replace(analysis, covariance=covariance)
 
 
-@torch.no_grad()
 def _moments(problem: Problem, m: int) -> Tensor:
     """The second moments of a sample's m rows, up to a factor, `(*designs, m, m)`."""
     design = problem.design
@@ -317,6 +342,7 @@ def _moments(problem: Problem, m: int) -> Tensor:
     return (rows.mT @ rows).sum(0)
 
 
+@torch.no_grad()
 def _levelled(problem: Problem, m: int) -> Problem:
     """`problem` with each sample's rows mixed so that they are uncorrelated and of one size."""
     moments = _moments(problem, m)
@@ -326,11 +352,21 @@ def _levelled(problem: Problem, m: int) -> Problem:
     )
 
 
-def _effective_rows(problem: Problem, m: int) -> float:
+def _tempered(mix: Tensor, moments: Tensor, items: Tensor) -> Tensor:
+    """The whiteners `mix` of rows with these `moments`, with the `items`' weights capped."""
+    white = mix @ moments[..., None, :, :] @ mix.mT
+    values, m = torch.linalg.eigvalsh(white), mix.shape[-1]
+    cap = _HEAVIEST * values[..., (m - 1) // 2].maximum(1e-12 * values[..., -1])
+    excess = white * (items[..., None] / or_one(cap))[..., None, None]
+    return whitener(identity(m, mix) + excess) @ mix
+
+
+@torch.no_grad()
+def _effective_rows(problem: Problem, m: int) -> Tensor:
     """How many rows of equal weight are worth the whitened ones, which lean on a few directions."""
     moments = _moments(problem, m)
     spread = moments.diagonal(dim1=-2, dim2=-1).sum(-1) / or_one(torch.linalg.matrix_norm(moments))
-    return problem.design.n / m * float(spread.amin()) ** 2
+    return problem.design.n / m * spread.square()
 
 
 def _by_entry(rows: Identification, row: Tensor, response: Tensor, m: int) -> Identification:

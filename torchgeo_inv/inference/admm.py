@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchgeo_inv.devices import room
 from torchgeo_inv.implicit import tracked
-from torchgeo_inv.inference.columns import Columns
+from torchgeo_inv.inference.columns import Columns, median_eigenvalue
 from torchgeo_inv.operators import identity
 
 _STEPS = 4
@@ -135,5 +135,4 @@ def _clipped(point: Tensor, low: Tensor, high: Tensor) -> Tensor:
 @torch.no_grad()
 def _bulk(values: Tensor) -> float:
     """The median non-zero eigenvalue, rounded so that it is locally constant in X."""
-    values = values[values > 1e-9 * values[-1]]
-    return float(2 ** ((2 * values.median().log2()).round() / 2)) if len(values) else 1.0
+    return float(2 ** ((2 * median_eigenvalue(values).log2()).round() / 2))

@@ -5,12 +5,22 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from torchgeo_inv.implicit import Map
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.operators import Span, inner_products
 from torchgeo_inv.programs import Problem
 
 LARGEST = 2**28
 """The most entries of a design whose columns are read into memory."""
+LOPSIDED = 0.7
+"""Effective rows below this share of all show that one response outweighs the others."""
+_UNEVEN, _TRIM = 50, 4
+"""Multiples of the median: of a dwarfing row's square, and of a trimmed eigenvalue."""
+
+
+def median_eigenvalue(values: Tensor) -> Tensor:
+    """That of the rising `values` which are not rounding error, or 1 if there are none."""
+    return values[values > 1e-13 * values[-1]].median().nan_to_num(1.0)
 
 
 class Columns:
@@ -19,10 +29,12 @@ class Columns:
     Attributes:
         unit: The columns at unit length. A zero one stays zero.
         length: Their lengths, and 1 for a zero one.
+        effective: As in `Problem`, and otherwise n.
     """
 
-    def __init__(self, raw: Tensor) -> None:
+    def __init__(self, raw: Tensor, effective: int = 0) -> None:
         self.p, self.n = raw.shape
+        self.effective = effective or self.n
         self.length = or_one(torch.linalg.vector_norm(raw, dim=1))
         self.unit = raw / self.length[:, None]
 
@@ -37,7 +49,9 @@ class Columns:
             )
         if mode not in problem.kept:
             matrices = design.dense(problem.y).reshape(-1, design.n, design.p)
-            problem.kept[mode] = [Columns(matrix.T) for matrix in matrices]
+            rows = problem.effective
+            counts = [0] * len(matrices) if rows is None else rows.round().long().flatten().tolist()
+            problem.kept[mode] = [*map(Columns, matrices.mT, counts, strict=True)]
         return problem.kept[mode]
 
     @cached_property
@@ -47,8 +61,26 @@ class Columns:
 
     @cached_property
     def spectrum(self) -> Tensor:
-        """The eigenvalues of `gram`, rising."""
-        return torch.linalg.eigvalsh(self.gram)
+        """The eigenvalues of `gram`, rising: one for each effective row, or for each column.
+
+        Beside those of the light rows, the heavy rows' would pass for factors.
+        """
+        return torch.linalg.eigvalsh(self.gram)[-self.effective :]
+
+    @torch.no_grad()
+    def levelling(self) -> Map | None:
+        """If some rows dwarf the others, a map on `(k, n)` that trims the leading directions."""
+        sizes = self.unit.square().sum(0)
+        if (
+            self.effective > LOPSIDED * self.n
+            and not sizes.max() > _UNEVEN * sizes[sizes > 0].median()
+        ):
+            return None
+        values, vectors = torch.linalg.eigh(self.gram)
+        cap = _TRIM * median_eigenvalue(values)
+        values, top = values[values > cap], vectors[:, values > cap]
+        top = top if self.n <= self.p else self.unit.T @ top * values.rsqrt()
+        return lambda rows: rows - rows @ top * (1 - (cap / values).sqrt()) @ top.T
 
     @cached_property
     def span(self) -> Span:

@@ -22,6 +22,8 @@ from torchgeo_inv.solvers import Solver, solve
 
 _CAUTION = 0.5
 _FEWEST = 6
+_LARGE = 4
+"""A coefficient of this many σ is freed even beside close relatives, lest it be lost."""
 _PROBES = 8
 
 
@@ -46,7 +48,9 @@ def _one_design(
 ) -> tuple[Tensor, Tensor]:
     lasso = RelaxedLasso(columns, weights, spent)
     few = lasso.rows < _FEWEST
-    theta, df = (y.new_zeros(len(y), columns.p), y.new_zeros(len(y))) if few else lasso(y)
+    theta, df = y.new_zeros(len(y), columns.p), y.new_zeros(len(y))
+    if not few:
+        theta, df = lasso(y, _decisive_when_level(columns, y, weights, spent))
     # With very few rows, or a dense θ on columns that are all alike, λ and σ̂ pull each other down
     # to a fit that leaves no residual. A search along the path cannot fall that far.
     full = ((df > FULLEST * lasso.rows) | few).nonzero()[:, 0]
@@ -57,6 +61,22 @@ def _one_design(
     fit = Fitter().tuned(problem)
     used = degrees_of_freedom(PenalizedProgram, problem, fit)
     return theta.index_copy(0, full, fit.theta / lasso.length), df.index_copy(0, full, used - spent)
+
+
+@torch.no_grad()
+def _decisive_when_level(
+    columns: Columns, y: Tensor, weights: Tensor | None, spent: int
+) -> Tensor | None:
+    """The columns to free, `(b, p)`, if some rows are so large that a Lasso sees only them.
+
+    Those rows may be too few to find the support, and ADMM would take steps in proportion to their
+    size. With the columns that all rows show free, neither matters.
+    """
+    if (level := columns.levelling()) is None:
+        return None
+    even = Columns(level(columns.unit) * columns.length[:, None])
+    fit = RelaxedLasso(even, weights, spent).released(level(y))
+    return fit.free | (fit.theta.abs() > _LARGE * fit.sigma)
 
 
 @dataclass(frozen=True)

@@ -87,12 +87,23 @@ class RelaxedLasso:
         self.pace = min(1.0, 2.5 * n / p)
         self.span = columns.span if self.rows >= p + _SPARE else None
 
-    def __call__(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        """θ̂, `(b, p)`, and its degrees of freedom, `(b,)`, for responses `(b, n)`."""
+    def __call__(self, y: Tensor, free: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """θ̂, `(b, p)`, and its degrees of freedom, `(b,)`, for responses `(b, n)`.
+
+        The columns `free`, `(b, p)`, are already known to be decisive.
+        """
+        state = self._settle(y, self.released(y, free), 1.0, _TOL)
+        df = (self._df(state.theta) + state.search).round()
+        # This half of the iteration fits the stiff directions of X; the sparse half lags there.
+        return self.steps.ridge(y, state.theta - state.dual) / self.length, df
+
+    def released(self, y: Tensor, free: Tensor | None = None) -> _State:
+        """A rough fit, whose decisive columns are free."""
         # Starting from too small a λ avoids the fixed point at which all signal counts as noise.
         sigma = 0.3 * torch.linalg.vector_norm(y, dim=1, keepdim=True) / y.shape[1] ** 0.5
         start = self.steps.ridge(y)
-        free, search = (self.penalty == 0).expand_as(start), y.new_zeros(len(y))
+        unpenalised, search = (self.penalty == 0).expand_as(start), y.new_zeros(len(y))
+        free = unpenalised if free is None else free
         state = _State(start, torch.zeros_like(start), sigma, torch.zeros_like(y), free, search)
         state = self._release(y, state, 1.0)
         # Near the limit of recovery, shrinkage swells σ̂ and leaves many columns on the threshold,
@@ -102,10 +113,7 @@ class RelaxedLasso:
             bold = self._release(y[stuck], state.take(stuck), _BOLD)
             clear = (bold.search < _CLEAR * state.search[stuck]).nonzero()[:, 0]
             state = state.put(stuck[clear], bold.take(clear))
-        state = self._settle(y, state, 1.0, _TOL)
-        df = (self._df(state.theta) + state.search).round()
-        # This half of the iteration fits the stiff directions of X; the sparse half lags there.
-        return self.steps.ridge(y, state.theta - state.dual) / self.length, df
+        return state
 
     def _release(self, y: Tensor, state: _State, share: float) -> _State:
         """Free the decisive columns, at `share` of λ. That sharpens the fit, and can make more."""

@@ -36,6 +36,8 @@ class Problem:
         spent: Degrees of freedom that the data have already lost, to an intercept for one.
         colour: L, `(*batch, m, m)`, if each m measurements in turn are known to have noise of
             covariance LLᵀ.
+        effective: How many rows of one size each design's are worth, `(*designs,)`, if whitening
+            has weighted them unequally.
     """
 
     norm: Norm
@@ -44,6 +46,7 @@ class Problem:
     dtype: torch.dtype = torch.float64
     spent: int = 0
     colour: Tensor | None = None
+    effective: Tensor | None = None
 
     @classmethod
     def checked(cls, norm: Norm, X: Design, y: Values) -> Problem:
