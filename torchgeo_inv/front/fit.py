@@ -81,9 +81,8 @@ def fit(
         data = table(data)
     whole = Standardized.of(data.problem, data.weights, intercept, standardize)
     validated = isinstance(lam, str) and lam == "cv"
-    rule, judge = lam if isinstance(lam, Calibrated) else Calibrated(), held_out
     if outliers := validated and Outliers.of(whole, data.weights, intercept):
-        whole, intercept, judge = outliers.tamed, False, outliers.held_out
+        whole, intercept = outliers.tamed, False
     m, whitening = data.problem.design.responses, None
     if data.responses is not None:
         noise = noise_in_order(noise, data.targets)
@@ -92,6 +91,7 @@ def fit(
         )
         whole = whitening(whole)
     problem, curve = whole.problem, None
+    rule = lam if isinstance(lam, Calibrated) else Calibrated()
     # Rows of zero weight count in n, and so inflate the other rows by this much.
     inflation = (data.weights > 0).double().mean().rsqrt()
     if validated:
@@ -106,7 +106,7 @@ def fit(
         )
         test = (by_row[1][..., None] * precision).flatten(1)
         folds = folds if whitening is None else whitening(folds)
-        errors_of = judge(folds, test)
+        errors_of = (outliers.held_out if outliers else held_out)(folds, test)
         lams, errors = cross_validate(kind, folds, errors_of, problem.lam_max(), solver, refit)
         # A weighted mean would have the scale of the quietest response, and not that of σ².
         errors = errors * precision.mean()

@@ -19,8 +19,8 @@ from torchgeo_inv.solvers.krylov import conjugate_gradients
 _DIRECT_ENTRIES = 2**24
 _LEAST_ANGLE = 0.01
 _MOST_INFLATION = 10.0
-_DAMPING = 1 / (4 * _MOST_INFLATION)
-"""The least ridge, over the mean curvature, under which no direction has more inflation."""
+_DAMPING, _CROWDED = 0.1, 2 / 3
+"""The ridge over the mean curvature, on a face with at least so many dimensions for each row."""
 _LIMIT = 5000
 
 
@@ -114,7 +114,10 @@ def _on_subspace(program: Program, project: Map, start: Tensor) -> Tensor:
             lambda v: project(program.gram(v)), probes, 1e-3, 300, most[:, None]
         )
     exact = met.all(0) & ((probes * solved).sum((0, 2)) <= most)
-    ridge, outside = (_DAMPING * curvature * ~exact)[:, None], curvature[:, None]
+    # A face that is small for its data is loose in only a few directions, such as one thin row's.
+    # The full ridge would keep much of the shrinkage in all the others.
+    crowding = (length / (len(probes) * _CROWDED * program.gram.design.n)).clamp(max=1)
+    ridge, outside = (_DAMPING * crowding**2 * curvature * ~exact)[:, None], curvature[:, None]
 
     def normal(v: Tensor) -> Tensor:
         # Off the face it is a multiple of the identity, so that rounding there dies out.
