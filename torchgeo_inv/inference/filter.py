@@ -12,7 +12,7 @@ from torchgeo_inv.norms.base import or_one
 
 _WIDE = 2.0
 _MARGIN, _THIN = 3.0, 0.08
-_DAMPING = 3.0
+_DAMPING, _GONE = 3.0, 300
 _STEEP, _GRADED = 0.6, 0.85
 """The flatness of a filtered spectrum at which wary scores damp the most, and the least."""
 _WARY = (0.5, 2.5)
@@ -53,7 +53,8 @@ class Filter:
         edge = low.where((graded > 0) & wary, edge)
         if spectrum[-1] <= edge:
             return cls(torch.zeros_like(gram), (), n, graded)
-        return cls(*_muting(gram / edge), n, graded)
+        # Chance agreement is greater in the dimensions that are left.
+        return cls(*_muting(gram / edge), n - int((spectrum > _GONE * edge).sum()), graded)
 
     def __call__(self, vectors: Tensor) -> Tensor:
         """What it keeps of `(k, n)`."""

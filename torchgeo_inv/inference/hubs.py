@@ -28,7 +28,7 @@ _LENIENT = 0.87
 _SIBLING, _ANY = 0.15, 2.0
 """The squared correlation from which a column may have the same parents, and so hide them."""
 _AS_MUCH = 0.8
-_FEW_COLUMNS, _FAMILIES = 1024, 3
+_FEW_COLUMNS, _FAMILIES, _CROWDED = 1024, 3, 0.2
 
 
 @torch.no_grad()
@@ -86,7 +86,7 @@ def families(
     members = torch.cat([hubs[:, None], alone(hubs, _LENIENT).chosen], 1)
     if hidden.any():
         behind = alone(hubs, _LENIENT, _SIBLING)
-        siblings = behind.nearest.where(behind.closeness > _SIBLING, -1)
+        siblings = behind.nearest.where(behind.closeness > _SIBLING, -1)[:, : most // 2]
         members = united(members, torch.cat([behind.chosen, siblings], 1).where(hidden, -1))
     related = torch.isin(hubs * p + own, (hubs[:, None] * p + members)[members >= 0])
     if p > _FEW_COLUMNS:
@@ -96,7 +96,10 @@ def families(
     # A factor's level keeps its own selection, since one without its factor turns on ties.
     related &= larger.where(hubs != own, plain[:, None])
     first = (~related).byte().argsort(dim=1, stable=True)[:, :_FAMILIES]
-    kin = members[first].where(related.gather(1, first)[..., None], -1).flatten(1)
+    # Further families must leave the target most of its rows.
+    counts, taken = (members >= 0).sum(1)[first].cumsum(1), related.gather(1, first)
+    taken[:, 1:] &= counts[:, 1:] <= _CROWDED * n
+    kin = members[first].where(taken[..., None], -1).flatten(1)
     return kin.where(kin != own, -1)
 
 
