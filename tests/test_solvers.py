@@ -21,7 +21,12 @@ from torch.testing import assert_close
 
 import torchgeo_inv as gi
 
-NEARLY_LINEAR = ["l1", "weighted image", "sparse plus low rank", "dictionary"]
+NEARLY_LINEAR = {
+    "l1": 2500,
+    "weighted image": 1500,
+    "sparse plus low rank": 4000,
+    "dictionary": 1000,
+}
 each_layer = pytest.mark.parametrize("layer", LAYERS)
 
 
@@ -58,7 +63,7 @@ def test_unrolled_values_and_gradients_approach_the_implicit_ones(name, layer):
     exact = layer(structure.make(), tol=1e-9)
     theta, gradient = exact(X, y, lam), gradients(exact, X, y, lam)
     errors = []
-    for steps in (5, 4000 if layer is gi.Dantzig and name in NEARLY_LINEAR else 300):
+    for steps in (5, NEARLY_LINEAR.get(name, 200) if layer is gi.Dantzig else 150):
         model = layer(structure.make(), solver=gi.Unrolled(steps))
         errors.append(relative_error(gradients(model, X, y, lam), gradient))
     assert relative_error(model(X, y, lam), theta) < 2e-3

@@ -163,13 +163,15 @@ def _least_variance(
     program = problem.program(PenalizedProgram, eta.expand(len(index)))
     # The old b is zero. Solvers tell from b that X wants a gradient, so it stays in the sum.
     program = replace(program, b=program.b + _lifted(problem, units))
-    point = default_solver(program, _TOL)(program, _TOL, None)
-    with torch.no_grad():
-        missed = program.certify(point.theta, point.dual).error > _TOL
-        if missed.any():
-            # Below the least feasible η the penalised program is unbounded.
+    # Below the least feasible η this program is unbounded, which a brief solve must first suggest.
+    for brief in (True, False):
+        point = default_solver(program, _TOL, brief=brief)(program, _TOL, None)
+        with torch.no_grad():
+            if not (missed := program.certify(point.theta, point.dual).error > _TOL).any():
+                break
             j = index[missed][:1]
             least = _dual(problem, _least_eta(problem, columns, j) @ columns.T - units[missed][:1])
+        if least > eta or not brief:
             raise ValueError(
                 f"program (17) has no solution for {labels[int(j)]} at eta={float(eta):.4g}: that "
                 f"row needs eta above {float(least):.4g}. Raise eta, or pass eta='least'"
