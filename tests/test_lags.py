@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.signal import lfilter
 
 import torchgeo_inv as gi
 from benchmarks.inference_settings import Autoregression
@@ -72,3 +73,11 @@ def test_least_squares_stays_exact_by_name_and_without_a_lag():
     ]:
         exact = np.linalg.lstsq(np.c_[design, np.ones(120)], y)[0][:-1]
         assert_allclose(gi.infer(design, y, method=method).estimate, exact, atol=1e-9)
+
+
+def test_one_lag_among_many_active_columns_keeps_least_squares():
+    rng = np.random.default_rng(0)
+    Z = rng.standard_normal((151, 100))
+    y = lfilter([1], [1, -0.5], Z @ rng.standard_normal(100) + rng.standard_normal(151))
+    inf = gi.infer(np.c_[y[:-1], Z[1:]], y[1:])
+    assert inf.method == "least_squares" and inf.estimate[0] == pytest.approx(0.5, abs=0.05)

@@ -96,3 +96,11 @@ def test_refits_find_the_second_factor_of_a_narrow_matrix():
     fit = gi.fit(Y, norm=gi.SparsePlusLowRank(), refit=True, cv=3)
     # Too high a λ gives 0.9, and too low a one 0.3.
     assert np.std(fit.latent[1] - truth) < 0.15
+
+
+def test_the_noise_level_is_found_where_long_columns_make_recovery_possible():
+    # At one length, 30 non-zeros among 300 are beyond 100 rows, and σ comes out 10 times too high.
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((100, 300)) * np.where(np.arange(300) < 60, 1, 0.1)
+    y = 3 * X[:, :30].sum(1) + rng.standard_normal(100)
+    assert float(estimate_sigma(Problem.checked(gi.L1(), X, y))) == pytest.approx(1, rel=0.35)

@@ -90,3 +90,17 @@ def test_a_quiet_response_shortens_the_intervals_of_a_shared_theta(support, most
     # On the true support, equal weights give 0.06. The quiet response alone gives 0.0014, but it
     # has too few rows for the larger support.
     assert np.median(inf.stderr) < most
+
+
+def test_a_pilot_that_fills_the_quiet_response_falls_back_on_the_others():
+    rng, sd = np.random.default_rng(0), np.array([0.01, 0.5, 0.5, 0.5])
+    X, theta = rng.standard_normal((40, 4, 150)), 0.03 * rng.standard_normal(150)
+    theta[:15] = 1
+    inf = gi.infer(X, X @ theta + sd * rng.standard_normal((40, 4)), noise=np.diag(sd**2))
+    assert np.mean(abs(inf.estimate - theta) < 2 * inf.stderr) > 0.88
+
+
+def test_robust_pca_keeps_spikes_on_a_constant_background_whole():
+    spikes = 10.0 * (np.random.default_rng(0).random((12, 10)) < 0.05)
+    fit = gi.fit(3 + spikes, norm=gi.SparsePlusLowRank())
+    assert np.allclose(fit.latent[0], spikes, atol=0.05)

@@ -13,7 +13,13 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.alternation.errors import Joint, SampleNoise, Separable, floored
-from torchgeo_inv.alternation.pilots import LeastSquares, adjusted_pilot, tied_pilot
+from torchgeo_inv.alternation.pilots import (
+    LeastSquares,
+    adjusted_pilot,
+    first_fit,
+    nearly_full,
+    tied_pilot,
+)
 from torchgeo_inv.alternation.relatives import relatives
 from torchgeo_inv.alternation.responses import Responses, whitener
 from torchgeo_inv.alternation.rounds import Noise, Round, estimate_noise
@@ -177,26 +183,25 @@ class Debiasing:
         problem = self._apart if shared else self._exact[0]
         return Procedure("least_squares").scores(problem, False, None, Labels(problem.design.shape))
 
-    def _piloted(self) -> tuple[Problem, Tensor, tuple[Tensor, Tensor, Tensor]]:
-        """The whitened problem of the adjusted method, its whiteners and its `adjusted_pilot`."""
+    def _piloted(self) -> tuple[Problem, Tensor, tuple[Tensor, Tensor]]:
+        """The whitened problem of the adjusted method, its whiteners and its `first_fit`."""
         m = self.model.m
         # Where whitening cancels the signal, the pilot misses it and the scores let it through.
         white, mix = self._whitened(doubting=True)
         if self.model.owner is not None:
-            return white, mix, adjusted_pilot(white, m, self.procedure)
+            return white, mix, first_fit(white, m, self.procedure)
         rows = _effective_rows(white, m)
         white = replace(white, effective=rows)
-        pilot = adjusted_pilot(white, m, self.procedure)
+        theta, freedom = first_fit(white, m, self.procedure)
         # Scores that lean on one response fall short where its rows are few for the support.
-        evidence = pilot[0].square() * white.design.squares(mix.new_ones(white.design.n))
-        support = (evidence > _CLEAR**2).sum(-1)
-        strained = (rows < LOPSIDED * white.design.n) & (rows < _AMPLE * support)
-        if not strained.any():
-            return white, mix, pilot
+        evidence = theta.square() * white.design.squares(mix.new_ones(white.design.n))
+        short = (rows < _AMPLE * (evidence > _CLEAR**2).sum(-1)) | nearly_full(white, freedom)
+        if not (strained := (rows < LOPSIDED * white.design.n) & short).any():
+            return white, mix, (theta, freedom)
         mix = _tempered(mix, _moments(self.model.problem, m), strained)
         white = self._mixed(mix)
         white = replace(white, effective=_effective_rows(white, m))
-        return white, mix, adjusted_pilot(white, m, self.procedure)
+        return white, mix, first_fit(white, m, self.procedure)
 
     def _stacked(self, coords: Coords) -> Analysis:
         model, procedure = self.model, self.procedure
@@ -208,7 +213,8 @@ class Debiasing:
         if procedure.route(white, False) == "least_squares":
             scores = self.exact_scores.only(Targets.read(coords, self.labels, white.y))
         else:
-            white, mix, (theta, left, dof) = self._piloted()
+            white, mix, first = self._piloted()
+            theta, left, dof = adjusted_pilot(white, *first)
             scores = procedure.scores(white, False, coords, self.labels, kin)
         rows, index = scores.rows, scores.targets.index
         assert rows is not None

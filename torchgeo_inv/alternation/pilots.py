@@ -27,16 +27,24 @@ _UNEVEN, _PASSES = 16.0, 3
 """The ratio of the whitened residuals' variances beyond which a pilot is fitted again."""
 
 
-def adjusted_pilot(problem: Problem, m: int, procedure: Procedure) -> tuple[Tensor, Tensor, Tensor]:
-    """θ̂, `(*batch, p)`; adjusted residuals, `(*batch, n, m)`; and their freedom, `(*batch, m)`.
-
-    The noise of `problem` must be of about unit size.
-    """
+def first_fit(problem: Problem, m: int, procedure: Procedure) -> tuple[Tensor, Tensor]:
+    """θ̂, `(*batch, p)`, and A, `(*batch, m, m)`. The noise must be of about unit size."""
     if isinstance(problem.norm, L1) and not isinstance(problem.design, Kronecker):
-        theta, freedom = _sparse_fit(problem, problem.norm, m)
-    else:
-        fitter = Fitter(solver=procedure.solver, tol=procedure.tol)
-        theta, freedom = _tuned_fit(problem, fitter, m)
+        return _sparse_fit(problem, problem.norm, m)
+    return _tuned_fit(problem, Fitter(solver=procedure.solver, tol=procedure.tol), m)
+
+
+def nearly_full(problem: Problem, freedom: Tensor) -> Tensor:
+    """Whether a fit with this A has used up most rows of some mix of the responses, `(*batch,)`."""
+    most = _FULLEST * (problem.design.n - problem.spent) / freedom.shape[-1]
+    return torch.linalg.eigvalsh(freedom.detach())[..., -1] > most
+
+
+def adjusted_pilot(
+    problem: Problem, theta: Tensor, freedom: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From `first_fit`: θ̂; adjusted residuals, `(*batch, n, m)`; and their dof, `(*batch, m)`."""
+    m = freedom.shape[-1]
     room = _room(problem, freedom)
     residuals = (problem.y - problem.design.matvec(theta)).unflatten(-1, (-1, m))
     rows = (problem.design.n - problem.spent) / m
@@ -54,7 +62,9 @@ def tied_pilot(
     """
     for _ in range(_PASSES):
         white = model.whitened(variances.diag_embed(), model.has_units)
-        theta, left, dof = adjusted_pilot(white.problem, model.m, procedure)
+        theta, left, dof = adjusted_pilot(
+            white.problem, *first_fit(white.problem, model.m, procedure)
+        )
         missed, left = left.square().mean(-2), left * variances.sqrt()[..., None, :]
         least, most = missed.aminmax(dim=-1, keepdim=True)
         if not (uneven := most > _UNEVEN * least.clamp(min=1)).any():
@@ -155,12 +165,11 @@ def _tuned_fit(problem: Problem, fitter: Fitter, m: int) -> tuple[Tensor, Tensor
 
     The tuning counts all responses' freedom together, so a quiet one can use up its own rows.
     """
-    fit, most = fitter.tuned(problem), _FULLEST * (problem.design.n - problem.spent) / m
+    fit = fitter.tuned(problem)
     while True:
         freedom = fitter.differenced(problem, fit, problem.y.new_ones(1), _PROBES, m)
         freedom = (freedom + freedom.mT) / 2
-        full = torch.linalg.eigvalsh(freedom.detach())[..., -1] > most
-        if not (full := full & (fit.lam < problem.lam_max())).any():
+        if not (full := nearly_full(problem, freedom) & (fit.lam < problem.lam_max())).any():
             return fit.theta.flatten(fit.lam.ndim), freedom
         fit = fitter(problem, fit.lam * (1 + full), fit)
 

@@ -32,14 +32,17 @@ def estimate_sigma(problem: Problem, best: Solution | None = None) -> Tensor:
 
     At that fit, shrinkage adds to the residual about as much as the freedom of the fit takes from
     it, whatever the norm. `best` is that fit, if it is known; it serves unless it is nearly full.
-    σ does not depend on the columns' units, so uneven ones are levelled where the norm allows it.
+    A signal on short columns is hard to fit, so uneven ones are also tried at one length.
     """
     n = problem.design.n
-    if (units := _levelling(problem)) is not None:
-        design = Scaled(problem.design, problem.y.new_ones(n), units)
-        problem, best = replace(problem, design=design), None
     sigma, df = sigma_at(problem, best or best_fit(problem))
-    return estimate_sigma(problem) if best is not None and (df > FULLEST * n).any() else sigma
+    if best is not None and (df > FULLEST * n).any():
+        return estimate_sigma(problem)
+    if (units := _levelling(problem)) is None:
+        return sigma
+    level = replace(problem, design=Scaled(problem.design, problem.y.new_ones(n), units))
+    other, used = sigma_at(level, best_fit(level))
+    return other.where(other.square() * (n - df) < sigma.square() * (n - used), sigma)
 
 
 def sigma_at(problem: Problem, fit: Solution) -> tuple[Tensor, Tensor]:

@@ -131,7 +131,7 @@ def cross_validate(
             flat |= refitted and (lowest is trial or lowest.error < _CLEAR_RISE * record)
             if not (flat and lowest.solved) or share < floor or share * lam_max < useless:
                 break
-            tol = rough_tolerance(torch.tensor(share))
+            tol = rough_tolerance(lam_max.new_tensor(share))
             probed, start = tried(probing, [share], tol, start, True)
         return gains
 

@@ -88,7 +88,7 @@ def infer(
     require_noise(noise)
     data = Dataset.read(X, y, L1() if norm is None else norm, None)
     raw, lags = data.problem, Lags.of(data.problem, method)
-    procedure = Procedure(lags.method(raw, method) if lags else method, robust, progress=progress)
+    procedure = Procedure(method, robust, progress=progress, lagged=lags is not None)
     if y is None and names is None and hasattr(X, "iloc"):
         names = product(*X.axes)  # type: ignore[union-attr]
     labels = _labels(data, names)

@@ -65,12 +65,6 @@ class Lags:
         later, earlier = same[:, lively, len(Y) :].flatten(1).any(1).tolist()
         return cls(1 if later else -1) if later or earlier else None
 
-    @staticmethod
-    def method(problem: Problem, method: Method) -> Method:
-        """With under two rows to a column, least squares' residual shows too little of the bias."""
-        design = _single(problem)[0]
-        return "adjusted" if design.n < 2 * design.p else method
-
     def remedy(self, problem: Problem, analysis: Analysis) -> Remedy:
         """What takes the bias out of estimates like those of `analysis`, and leaves some doubt."""
         (design, Y), rows, own = _single(problem), analysis.scores.rows, analysis.estimates

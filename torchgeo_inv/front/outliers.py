@@ -82,12 +82,16 @@ class Outliers:
 def _first_sparse(raw: Problem, weights: Tensor, intercept: bool) -> Tensor:
     """A sparse part that holds the gross entries. Their size does not enter its λ."""
     middle = raw.y[weights > 0].median()
-    deviations = (raw.y - middle)[(weights > 0) & (raw.y != middle)].abs()
+    deviations = (raw.y - middle)[weights > 0].abs()
+    # On a constant background, only the gross entries deviate at all.
+    typical = deviations.median().maximum(
+        _TOL * deviations[deviations > 0].median().nan_to_num(1.0)
+    )
     raw = replace(raw, y=raw.y - middle * intercept)
     problem = Standardized.of(raw, weights, False, False).problem
     parts = problem.lift.norm
     assert isinstance(parts, Parts)
-    least = _LEFT * deviations.median().nan_to_num(1.0) / (parts.gamma * raw.design.n)
+    least = _LEFT * typical / (parts.gamma * raw.design.n)
     lam, sparse = problem.lam_max(), raw.y.new_zeros(raw.design.shape)
     # They are peeled off in stages, since one solve's steps and error grow with their size.
     while lam > least:

@@ -76,7 +76,11 @@ class Analysis:
 
 @dataclass(frozen=True)
 class Procedure:
-    """The options of `Debias` and `infer`, which describe them."""
+    """The options of `Debias` and `infer`, which describe them.
+
+    With `lagged` responses and under two rows to a column, least squares' residual shows too little
+    of their bias. It is then taken only for a dense θ.
+    """
 
     method: Method = "auto"
     robust: bool = False
@@ -85,6 +89,7 @@ class Procedure:
     solver: Solver | None = None
     tol: float | None = None
     progress: bool = True
+    lagged: bool = False
 
     def __post_init__(self) -> None:
         named = ("auto", "adjusted", "least_squares", "geometric")
@@ -113,7 +118,8 @@ class Procedure:
             return "completion"
         if self.method != "auto":
             return self.method
-        tall = is_tall(problem.design.n, problem.design.p)
+        n, p = problem.design.n, problem.design.p
+        tall = n >= 2 * p if self.lagged else is_tall(n, p)
         return "least_squares" if tall and not has_lam and not self.names_program else "adjusted"
 
     def scores(
