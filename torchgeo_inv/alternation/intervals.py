@@ -12,6 +12,7 @@ from functools import cache, cached_property, partial
 import torch
 from torch import Tensor
 
+from torchgeo_inv.alternation.balance import effective_rows, levelled, row_moments, tempered
 from torchgeo_inv.alternation.errors import Joint, SampleNoise, Separable, floored
 from torchgeo_inv.alternation.pilots import (
     LeastSquares,
@@ -42,17 +43,15 @@ from torchgeo_inv.operators import (
     Scaled,
     Span,
     apply,
-    identity,
     mix_rows,
 )
 from torchgeo_inv.programs import Problem
-from torchgeo_inv.randomness import gaussian
 
 _FOLDS = 5
 _STEEP = 0.7
 """Wary scores undo much of the whitening, which only a design so `graded` is worth."""
-_CLEAR, _AMPLE, _HEAVIEST = 3, 7, 5
-"""Without 7 effective rows for each coefficient of 3 errors, weights are capped at 5 medians."""
+_CLEAR, _AMPLE = 3, 7
+"""Without 7 effective rows for each coefficient of 3 errors, the weights are tempered."""
 
 
 @dataclass(frozen=True)
@@ -190,7 +189,7 @@ class Debiasing:
         white, mix = self._whitened(doubting=True)
         if self.model.owner is not None:
             return white, mix, first_fit(white, m, self.procedure)
-        rows = _effective_rows(white, m)
+        rows = effective_rows(white, m)
         white = replace(white, effective=rows)
         theta, freedom = first_fit(white, m, self.procedure)
         # Scores that lean on one response fall short where its rows are few for the support.
@@ -198,9 +197,9 @@ class Debiasing:
         short = (rows < _AMPLE * (evidence > _CLEAR**2).sum(-1)) | nearly_full(white, freedom)
         if not (strained := (rows < LOPSIDED * white.design.n) & short).any():
             return white, mix, (theta, freedom)
-        mix = _tempered(mix, _moments(self.model.problem, m), strained)
+        mix = tempered(mix, row_moments(self.model.problem, m), strained)
         white = self._mixed(mix)
-        white = replace(white, effective=_effective_rows(white, m))
+        white = replace(white, effective=effective_rows(white, m))
         return white, mix, first_fit(white, m, self.procedure)
 
     def _stacked(self, coords: Coords) -> Analysis:
@@ -208,7 +207,7 @@ class Debiasing:
         n, m, p = model.n, model.m, model.problem.design.p
         units, (white, mix) = self._units, self._trusted
         kin = cache(partial(relatives, model))  # Wary scores ask for the same columns again.
-        if procedure.method == "auto" and not is_tall(float(_effective_rows(white, m).amin()), p):
+        if procedure.method == "auto" and not is_tall(float(effective_rows(white, m).amin()), p):
             procedure = replace(procedure, method="adjusted")
         if procedure.route(white, False) == "least_squares":
             scores = self.exact_scores.only(Targets.read(coords, self.labels, white.y))
@@ -231,7 +230,7 @@ class Debiasing:
             crowded = procedure.crowded(white, scores, used)
             if crowded.any():
                 # Whitening widens the spectrum too, and the errors allow for that already.
-                level = _levelled(replace(white, design=model.problem.design, effective=None), m)
+                level = levelled(replace(white, design=model.problem.design, effective=None), m)
                 plain = procedure.scores(level, False, [0], self.labels)
                 crowded = crowded & procedure.crowded(level, plain, used, _STEEP)
             rows = procedure.wary_rows(white, scores, crowded, kin)
@@ -338,41 +337,6 @@ class Debiasing:
         # Least squares on one design needs no whitening, and so no alternation.
         covariance = estimate_noise(self.estimator, fit.pooled, Y).covariance
         return replace(analysis, covariance=covariance)
-
-
-def _moments(problem: Problem, m: int) -> Tensor:
-    """The second moments of a sample's m rows, up to a factor, `(*designs, m, m)`."""
-    design = problem.design
-    probes = gaussian((8, *[1] * len(design.batch_shape), design.p), problem.y)
-    rows = design.matvec(probes).unflatten(-1, (-1, m))
-    return (rows.mT @ rows).sum(0)
-
-
-@torch.no_grad()
-def _levelled(problem: Problem, m: int) -> Problem:
-    """`problem` with each sample's rows mixed so that they are uncorrelated and of one size."""
-    moments = _moments(problem, m)
-    ridge = 1e-8 * torch.linalg.matrix_norm(moments, keepdim=True) * identity(m, moments)
-    return replace(
-        problem, design=Mixed(problem.design, whitener(moments + ridge)[..., None, :, :])
-    )
-
-
-def _tempered(mix: Tensor, moments: Tensor, items: Tensor) -> Tensor:
-    """The whiteners `mix` of rows with these `moments`, with the `items`' weights capped."""
-    white = mix @ moments[..., None, :, :] @ mix.mT
-    values, m = torch.linalg.eigvalsh(white), mix.shape[-1]
-    cap = _HEAVIEST * values[..., (m - 1) // 2].maximum(1e-12 * values[..., -1])
-    excess = white * (items[..., None] / or_one(cap))[..., None, None]
-    return whitener(identity(m, mix) + excess) @ mix
-
-
-@torch.no_grad()
-def _effective_rows(problem: Problem, m: int) -> Tensor:
-    """How many rows of equal weight are worth the whitened ones, which lean on a few directions."""
-    moments = _moments(problem, m)
-    spread = moments.diagonal(dim1=-2, dim2=-1).sum(-1) / or_one(torch.linalg.matrix_norm(moments))
-    return problem.design.n / m * spread.square()
 
 
 def _by_entry(rows: Identification, row: Tensor, response: Tensor, m: int) -> Identification:

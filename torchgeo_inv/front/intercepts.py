@@ -9,10 +9,7 @@ from torchgeo_inv.alternation.errors import Joint, Separable
 from torchgeo_inv.front.data import Dataset
 from torchgeo_inv.front.lags import Remedy
 from torchgeo_inv.front.standardize import Standardized
-from torchgeo_inv.inference import (
-    Analysis,
-    Intercept,
-)
+from torchgeo_inv.inference import Analysis, Intercept
 from torchgeo_inv.inference.columns import Columns
 from torchgeo_inv.inference.errors import Weighted
 from torchgeo_inv.inference.scores import standing_in_span
