@@ -47,7 +47,7 @@ from torchgeo_inv.operators import (
 )
 from torchgeo_inv.programs import Problem
 
-_FOLDS = 5
+_FOLDS, _BAND = 5, 2
 _STEEP = 0.7
 """Wary scores undo much of the whitening, which only a design so `graded` is worth."""
 _CLEAR, _AMPLE = 3, 7
@@ -143,6 +143,9 @@ class Debiasing:
             # for noise. Their variances would weigh that response's samples very unequally.
             own = covariances.diagonal(dim1=-2, dim2=-1)
             whole = self._covariance.diagonal(dim1=-2, dim2=-1)[..., None, :]
+            if self.model.owner is None:
+                # A variance that has seen the sample understates the error, so it is only a bound.
+                whole = own.clamp(whole / _BAND, whole * _BAND)
             mix = mix * (own / whole).sqrt()[..., None, :]
         mix = mix if fold is None else mix[..., fold, :, :]
         return self._mixed(mix), mix
