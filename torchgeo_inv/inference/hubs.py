@@ -27,7 +27,7 @@ _LENIENT = 0.87
 """A known hub has more parents than pass the usual threshold."""
 _SIBLING, _ANY = 0.15, 2.0
 """The squared correlation from which a column may have the same parents, and so hide them."""
-_AS_MUCH = 0.8
+_AS_MUCH, _MOST_SIBLINGS = 0.8, 10
 _FEW_COLUMNS, _FAMILIES, _CROWDED = 1024, 3, 0.2
 
 
@@ -60,7 +60,8 @@ def families(
     def judged(columns: Tensor, found: Selection) -> Tensor:
         """The evidence with and without siblings in the running, `(2, columns)`."""
         evidence = _evidence(found, n, p, most).repeat(2, 1)
-        if (hidden := found.closeness[:, 0] > _SIBLING).any():
+        close = (found.closeness > _SIBLING).sum(1)
+        if (hidden := (close > 0) & (close <= _MOST_SIBLINGS)).any():
             behind = alone(columns[hidden], 1, _SIBLING)
             # Shared parents explain about as much as the sibling did. Distant neighbours do not.
             enough = _explained(behind) > _AS_MUCH * _explained(found)[hidden]
