@@ -36,7 +36,7 @@ def semidefinite_eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
 
 def singular_values(matrices: Tensor) -> Tensor:
     """Those of each matrix. On a GPU they are in no set order, and sum right to 1e-10."""
-    if not (_on_gpu(matrices) and unrecorded(matrices)):
+    if not (_on_gpu(matrices) and squarable(matrices)):
         return torch.linalg.svdvals(matrices)
     tall, size = upright(matrices)
     values = (tall @ semidefinite_eigh(tall.mT @ tall)[1]).norm(dim=-2)
@@ -47,7 +47,7 @@ def singular_values(matrices: Tensor) -> Tensor:
     return values * size[..., None]
 
 
-def unrecorded(matrices: Tensor) -> bool:
+def squarable(matrices: Tensor) -> bool:
     """Whether they may be squared: they are in float64, and no derivative or graph is wanted."""
     recorded = torch.is_grad_enabled() or torch.compiler.is_compiling()
     return not recorded and matrices.dtype == torch.float64

@@ -7,10 +7,7 @@ from torch import Tensor
 
 from torchgeo_inv.alternation.responses import whitener
 from torchgeo_inv.norms.base import or_one
-from torchgeo_inv.operators import (
-    Mixed,
-    identity,
-)
+from torchgeo_inv.operators import Mixed, identity
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.randomness import gaussian
 

@@ -195,10 +195,12 @@ class Debiasing:
         rows = effective_rows(white, m)
         white = replace(white, effective=rows)
         theta, freedom = first_fit(white, m, self.procedure)
+        if not (lopsided := rows < LOPSIDED * white.design.n).any():
+            return white, mix, (theta, freedom)
         # Scores that lean on one response fall short where its rows are few for the support.
         evidence = theta.square() * white.design.squares(mix.new_ones(white.design.n))
         short = (rows < _AMPLE * (evidence > _CLEAR**2).sum(-1)) | nearly_full(white, freedom)
-        if not (strained := (rows < LOPSIDED * white.design.n) & short).any():
+        if not (strained := lopsided & short).any():
             return white, mix, (theta, freedom)
         mix = tempered(mix, row_moments(self.model.problem, m), strained)
         white = self._mixed(mix)

@@ -10,6 +10,7 @@ from torchgeo_inv.solvers import response
 _FINE, _ROUGH = (4000, 1e-3), (800, 3e-3)
 """The rows that all probes together should have, and the tolerance of their solve."""
 _DEEP, _FINEST = 3e-3, 1e-3
+"""Below this share of λ_max a tolerance falls with λ: that of the probes by at most this factor."""
 _NUDGE = 0.25
 
 

@@ -15,7 +15,7 @@ from torchgeo_inv.front.data import Array
 from torchgeo_inv.front.standardize import Standardized
 from torchgeo_inv.implicit import Map
 from torchgeo_inv.norms import L1
-from torchgeo_inv.operators import Kronecker, Selected, identity
+from torchgeo_inv.operators import Kronecker, identity, rows_of
 from torchgeo_inv.plots import error_curve
 from torchgeo_inv.programs import ConvergenceError, PenalizedProgram, Problem, Program, Solution
 from torchgeo_inv.solvers import ActiveSet, Solver, default_solver, refit, solve
@@ -182,7 +182,7 @@ def held_out(folds: Standardized, test: Tensor, loss: Map = torch.square) -> Map
     """
     design, y, m = folds.raw.design, folds.raw.y, folds.raw.design.responses
     weights, index = test.topk(int(test.count_nonzero(1).amax()))
-    rows = design.copied_rows(index) or Selected(design, index)
+    rows = rows_of(design, index)
     # Each response's intercept is its mean of y, less its means of the columns times θ.
     targets = y[index] - (folds.average * y.reshape(-1, m)).sum(1).gather(1, index % m)
     if isinstance(design, Kronecker):

@@ -20,7 +20,7 @@ from torchgeo_inv.inference.columns import Columns
 from torchgeo_inv.inference.errors import Weighted
 from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.rows import Rows
-from torchgeo_inv.operators import Kronecker, Operator, Selected
+from torchgeo_inv.operators import Kronecker, Operator, rows_of
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.randomness import gaussian
 
@@ -54,7 +54,7 @@ class Lags:
             return None
         Y = Y[:, :_WINDOW]
         index = torch.arange(Y.shape[1], device=Y.device)[None]
-        X = (design.copied_rows(index) or Selected(design, index)).dense(Y)[0].T
+        X = rows_of(design, index).dense(Y)[0].T
         parts = torch.stack([(both := torch.cat([Y, X]))[:, :-1], both[:, 1:]])
         parts = normalize(parts - parts.mean(2, True), dim=2, eps=1e-300)
         same = (parts[:, : len(Y)] @ parts.flip(0).mT).abs_() > _SAME

@@ -22,6 +22,8 @@ _CAUTION = 0.5
 """Without it, a sparse part that absorbs the noise can win by chance, and leave too low a σ̂."""
 _LEFT = 0.1
 """What the first fit leaves of an entry at most, as a share of their typical deviation."""
+_FLAT = 1e-3
+"""The least typical deviation, as a share of that of the entries which deviate."""
 _LEAP, _TOL = 10, 1e-3
 
 
@@ -85,7 +87,7 @@ def _first_sparse(raw: Problem, weights: Tensor, intercept: bool) -> Tensor:
     deviations = (raw.y - middle)[weights > 0].abs()
     # On a constant background, only the gross entries deviate at all.
     typical = deviations.median().maximum(
-        _TOL * deviations[deviations > 0].median().nan_to_num(1.0)
+        _FLAT * deviations[deviations > 0].median().nan_to_num(1.0)
     )
     raw = replace(raw, y=raw.y - middle * intercept)
     problem = Standardized.of(raw, weights, False, False).problem

@@ -55,7 +55,11 @@ class Correction:
         """With the `other` one, or none, for the `items`, `(*batch, 1)`."""
         step = self.step.where(~items, other.step if other else 0.0)
         adjusted = self.adjusted if other else self.adjusted & ~items
-        return replace(self, step=step, terms=step.square(), adjusted=adjusted)
+        return replace(self.with_step(step), adjusted=adjusted)
+
+    def with_step(self, step: Tensor) -> Correction:
+        """That of the same entries of θ, had they moved by `step`."""
+        return replace(self, step=step, terms=step.square())
 
     def combine(self, mix: Tensor) -> Correction:
         """That of m linear combinations, with weights `(m, k)`."""

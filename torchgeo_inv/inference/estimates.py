@@ -44,7 +44,7 @@ class Estimates:
     def freed(self, bias: Tensor, doubt: float = 1.0) -> Estimates:
         """These entries less a `bias`, whose size is known only to within the share `doubt`."""
         old, doubts = self.correction, (*self.doubts, doubt * bias)
-        new = old and replace(old, step=old.step - bias, terms=(old.step - bias).square())
+        new = old and old.with_step(old.step - bias)
         return replace(self, value=self.value - bias, correction=new, doubts=doubts)
 
     def combine(self, mix: Tensor) -> Estimates:

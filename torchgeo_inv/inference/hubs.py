@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchgeo_inv.inference.factors import united
 from torchgeo_inv.operators import Operator
-from torchgeo_inv.solvers.greedy import DEPENDENT, Selection
+from torchgeo_inv.solvers.greedy import ANY, DEPENDENT, Selection
 
 type Select = Callable[[Tensor, Tensor, float, int, float], Selection]
 """From targets, given columns, a share of the usual z-score, and `forward_residuals`' last two."""
@@ -25,7 +25,7 @@ _MARGIN, _TWIN = 2.5, 0.75
 _SAMPLE, _RARE = 48, 2.0
 _LENIENT = 0.87
 """A known hub has more parents than pass the usual threshold."""
-_SIBLING, _ANY = 0.15, 2.0
+_SIBLING = 0.15
 """The squared correlation from which a column may have the same parents, and so hide them."""
 _AS_MUCH, _MOST_SIBLINGS = 0.8, 10
 _FEW_COLUMNS, _FAMILIES, _CROWDED = 1024, 3, 0.2
@@ -52,10 +52,10 @@ def families(
     if most < _FEWEST:
         return given[:, :0]
 
-    def alone(columns: Tensor, share: float = 1, closest: float = _ANY) -> Selection:
-        return select(
-            columns, given.new_empty(len(columns), 0), share, most + (share == 1), closest
-        )
+    def alone(columns: Tensor, share: float = 1, closest: float = ANY) -> Selection:
+        # One step more shows whether a selection that is to be judged would run on.
+        steps = most + (share == 1)
+        return select(columns, given.new_empty(len(columns), 0), share, steps, closest)
 
     def judged(columns: Tensor, found: Selection) -> Tensor:
         """The evidence with and without siblings in the running, `(2, columns)`."""

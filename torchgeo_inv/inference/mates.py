@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchgeo_inv.devices import room
 from torchgeo_inv.lifted import GroupL2
-from torchgeo_inv.norms import Norm
+from torchgeo_inv.norms import Blocks, Norm
 from torchgeo_inv.operators import WORKSPACE, Operator
 
 _BEYOND_CHANCE, _LARGEST = 3.0, 2 / 3
@@ -29,7 +29,11 @@ def mates(design: Operator, targets: Tensor, norm: Norm | None, n: int) -> Tenso
     """
     if not isinstance(norm, GroupL2):
         return targets.new_empty(len(targets), 0)
-    entries, labels = (v.to(targets.device) for v in norm.layout(design.p))
+    lift, entries = norm.lift(design.shape), torch.arange(design.p, device=targets.device)
+    assert isinstance(lift.norm, Blocks)
+    labels = lift.norm.labels.to(targets.device)
+    # Where groups overlap, the lifted variable has a copy of an entry for each.
+    entries = entries if lift.atoms is None else lift.atoms.adjoint(entries)
     sizes = labels.bincount()
     starts, count = sizes.cumsum(0) - sizes, len(sizes)
     sizes = sizes * (sizes <= _LARGEST * n)

@@ -20,7 +20,7 @@ from torchgeo_inv.inference.windows import partners
 from torchgeo_inv.norms import Norm
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.operators import Dense, Operator, inner_products
-from torchgeo_inv.solvers.greedy import DEPENDENT, Selection, forward_residuals
+from torchgeo_inv.solvers.greedy import ANY, DEPENDENT, Selection, forward_residuals
 
 _BLOCK = 2**20
 _LEAK = 0.12
@@ -119,7 +119,7 @@ def selected_scores(
     size, most = max(1, room(_BLOCK, own) // filtered.p), max(1, damping.n // 4)
 
     def select(
-        targets: Tensor, given: Tensor, share: float, most: int, closest: float = 2
+        targets: Tensor, given: Tensor, share: float, most: int, closest: float = ANY
     ) -> Selection:
         threshold = -math.expm1(-((share * chance) ** 2) / damping.n)
         blocks = list(zip(targets.split(size), given.split(size), strict=True))

@@ -73,7 +73,7 @@ class GroupL2(Weighted, Lifted):
                 group.append(parent)
         return cls(groups, [len(group) ** 0.5 for group in groups])
 
-    def layout(self, p: int) -> tuple[Tensor, Tensor]:
+    def _layout(self, p: int) -> tuple[Tensor, Tensor]:
         """For each membership, its entry of θ and its group."""
         if self.size is not None:
             entries = torch.arange(p, device="cpu")
@@ -86,7 +86,7 @@ class GroupL2(Weighted, Lifted):
         p = shape.numel()
         if self.size is not None and p % self.size:
             raise ValueError(f"groups of {self.size} do not divide the {p} entries of θ")
-        members, labels = self.layout(p)
+        members, labels = self._layout(p)
         if torch.compiler.is_compiling():
             in_turn = (members.diff(prepend=members.new_full((1,), -1)) <= 1).all()
             torch._assert_async(in_turn & (members[-1] == p - 1), "groups must cover θ exactly")
@@ -107,7 +107,7 @@ class GroupL2(Weighted, Lifted):
 
     def lift(self, shape: torch.Size) -> Lift:
         p = shape.numel()
-        members, labels = self.layout(p)
+        members, labels = self._layout(p)
         weights, free = self.weights, None
         if weights is None:
             # A compiled graph cannot count the groups, and spare ones are harmless.
@@ -132,7 +132,7 @@ class GroupL2(Weighted, Lifted):
         """The norm itself, if it has a closed form."""
         shape = v.shape[-self.ndim :]
         self.check(shape)
-        members, labels = self.layout(shape.numel())
+        members, labels = self._layout(shape.numel())
         if len(members) > shape.numel():
             return None
         return Blocks(labels, self.weights_like(v).expand(int(labels.max()) + 1), self.ndim)

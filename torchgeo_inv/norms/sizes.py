@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchgeo_inv.devices import singular_values, unrecorded, upright
+from torchgeo_inv.devices import singular_values, squarable, upright
 from torchgeo_inv.implicit import transforming
 from torchgeo_inv.randomness import gaussian
 
@@ -39,4 +39,4 @@ def total(matrices: Tensor) -> Tensor:
 
 
 def _plain(matrices: Tensor) -> bool:
-    return min(matrices.shape[-2:]) >= LARGE and unrecorded(matrices) and not transforming()
+    return min(matrices.shape[-2:]) >= LARGE and squarable(matrices) and not transforming()

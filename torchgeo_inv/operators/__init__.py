@@ -17,6 +17,7 @@ from torchgeo_inv.operators.composed import (
     Scaled,
     Selected,
     mix_rows,
+    rows_of,
 )
 from torchgeo_inv.operators.convert import Design, as_operator
 from torchgeo_inv.operators.dense import Dense
@@ -57,4 +58,5 @@ __all__ = [
     "lower_products",
     "mix_rows",
     "principal",
+    "rows_of",
 ]

@@ -187,6 +187,11 @@ def mix_rows(values: Tensor, mix: Tensor) -> Tensor:
     return torch.einsum("...ik,...ilk->...il", rows, mix).flatten(-2)
 
 
+def rows_of(design: Operator, index: Tensor) -> Operator:
+    """The rows `index`, `(*batch, k)`: a copy if they are at hand, and else a view."""
+    return design.copied_rows(index) or Selected(design, index)
+
+
 class Selected(Derived):
     """The rows `index`, `(*batch, k)`, of X."""
 

@@ -13,6 +13,9 @@ from torchgeo_inv.solvers.factors import cholesky_solve
 DEPENDENT = 1e-12
 """A unit column lies in a span when projection leaves less than this of its square."""
 
+ANY = torch.inf
+"""The bound on a squared correlation that passes over no column."""
+
 _BUSY, _NEAREST = 0.8, 41
 
 
@@ -52,7 +55,7 @@ def forward_residuals(
     given: Tensor,
     threshold: float,
     most: int,
-    closest: float = 2,
+    closest: float = ANY,
 ) -> Selection:
     """The columns selected for each target, and its residual on them.
 
@@ -104,7 +107,7 @@ def _select(
     # Binary columns tie exactly. The first of them wins, and not the one that rounding favours.
     tilt = torch.linspace(1, 1 - 1e-8, design.p, dtype=inner.dtype, device=inner.device)
     first = inner * tilt
-    if closest < 1:
+    if closest < ANY:
         left.masked_fill_(first.square() > closest, torch.inf)
     sizes, nearest = first.abs().scatter_(1, targets[:, None], -1).topk(min(_NEAREST, design.p))
     # Those that tie with the last would depend on the columns' order, so the first stands in.
