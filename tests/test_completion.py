@@ -231,3 +231,18 @@ def test_beliefs_that_lose_a_factor_give_way_to_least_squares():
     errors = (fit.coef + fit.intercept - wine) / wine.std(0)
     # Each column's mean has an error of 1.
     assert np.sqrt(np.mean(errors[hidden] ** 2)) < 0.8
+
+
+def test_cross_validation_ends_once_the_noise_is_fitted_and_misses_no_better_lambda():
+    rng = np.random.default_rng(0)
+    noisy = rng.normal(np.outer(*rng.standard_normal((2, 30))), 1.5)
+    seen, folds = rng.random((30, 30)) < 0.6, np.arange(900) % 3
+    X, y, folds = gi.Entries(*seen.nonzero(), (30, 30)), noisy[seen], folds[: seen.sum()]
+    fit = gi.fit(X, y, gi.Nuclear(), cv=folds, intercept=False)
+    assert fit.cv.lams[-1] > fit.cv.lams[0] / 8
+    errors, lams = 0, fit.cv.lams[0] * 0.7 ** np.arange(12)
+    for test in np.eye(3, dtype=bool)[:, folds]:
+        train = gi.Entries(X.rows[~test], X.cols[~test], (30, 30))
+        theta = gi.Penalized(gi.Nuclear(), tol=1e-3)(train, y[~test], lams)
+        errors += ((X(theta).numpy() - y)[:, test] ** 2).sum(1)
+    assert fit.lam == pytest.approx(lams[errors.argmin()])

@@ -14,7 +14,7 @@ from torchgeo_inv.calibration import rough_tolerance
 from torchgeo_inv.front.data import Array
 from torchgeo_inv.front.standardize import Standardized
 from torchgeo_inv.implicit import Map
-from torchgeo_inv.norms import L1
+from torchgeo_inv.norms import L1, Nuclear
 from torchgeo_inv.operators import Kronecker, identity, rows_of
 from torchgeo_inv.plots import error_curve
 from torchgeo_inv.programs import ConvergenceError, PenalizedProgram, Problem, Program, Solution
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _LOWEST, _SHRUNKEN, _GAIN, _CLEAR_RISE = 1e-6, 1 / 8, 0.999, 1.1
-_DEEPEST, _FAINT = 1e-10, 1e-3
+_DEEPEST, _FAINT, _STEADY_RISE = 1e-10, 1e-3, 1.01
 _TOL, _PROBE_TOL = 1e-3, 1e-2
 _SINGULAR = 1e-4
 """Below this share of λ_max, a fold that cannot be solved just ends the search."""
@@ -98,6 +98,8 @@ def cross_validate(
     # λ_max follows the largest column, and the others enter far below it.
     least, largest = folds.variances.tolist()
     spread = largest / least if largest > 0 else 1.0
+    # Once a completion has begun to fit the noise, nothing larger is left to enter.
+    one_dip = problem.design.diagonal and isinstance(problem.norm, Nuclear) and not refitted
 
     # At so low a λ the two programs agree closely, and the penalised one is far quicker.
     probing = PenalizedProgram if solver is None else kind
@@ -149,8 +151,9 @@ def cross_validate(
                     f"before the held-out error had stopped falling. {used.advice}"
                 )
             errors += [error] * solved
+            rising = one_dip and min(errors[-2:], default=0) > _STEADY_RISE * record
             # While the fit is still heavily shrunken, a flat stretch of the curve proves nothing.
-            if error < _GAIN * record or share > _SHRUNKEN:
+            if error < _GAIN * record or (share > _SHRUNKEN and not rising):
                 gained_at, record, best = min(gained_at, share), min(record, error), trial.theta
             reach = share * ratio * (2 if error > _CLEAR_RISE * record else patience)
             if solved and reach <= gained_at and best is not None:

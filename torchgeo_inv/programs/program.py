@@ -163,11 +163,10 @@ class PenalizedProgram(Program):
 
     def judge(self, theta: Tensor, residual: Tensor) -> Certificate:
         """The certificate of θ, for a solver that has just computed its `residual`."""
-        return Certificate(self.gap(theta, residual), self.violation(residual))
+        return Certificate(self.gap(theta, residual, self.value(theta)), self.violation(residual))
 
-    def gap(self, theta: Tensor, residual: Tensor) -> Tensor:
-        """How far ⟨θ, r⟩ is from λR(θ), `(b,)`."""
-        size = self.value(theta)
+    def gap(self, theta: Tensor, residual: Tensor, size: Tensor) -> Tensor:
+        """How far ⟨θ, r⟩ is from λR(θ), `(b,)`, given R(θ) as `size`."""
         gap = (self.lam * size - torch.linalg.vecdot(theta, residual)).abs()
         return _ratio(gap, self.unit * size)
 

@@ -64,8 +64,12 @@ class Run:
         program, (theta, dual) = self.inclusion.program, self.inclusion.point(self.x)
         if not isinstance(program, PenalizedProgram):
             return program.certify(theta, dual).error
-        gap = program.gap(theta, dual)
-        if self.leading is not None and (gap > tol).all():
+        if self.leading is None:
+            return program.judge(theta, dual).error
+        # z − x is a subgradient at x, so it gives the norm without a decomposition.
+        size = torch.linalg.vecdot(theta, self.z[0] - self.x[0]) / self.inclusion.radius[0]
+        gap = program.gap(theta, dual, size)
+        if (gap > tol).all():
             return gap
         return Certificate(gap, program.violation(dual)).error
 

@@ -17,6 +17,8 @@ from torchgeo_inv.validation import at_least
 
 MOST_ITERATIONS = 20_000
 _CHECK_EVERY = 10
+_SOON, _NEARLY = 4, 4.0
+"""A large matrix within the second number of tolerances gets one check after the first."""
 _POLISH_FROM = 20
 _ALONE_FROM = 2**18
 """From this p, lockstep saves nothing, and multiplies the memory."""
@@ -130,8 +132,9 @@ class Splitting(Solver):
         items = torch.arange(len(program.b), device=live.device)
         iterations, valid = torch.zeros_like(items), ~live[:, 0]
         rebalance_at, polish_at = 0.0, 0 if near else _POLISH_FROM
-        for i in [*range(0, self.max_iter, _CHECK_EVERY), self.max_iter]:
-            run.advance(i)
+        i, stride = -_CHECK_EVERY, _CHECK_EVERY
+        while i < self.max_iter:
+            run.advance(i := min(i + stride, self.max_iter))
             if start is None and i < min(_POLISH_FROM, self.max_iter) and live.all():
                 # A cold start is not yet near enough to be worth a certificate.
                 run.rebalance(items)
@@ -147,7 +150,9 @@ class Splitting(Solver):
             kept = (waiting & ~met).nonzero()[:, 0]
             if not len(kept):
                 break
-            if i >= rebalance_at:
+            nearly = run.leading and stride > _SOON and error[kept].amax() <= _NEARLY * tol
+            stride = _SOON if nearly else _CHECK_EVERY
+            if i >= rebalance_at and not nearly:
                 rebalance_at, items = (1 + _SPACING) * i, items[kept]
                 run.rebalance(kept)
         return roots, states, iterations, valid
