@@ -57,7 +57,11 @@ def dantzig_optimum(X, y, lam, weights=None):
         np.r_[w, w],
         A_ub=np.block([[G, -G], [-G, G]]),
         b_ub=np.r_[lam * w + b, lam * w - b],
-        options={"primal_feasibility_tolerance": 1e-10, "dual_feasibility_tolerance": 1e-10},
+        options={
+            "primal_feasibility_tolerance": 1e-10,
+            "dual_feasibility_tolerance": 1e-10,
+            "presolve": False,
+        },
     )
     assert result.status == 0, result.message
     return result.fun

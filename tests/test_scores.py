@@ -228,32 +228,33 @@ def test_forward_residuals_are_those_of_least_squares_with_their_derivatives():
     assert torch.autograd.gradgradcheck(residuals, X, fast_mode=True)
 
 
-def inseparable_dummies(rng):
-    """Eleven shuffled factors of 40 levels, and which columns are those of the first."""
-    codes = rng.permuted(np.tile(np.arange(200) % 40, (11, 1)), axis=1)
-    order = rng.permutation(11 * 39)
-    return np.hstack(np.eye(40)[codes][..., 1:])[:, order], order < 39
+def inseparable_dummies(rng, factors, levels, n):
+    """Shuffled factors, and which columns are those of the first."""
+    codes = rng.permuted(np.tile(np.arange(n) % levels, (factors, 1)), axis=1)
+    order = rng.permutation(factors * (levels - 1))
+    return np.hstack(np.eye(levels)[codes][..., 1:])[:, order], order < levels - 1
 
 
-@pytest.mark.parametrize("size", [1, 3, 8])
-def test_shuffled_dummies_that_no_search_separates_allow_for_their_reference_level(size):
+def test_shuffled_dummies_that_no_search_separates_allow_for_their_reference_level():
     # Long runs give at least 0.95, and without the allowance 0.58, 0.01 and 0.
-    rng = np.random.default_rng(size)
-    X, first = inseparable_dummies(rng)
-    X, theta = X - X.mean(0), size * first.astype(float)
-    inf = gi.Debias(gi.L1())(X, X @ theta + rng.standard_normal((40, 200)))
-    levels = np.flatnonzero(first)[:5]
-    assert ((inf.estimate - size).abs() < 1.97 * inf.stderr)[:, first].double().mean() > 0.85
-    assert (inf.wald(levels, size).pvalue > 0.05).double().mean() > 0.8
-    one = inf.contrast({int(levels[0]): 1.0}, size)
-    assert torch.allclose(one.stderr, inf.stderr[:, levels[0]])
-    assert torch.allclose(one.pvalues, one.wald().pvalue)
+    rng, layer = np.random.default_rng(1), gi.Debias(gi.L1())
+    X, first = inseparable_dummies(rng, 11, 40, 200)
+    X, levels = X - X.mean(0), np.flatnonzero(first)[:5]
+    scores = layer.scores(X)
+    for size in (1, 3, 8):
+        inf = layer(X, X @ (size * first) + rng.standard_normal((40, 200)), scores=scores)
+        assert ((inf.estimate - size).abs() < 1.97 * inf.stderr)[:, first].double().mean() > 0.85
+        assert (inf.wald(levels, size).pvalue > 0.05).double().mean() > 0.8
+        one = inf.contrast({int(levels[0]): 1.0}, size)
+        assert torch.allclose(one.stderr, inf.stderr[:, levels[0]])
+        assert torch.allclose(one.pvalues, one.wald().pvalue)
 
 
 def test_that_allowance_follows_the_units_and_serves_several_responses():
     rng = np.random.default_rng(0)
-    X, first = inseparable_dummies(rng)
-    Y, units = (X @ first)[:, None] * [4, 0] + rng.standard_normal((200, 2)), 1 + np.arange(429)
+    X, first = inseparable_dummies(rng, 10, 20, 80)
+    assert find_levels(coded(torch.tensor(X.T)), torch.arange(5)).stray.all()
+    Y, units = (X @ first)[:, None] * [4, 0] + rng.standard_normal((80, 2)), 1 + np.arange(190)
     single = np.stack([gi.infer(X, y).stderr for y in Y.T], 1)
     assert np.allclose(gi.infer(X * units + 5, Y[:, 0]).stderr * units, single[:, 0], rtol=1e-4)
     assert np.allclose(gi.infer(X, Y).stderr, single, rtol=0.05)
