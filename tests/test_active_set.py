@@ -176,3 +176,16 @@ def test_a_loose_tolerance_keeps_the_exact_gradient():
     loose, exact = (gi.Penalized(gi.L1(), tol=tol)(X, y, lam) for tol in (1e-2, None))
     assert exact.count_nonzero() > 128
     assert relative_error(*(torch.autograd.grad(v.sum(), lam)[0] for v in (loose, exact))) < 1e-8
+
+
+@pytest.mark.parametrize("solver", [None, gi.Homotopy()], ids=repr)
+def test_a_smooth_basis_is_solved_far_below_lam_max_in_few_steps(solver):
+    rng = np.random.default_rng(0)
+    X = np.exp(-((rng.random((80, 1)) - np.linspace(0, 1, 200)) ** 2) / 0.005)
+    y = X[:, ::45].sum(1) + 0.01 * rng.standard_normal(80)
+    lams = np.abs(X.T @ y).max() / 80 * np.logspace(-3, -7, 12)
+    solution = gi.Penalized(gi.L1(), solver=solver).solve(X, y, lams)
+    theta = solution.theta.numpy()
+    pull = (y - theta @ X.T) @ X / 80 / lams[:, None]
+    assert np.abs(pull).max() < 1 + 1e-3 and np.abs(pull - np.sign(theta))[theta != 0].max() < 1e-3
+    assert solution.iterations.max() < 1000

@@ -27,6 +27,7 @@ class GramCache:
     eigen: tuple[Tensor, Operator] | None = None
     spent: int = 0
     lanczos_steps: int = 0
+    defeats_newton: bool = False
     blocks: dict[tuple[torch.Size, int], tuple[Tensor, Tensor]] = field(default_factory=dict)
 
 

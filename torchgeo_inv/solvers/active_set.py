@@ -12,7 +12,7 @@ from torchgeo_inv.solvers.splitting import MOST_ITERATIONS, Splitting
 from torchgeo_inv.validation import at_least
 
 _LOOSE = 1e-3
-_FEW, _FILLED = 64, 0.9
+_FEW, _FILLED, _SMALL = 64, 0.9, 128
 _OVERFULL = 1.1
 """With more non-zeros for each row, a failed search is a worse start than none."""
 
@@ -49,7 +49,7 @@ class ActiveSet(Solver):
             raise TypeError("ActiveSet needs gi.Penalized, with gi.L1, gi.GroupL2 or gi.Dictionary")
         assert isinstance(program, PenalizedProgram)
         grouped, n = not isinstance(program.norm, L1), program.gram.design.n
-        if not grouped and start is not None and _fills(program, start.theta):
+        if not grouped and start is not None and _pivots_sooner(program, start.theta):
             point = start._replace(iterations=torch.zeros_like(program.lam, dtype=torch.long))
             solved = point.iterations < 0
         else:
@@ -59,14 +59,18 @@ class ActiveSet(Solver):
         if not grouped:
             near = (point.theta.count_nonzero(1)[~solved] <= _OVERFULL * n).all()
             point = _handed_over(Homotopy(), program, point, solved, tol, bool(near))
+            sparse = ~solved & (2 * point.theta.count_nonzero(1) < n)
+            program.gram.cache.defeats_newton |= 2 * int(sparse.sum()) > len(solved)
             with torch.no_grad():
                 solved = program.certify(point.theta, point.dual).error <= tol
         return _handed_over(Splitting(self.max_iter), program, point, solved, tol, True)
 
 
-def _fills(program: Program, theta: Tensor) -> bool:
-    """Whether every support nearly fills the n rows. From there, pivots are the quicker way."""
+def _pivots_sooner(program: Program, theta: Tensor) -> bool:
+    """Whether every support nearly fills the n rows, or is small where Newton failed on such."""
     n, support = program.gram.design.n, theta.count_nonzero(1)
+    if program.gram.cache.defeats_newton and 0 < support.amax() <= _SMALL:
+        return True
     if n < _FEW or by_products(program, n):
         return False
     return bool(((support > _FILLED * n) & (support <= n)).all())

@@ -195,9 +195,11 @@ class _Rounds:
             return True
         if not self.grouped and self.effort > 1 and held > _FULL * self.design.n:
             return True  # Near the rank of X, Newton's method fails again where pivots do not.
+        # Pivots finish a small Lasso sooner than a second try, or steps on a singular support.
+        if not self.grouped and self.effort > 1 and held <= _PIVOTABLE:
+            return True
         if not self.grouped and self.size <= _PIVOTABLE:
-            # Pivots finish a small Lasso sooner than a second try, or steps on a singular support.
-            return self.effort > 1 or (attempt + self.goal.rough > 1 and self._crowded(held))
+            return attempt + self.goal.rough > 1 and self._crowded(held)
         # Splitting factorises n rows, where Newton's method would take all these columns.
         sprawling = self.descended and _sprawling(self.program, self.goal.penalty, self.size)
         return sprawling or self.effort > _MOST_EFFORT

@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.devices import room
-from torchgeo_inv.operators import principal
+from torchgeo_inv.operators import identity, principal
 from torchgeo_inv.solvers.active.penalty import Penalty
 from torchgeo_inv.solvers.factors import cholesky_solve
 
 _NEWTON_STEPS, _BOLD_STEPS, _CHECK_EVERY = 24, 8, 8
 _FINISHING_STEPS = 200
 _DAMPING, _NEAR = 0.04, 1e-3
+_TEAMS, _SAMPLE, _DISTINCT = 4, 48, 0.022
+"""The teams and columns that show smoothness, and how far a distinct one stands out of a span."""
 _UNGATHERED = 112**2
 """Up to so many entries of G, masking the columns off the support is quicker than gathering."""
 
@@ -93,7 +95,7 @@ class WorkingSet(NamedTuple):
             moved = prox(torch.baddbmm(b, fitted, self.gram, alpha=-1).add_(fitted))
             error = (moved - fitted).abs_().amax(2, keepdim=True)
             waiting &= error > noise if damped is None else (error > noise).logical_or_(damped)
-            if not waiting.any():
+            if not waiting.any() or (not i and self._smooth()):
                 break
             kept = fitted * (penalty.totals(fitted * theta) > 0)
             theta = kept.where(penalty.lengths(fitted) > 0, moved).where(waiting, fitted)
@@ -101,6 +103,19 @@ class WorkingSet(NamedTuple):
         fitted *= penalty.lengths(fitted) > noise / 10
         solved = (error <= noise).logical_and_(~waiting).logical_or_(steps == 0)
         return fitted.where(solved, start), solved, steps
+
+    def _smooth(self) -> bool:
+        """Whether most of a sample of a Lasso's columns nearly repeat earlier ones, as spectra do.
+
+        Gradient steps then spread over them all. Newton's steps cost much and find nothing, while
+        pivots soon find a small support.
+        """
+        if self.penalty.labels is not None:
+            return False
+        block = self.gram[:_TEAMS, : min(_SAMPLE, self.rank), : min(_SAMPLE, self.rank)]
+        ridge = _DISTINCT**4 * identity(block.shape[1], block)
+        pivots = torch.linalg.cholesky_ex(block + ridge).L.diagonal(dim1=1, dim2=2)
+        return 2 * int((pivots < _DISTINCT).sum()) > pivots.numel()
 
     def _step(self, theta: Tensor, waiting: Tensor, careful: bool) -> tuple[Tensor, Tensor | None]:
         """The Newton point of each item that is `waiting`, and whether its step was damped."""

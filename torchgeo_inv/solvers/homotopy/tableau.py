@@ -29,7 +29,7 @@ FAR = 1e150
 
 _TINY = 1e-100
 _LEAST_PIVOT = 1e-13
-_FLAT = 1e-8
+_FLAT, _SUDDEN = 1e-8, 1e-3
 _COMPACT_FROM = 2**15
 
 
@@ -184,7 +184,9 @@ def quadratic_step(tableau: Tableau, time: Tensor, hit: Tensor) -> None:
         slack = tableau.rows.slack
         room = (slack[:, 0] - time * slack[:, 1]).clamp_(min=_TINY)
         speed, block = (torch.cat([motion, -motion], 1) / room).max(1, keepdim=True)
-        swap = (pivot < _FLAT) & (speed > _TINY)
+        # A swap ignores what else happens on the way, and cycles unless the way is short.
+        sudden = (pivot < -_SUDDEN * speed * slack[:, 0].gather(1, hit)) | (pivot < _LEAST_PIVOT)
+        swap = (pivot < _FLAT) & (speed > _TINY) & sudden
         stuck = (pivot < _LEAST_PIVOT) & ~swap
         if stuck.any():
             tableau.give_up(stuck)
