@@ -207,3 +207,9 @@ def test_torchs_deterministic_mode_changes_nothing(name, layer):
         assert_close(gradients(model, *data), expected)
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def test_a_miss_at_a_tiny_lambda_points_to_the_exact_program():
+    X, y, lam = STRUCTURES["nuclear"].problem(n=6)
+    with pytest.raises(gi.ConvergenceError, match="Dantzig with lam=0"):
+        gi.Penalized(gi.Nuclear(), 1e-9 * lam, solver=gi.Splitting(20))(X, y)

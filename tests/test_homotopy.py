@@ -192,3 +192,10 @@ def test_basis_pursuit_equals_the_linear_program(noise, others):
     best = linprog(np.ones(600), A_eq=np.c_[X, -X], b_eq=y).x
     theta = gi.Dantzig(gi.L1())(X, y, torch.tensor([0.0, *others], dtype=torch.float64))[0]
     np.testing.assert_allclose(theta, best[:300] - best[300:], atol=1e-7)
+
+
+@pytest.mark.parametrize("layer", [gi.Dantzig, gi.Penalized])
+def test_a_tiny_lambda_gives_basis_pursuit(layer):
+    X, y, _ = sparse_problem(40, 100, 4, "ar")
+    theta = layer(gi.L1())(X, y, lam_max(X, y) * torch.tensor([1e-9, 1e-10, 1e-11, 1e-12]))
+    assert theta.abs().sum(1).tolist() == pytest.approx([dantzig_optimum(X, y, 0)] * 4, rel=1e-5)

@@ -104,3 +104,10 @@ def test_robust_pca_keeps_spikes_on_a_constant_background_whole():
     spikes = 10.0 * (np.random.default_rng(0).random((12, 10)) < 0.05)
     fit = gi.fit(3 + spikes, norm=gi.SparsePlusLowRank())
     assert np.allclose(fit.latent[0], spikes, atol=0.05)
+
+
+def test_sigma_sees_past_columns_that_no_fold_can_validate():
+    rng = np.random.default_rng(0)
+    X = np.hstack([np.eye(80)[:, :4], rng.standard_normal((80, 100))])
+    y = X[:, :5] @ [20, -30, 25, 15, 1] + 0.1 * rng.standard_normal(80)
+    assert gi.fit(X, y).sigma == pytest.approx(0.1, rel=0.35)

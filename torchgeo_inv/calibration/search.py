@@ -23,6 +23,7 @@ _CLEAR, _LONGEST = 0.05, 42
 _PATIENCE, _PATIENT_SHARE = 12, 0.05
 """The df, and the share of min(n, p) besides, that a fit must add in vain to end the search."""
 _TOL = 1e-3
+_DEEPER, _MUCH_LESS = 0.5, 0.8
 _UNEVEN, _EMPTY = 1 / 9, 1e-24
 """Shares of the longest column's square."""
 
@@ -31,18 +32,32 @@ def estimate_sigma(problem: Problem, best: Solution | None = None) -> Tensor:
     """σ̂ = ‖y − Xθ̂‖/√(n − df), `(*batch,)`, at the penalised fit that predicts best.
 
     At that fit, shrinkage adds to the residual about as much as the freedom of the fit takes from
-    it, whatever the norm. `best` is that fit, if it is known; it serves unless it is nearly full.
-    A signal on short columns is hard to fit, so uneven ones are also tried at one length.
+    it, whatever the norm. `best` is that fit, if it is known; it serves unless it is nearly full
+    or underfits. A signal on short columns is hard to fit, so uneven ones are also tried at one
+    length.
     """
     n = problem.design.n
     sigma, df = sigma_at(problem, best or best_fit(problem))
-    if best is not None and (df > FULLEST * n).any():
+    if best is not None and ((df > FULLEST * n).any() or _underfits(problem, best, sigma, df)):
         return estimate_sigma(problem)
     if (units := _levelling(problem)) is None:
         return sigma
     level = replace(problem, design=Scaled(problem.design, problem.y.new_ones(n), units))
     other, used = sigma_at(level, best_fit(level))
     return other.where(other.square() * (n - df) < sigma.square() * (n - used), sigma)
+
+
+def _underfits(problem: Problem, fit: Solution, sigma: Tensor, df: Tensor) -> bool:
+    """Whether a lower λ than that of `fit` shows far less noise at little cost in freedom.
+
+    Held-out rows cannot vouch for a column that rests on them alone, however clear its effect.
+    """
+    n, lam = problem.design.n, fit.lam * _DEEPER
+    tol = rough_tolerance((lam / or_one(problem.lam_max())).clamp(max=1))
+    deeper = solve(PenalizedProgram, problem, lam, tol=tol, strict=False, start=fit, brief=True)
+    other, used = sigma_at(problem, deeper)
+    clear = other.square() * (n - df) < _MUCH_LESS * sigma.square() * (n - used)
+    return bool((clear & (used <= FULLEST * n)).any())
 
 
 def sigma_at(problem: Problem, fit: Solution) -> tuple[Tensor, Tensor]:

@@ -25,7 +25,7 @@ from torchgeo_inv.solvers.splitting import MOST_ITERATIONS, Splitting
 from torchgeo_inv.validation import first_index
 
 _HOMOTOPY, _active_set = Homotopy(), cache(ActiveSet)
-_BRIEF = 1000
+_BRIEF, _FAINT = 1000, 1e-7
 _FEW, _LARGE, _MANY = 256, 1024, 4096
 _BLOCK_SHARE = 1.5
 
@@ -119,7 +119,7 @@ def solve(
         latent=latent.unflatten(-1, program.shape),
     )
     if strict and solver is not None and solver.exact and not converged.all():
-        raise ConvergenceError(_report(solution, solver, tol))
+        raise ConvergenceError(_report(solution, solver, tol, program.lam_max.view(batch)))
     return solution
 
 
@@ -148,14 +148,16 @@ def _flatten(start: Solution, program: Program) -> Point:
     return Point(theta, dual, start.iterations)
 
 
-def _report(solution: Solution, solver: Solver, tol: float) -> str:
+def _report(solution: Solution, solver: Solver, tol: float, lam_max: Tensor) -> str:
     missed = ~solution.converged
     index = first_index(missed)
     who = f"batch item {index} ({int(missed.sum())} of {missed.numel()} failed)" if index else "it"
     spent = f" after {solution.iterations[index]} iterations" if solution.iterations[index] else ""
+    faint = 0 < (share := solution.lam[index] / lam_max[index]) < _FAINT
+    exact = f"lam is only {share:.0e} of lam_max: for an exact fit, use gi.Dantzig with lam=0. "
     return (
         f"{type(solver).__name__} did not reach tol={tol:g}: {who} has gap "
         f"{solution.gap[index]:.1e} and violation {solution.violation[index]:.1e}{spent}. "
-        f"{solver.advice} "
+        f"{solver.advice} {exact * bool(faint)}"
         "A layer with strict=False returns the answer, with converged set for each item."
     )

@@ -25,6 +25,7 @@ class Search:
     Attributes:
         state: θ, μ, and the signs of each, `(4, b, p)`.
         pivots: Each item's count so far.
+        fine: The relative violation that each takes for rounding error, at first.
         strikes: How often rounding has spoilt each item's vertex.
         approached: Whether each item has had its one `approach`, or is to have none.
         fresh: Whether each item's basis is a guess, and not the end of a round.
@@ -33,8 +34,11 @@ class Search:
         slopes: If `tracked`, some items and the slope of their vertex, in the order of the rounds.
     """
 
-    def __init__(self, program: Program, max_iter: int | None, tracked: bool) -> None:
-        self.program, self.max_iter, self.tracked = program, max_iter, tracked
+    def __init__(self, program: Program, tol: float, max_iter: int | None, tracked: bool) -> None:
+        self.program, self.tol, self.max_iter, self.tracked = program, tol, max_iter, tracked
+        # Far below λ_max, the certificate asks for more than the usual precision.
+        asked = (0.01 * tol * program.unit / program.lam_max).nan_to_num_(1.0)
+        self.fine = asked.clamp_(4 * program.gram.eps, precision(program))
         self.linear = isinstance(program, DantzigProgram)
         self.state = program.b.new_zeros(4, *program.b.shape)
         self.pivots = torch.zeros_like(program.lam, dtype=torch.long)
@@ -51,7 +55,7 @@ class Search:
         if start is None and self.linear and self.approached.all():
             # At λ = 0 both programs agree, and the Lasso's path there has far fewer pivots.
             lasso = PenalizedProgram(program.norm, program.gram, program.b, faint)
-            first = Search(lasso, self.max_iter, False)
+            first = Search(lasso, self.tol, self.max_iter, False)
             first.run(None)
             state[:], self.pivots = first.state, first.pivots
             priority = priorities(lasso, state[:1], Basis(*state[2:]), False)[0]
@@ -89,7 +93,7 @@ class Search:
         program, linear = self.program, self.linear
         part = program if len(items) == len(program.b) else program.select(items)
         work, before = WorkingSet.of(part, priority, size), self.state[:, items]
-        fine, limit = precision(program) * 30 ** self.strikes[items, None], self._limit(items, size)
+        fine, limit = (self.fine * 30**self.strikes)[items, None], self._limit(items, size)
         with unrecorded():
             if self.rough and not attempt:
                 guess = before[0].gather(1, work.members)

@@ -39,7 +39,7 @@ class Homotopy(Solver):
         require_l1(program)
         tracked = program.tracked
         with torch.no_grad():
-            search = Search(program, self.max_iter, tracked)
+            search = Search(program, tol, self.max_iter, tracked)
             search.run(start)
             theta, dual, tight = search.state[[0, 1, 3]]
             dual = dual if search.linear else program.residual(theta)
