@@ -6,6 +6,7 @@ forward selection, but the pilot's errors in all of them add up. The hub's own s
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -48,47 +49,16 @@ def families(
         found: That selection.
         select: What made it.
     """
-    p, most = design.p, int(_LARGEST * n)
-    if most < _FEWEST:
+    search, p = _Search(design, n, select), design.p
+    if search.most < _FEWEST:
         return given[:, :0]
-
-    def alone(columns: Tensor, share: float = 1, closest: float = ANY) -> Selection:
-        # One step more shows whether a selection that is to be judged would run on.
-        steps = most + (share == 1)
-        return select(columns, given.new_empty(len(columns), 0), share, steps, closest)
-
-    def judged(columns: Tensor, found: Selection) -> Tensor:
-        """The evidence with and without siblings in the running, `(2, columns)`."""
-        evidence = _evidence(found, n, p, most).repeat(2, 1)
-        close = (found.closeness > _SIBLING).sum(1)
-        if (hidden := (close > 0) & (close <= _MOST_SIBLINGS)).any():
-            behind = alone(columns[hidden], 1, _SIBLING)
-            # Shared parents explain about as much as the sibling did. Distant neighbours do not.
-            enough = _explained(behind) > _AS_MUCH * _explained(found)[hidden]
-            evidence[1, hidden] = _evidence(behind, n, p, most) * enough
-        return evidence
-
     own, plain = targets[:, None], (given < 0).all(1)
-    near, hubs = torch.cat([own, found.nearest], 1), targets[plain]
+    near = torch.cat([own, found.nearest], 1)
     others = torch.arange(p, device=targets.device) if p <= _FEW_COLUMNS else near.unique()
-    both = judged(hubs, Selection(*(field[plain] for field in found)))
-    if len(others := others[~torch.isin(others, hubs)]):
-        hubs, both = torch.cat([hubs, others]), torch.cat([both, judged(others, alone(others))], 1)
-    if (both > 0).any():
-        # On most real designs many columns look so. A hub must stand out among those too.
-        # The sample follows the sums of G, so as to ignore the order of the rows and the columns.
-        sums = design.rmatvec(design.matvec(both.new_ones(p)))
-        sample = sums.argsort()[:: math.ceil(p / _SAMPLE)]
-        both = both - _RARE * judged(sample, alone(sample)).amax(0).quantile(0.95).relu()
-    evidence, order = both.amax(0).sort(descending=True)
-    if not len(order := order[evidence > 0]):
+    hubs, hidden = search.hubs(targets[plain], Selection(*(v[plain] for v in found)), others)
+    if not len(hubs):
         return given[:, :0]
-    hubs, hidden = hubs[order], (both[1] > both[0])[order, None]
-    members = torch.cat([hubs[:, None], alone(hubs, _LENIENT).chosen], 1)
-    if hidden.any():
-        behind = alone(hubs, _LENIENT, _SIBLING)
-        siblings = behind.nearest.where(behind.closeness > _SIBLING, -1)[:, : most // 2]
-        members = united(members, torch.cat([behind.chosen, siblings], 1).where(hidden, -1))
+    members = search.members(hubs, hidden)
     related = torch.isin(hubs * p + own, (hubs[:, None] * p + members)[members >= 0])
     if p > _FEW_COLUMNS:
         related &= torch.isin(own * p + hubs, own * p + near)
@@ -104,14 +74,74 @@ def families(
     return kin.where(kin != own, -1)
 
 
+@dataclass(frozen=True)
+class _Search:
+    """The search for hubs among the columns of `design`, with the arguments of `families`."""
+
+    design: Operator
+    n: int
+    select: Select
+
+    @property
+    def most(self) -> int:
+        """The most parents of a hub."""
+        return int(_LARGEST * self.n)
+
+    def hubs(self, known: Tensor, found: Selection, others: Tensor) -> tuple[Tensor, Tensor]:
+        """The hubs, clearest first, and whether siblings hide each one's parents.
+
+        They are sought among the `known` columns, whose selection is `found`, and the `others`.
+        """
+        design, columns, both = self.design, known, self._judged(known, found)
+        if len(others := others[~torch.isin(others, known)]):
+            columns = torch.cat([known, others])
+            both = torch.cat([both, self._judged(others, self._alone(others))], 1)
+        if (both > 0).any():
+            # On most real designs many columns look so. A hub must stand out among those too.
+            # The sample follows the sums of G, so as to ignore the order of rows and columns.
+            sums = design.rmatvec(design.matvec(both.new_ones(design.p)))
+            sample = sums.argsort()[:: math.ceil(design.p / _SAMPLE)]
+            usual = self._judged(sample, self._alone(sample)).amax(0).quantile(0.95)
+            both = both - _RARE * usual.relu()
+        evidence, order = both.amax(0).sort(descending=True)
+        order = order[evidence > 0]
+        return columns[order], (both[1] > both[0])[order]
+
+    def members(self, hubs: Tensor, hidden: Tensor) -> Tensor:
+        """Each hub with its parents, and with its siblings if it is `hidden`; padded with −1."""
+        members = torch.cat([hubs[:, None], self._alone(hubs, _LENIENT).chosen], 1)
+        if not hidden.any():
+            return members
+        behind = self._alone(hubs, _LENIENT, _SIBLING)
+        siblings = behind.nearest.where(behind.closeness > _SIBLING, -1)[:, : self.most // 2]
+        return united(members, torch.cat([behind.chosen, siblings], 1).where(hidden[:, None], -1))
+
+    def _alone(self, columns: Tensor, share: float = 1, closest: float = ANY) -> Selection:
+        # One step more shows whether a selection that is to be judged would run on.
+        steps = self.most + (share == 1)
+        return self.select(columns, columns.new_empty(len(columns), 0), share, steps, closest)
+
+    def _judged(self, columns: Tensor, found: Selection) -> Tensor:
+        """The evidence with and without siblings in the running, `(2, columns)`."""
+        evidence = self._evidence(found).repeat(2, 1)
+        close = (found.closeness > _SIBLING).sum(1)
+        if (hidden := (close > 0) & (close <= _MOST_SIBLINGS)).any():
+            behind = self._alone(columns[hidden], 1, _SIBLING)
+            # Shared parents explain about as much as the sibling did. Distant neighbours do not.
+            enough = _explained(behind) > _AS_MUCH * _explained(found)[hidden]
+            evidence[1, hidden] = self._evidence(behind) * enough
+        return evidence
+
+    def _evidence(self, found: Selection) -> Tensor:
+        """By how much several partners of like weight beat the best set by chance; else ≤ 0."""
+        count, squares = (found.chosen >= 0).sum(1).to(found.residual), found.marginal.square()
+        even = squares.sum(1).square() >= _EVEN * squares.square().sum(1)
+        eligible = even & (squares.amax(1) < _TWIN) & (count >= _FEWEST) & (count <= self.most)
+        p = self.design.p
+        log_sets = math.lgamma(p + 1) - (count + 1).lgamma() - (p - count + 1).lgamma()
+        gain = (count - self.n) * found.residual.square().sum(1).clamp(min=DEPENDENT).log()
+        return (gain - 2 * log_sets - _MARGIN * count) * eligible
+
+
 def _explained(found: Selection) -> Tensor:
     return 1 - found.residual.square().sum(1)
-
-
-def _evidence(found: Selection, n: int, p: int, most: int) -> Tensor:
-    """By how much several partners of like weight beat the best set by chance; else 0 or less."""
-    count, squares = (found.chosen >= 0).sum(1).to(found.residual), found.marginal.square()
-    even = (squares.sum(1).square() >= _EVEN * squares.square().sum(1)) & (squares.amax(1) < _TWIN)
-    log_sets = math.lgamma(p + 1) - (count + 1).lgamma() - (p - count + 1).lgamma()
-    gain = (count - n) * found.residual.square().sum(1).clamp(min=DEPENDENT).log()
-    return (gain - 2 * log_sets - _MARGIN * count) * ((count >= _FEWEST) & (count <= most) & even)
