@@ -51,30 +51,35 @@ class ActiveSet(Solver):
             raise TypeError("ActiveSet needs gi.Penalized, with gi.L1, gi.GroupL2 or gi.Dictionary")
         assert isinstance(program, PenalizedProgram)
         grouped, n = not isinstance(program.norm, L1), program.gram.design.n
-        if not grouped and start is not None and _pivots_sooner(program, start.theta):
+        if start is not None and _hopeless(program, start.theta, grouped):
             point = start._replace(iterations=torch.zeros_like(program.lam, dtype=torch.long))
             solved = point.iterations < 0
         else:
             point, solved = _searched(program, tol, start, grouped)
             if solved.all():
                 return point
+        failed = ~solved
         if not grouped:
-            near = (point.theta.count_nonzero(1)[~solved] <= _OVERFULL * n).all()
+            near = (point.theta.count_nonzero(1)[failed] <= _OVERFULL * n).all()
             point = _handed_over(Homotopy(), program, point, solved, tol, bool(near))
-            sparse = ~solved & (2 * point.theta.count_nonzero(1) < n)
-            program.gram.cache.defeats_newton |= 2 * int(sparse.sum()) > len(solved)
             with torch.no_grad():
                 solved = program.certify(point.theta, point.dual).error <= tol
             solved |= program.unit < _ROUNDING * program.lam_max
-        return _handed_over(Splitting(self.max_iter), program, point, solved, tol, True)
+        point = _handed_over(Splitting(self.max_iter), program, point, solved, tol, True)
+        sparse = failed & (2 * point.theta.count_nonzero(1) < n)
+        program.gram.cache.defeats_newton |= 2 * int(sparse.sum()) > len(failed)
+        return point
 
 
-def _pivots_sooner(program: Program, theta: Tensor) -> bool:
-    """Whether every support nearly fills the n rows, or is small where Newton failed on such."""
+def _hopeless(program: Program, theta: Tensor, grouped: bool) -> bool:
+    """Whether the search is best skipped from `theta`.
+
+    That is so if it has failed on small supports of this design, or a Lasso nearly fills the rows.
+    """
     n, support = program.gram.design.n, theta.count_nonzero(1)
     if program.gram.cache.defeats_newton and 0 < support.amax() <= _SMALL:
         return True
-    if n < _FEW or by_products(program, n):
+    if grouped or n < _FEW or by_products(program, n):
         return False
     return bool(((support > _FILLED * n) & (support <= n)).all())
 
