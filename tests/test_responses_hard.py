@@ -5,7 +5,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from problems import assert_slope
+from problems import assert_slope, pooled_problem
 from torch.testing import assert_close
 
 import torchgeo_inv as gi
@@ -132,3 +132,24 @@ def test_a_variance_that_is_not_a_number_is_no_standard_error():
     broken = patch.object(pilots, "_inverse_root", lambda matrix: matrix * torch.nan)
     with broken, pytest.raises(FloatingPointError, match="not finite"):
         gi.infer(X, Y, robust=True)
+
+
+def assert_items_alone(A, B, **options):
+    def results(inf):
+        sums = inf.contrast({0: 1, 5: -1}).conf_int()[0]
+        return inf.conf_int()[0], sums, inf.wald([3, 4]).pvalue, inf.dof
+
+    layer, B = gi.AltEst(gi.L1(), 0.5, covariance=[[1, 0.5], [0.5, 1]]), B.requires_grad_()
+    singles = [layer.infer(*item, **options) for item in zip(A, B, strict=True)]
+    together = results(layer.infer(A, B, **options))
+    alone = tuple(map(torch.stack, zip(*map(results, singles), strict=True)))
+    assert_close(together, alone)
+    assert_close(*(torch.autograd.grad(v[0].sum(), B) for v in (together, alone)))
+    return [inf.method for inf in singles]
+
+
+def test_the_factors_of_one_design_do_not_reach_another():
+    A, B = pooled_problem(20, 2, 40)[:2]
+    coded = A.clone()
+    coded[..., :4] = torch.eye(5)[torch.arange(40).view(20, 2) % 5, 1:]
+    assert_items_alone(torch.stack([A, coded]), torch.stack([B, B]))

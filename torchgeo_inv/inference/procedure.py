@@ -30,7 +30,7 @@ from torchgeo_inv.programs import Problem, program_named
 from torchgeo_inv.solvers import Solver, require_options
 
 type Method = Literal["auto", "adjusted", "least_squares", "geometric"] | Geometric
-type Kin = Callable[[Tensor], Levels]
+type Kin = Callable[[torch.Size, Tensor], list[Levels]]
 
 _ENOUGH_RESIDUALS = 15
 _FEWEST_RESIDUALS = 10
@@ -132,7 +132,7 @@ class Procedure:
     ) -> Scores:
         """All that the inference for `coords` takes from the design alone.
 
-        `kin` maps positions to the columns that their scores must be free of.
+        `kin` maps the designs' batch and positions to the columns that each score must be free of.
         """
         route, design = self.route(problem, has_lam), problem.design
         targets = Targets.read(coords, labels, problem.y)
@@ -140,8 +140,7 @@ class Procedure:
 
         if not problem.batch_shape.numel():
             raise ValueError(f"X and y hold an empty batch, of shape {tuple(problem.batch_shape)}")
-        given = kin(index) if kin is not None and route == "adjusted" else None
-        found = self._rows(problem, route, index, labels, given)
+        found = self._rows(problem, route, index, labels, kin)
         return Scores(found, targets, route, fingerprint(design, problem.y))
 
     def _rows(
@@ -150,24 +149,24 @@ class Procedure:
         route: str,
         index: Tensor,
         labels: Labels,
-        kin: Levels | None = None,
+        kin: Kin | None = None,
         wary: bool = False,
     ) -> Rows | None:
         design = problem.design
         if design.sharded:
             return streamed_scores(problem, index, route, self.progress, wary)
 
-        if design.diagonal:
-            # Observed entries are orthogonal columns, however often each is seen.
-            kin = kin or Levels.none(index, design.n)
+        given = iter(kin(design.batch_shape, index) if kin and route == "adjusted" else ())
+        # Observed entries are orthogonal columns, however often each is seen.
+        usual = Levels.none(index, design.n) if design.diagonal else None
 
         def rows(columns: Columns) -> Rows:
             if route == "geometric":
                 return self._paper.scores(problem.norm, columns, index, labels, self.progress)
             if route == "least_squares":
                 return least_squares_scores(columns, index)
-            m, norm = design.responses, problem.norm
-            return projected_scores(columns, index, self.progress, m, kin, wary, norm)
+            m, levels = design.responses, next(given, usual)
+            return projected_scores(columns, index, self.progress, m, levels, wary, problem.norm)
 
         return None if route == "completion" else for_each_design(problem, rows)
 
@@ -242,7 +241,7 @@ class Procedure:
         """The scores for a dense pilot. They are kept if those given are constant in X."""
         assert scores.rows is not None
         index, labels = scores.targets.index, Labels(problem.design.shape)
-        compute = partial(self._rows, problem, route, index, labels, kin and kin(index), wary=True)
+        compute = partial(self._rows, problem, route, index, labels, kin, wary=True)
         if scores.rows.weights.requires_grad:
             return compute()
         if route not in scores.spare:
