@@ -153,3 +153,11 @@ def test_the_factors_of_one_design_do_not_reach_another():
     coded = A.clone()
     coded[..., :4] = torch.eye(5)[torch.arange(40).view(20, 2) % 5, 1:]
     assert_items_alone(torch.stack([A, coded]), torch.stack([B, B]))
+
+
+@pytest.mark.parametrize("robust", [False, True])
+def test_each_item_takes_the_method_that_its_effective_rows_allow(robust):
+    A, B = pooled_problem(30, 2, 30)[:2]
+    loud = A * torch.tensor([[100.0], [1.0]])
+    methods = assert_items_alone(torch.stack([A, loud]), torch.stack([B, B]), robust=robust)
+    assert methods == ["least_squares", "adjusted"]

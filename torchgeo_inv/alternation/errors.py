@@ -1,6 +1,6 @@
 """The errors of estimates when each sample's m noise terms are correlated."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -54,6 +54,22 @@ class SampleNoise:
         if not self.residuals.isfinite().all():
             raise FloatingPointError("the residuals are not finite, so there is no standard error")
 
+    def where(self, chosen: Tensor, other: SampleNoise) -> SampleNoise:
+        """This for the `chosen` items, and `other`, which misses no noise, for the rest."""
+        assert self.mix is not None and other.mix is not None and other.unseen is None
+        each, unseen = chosen[..., None, None], self.unseen
+        one, two = (
+            each.new_zeros(()) if v.cumulants is None else v.cumulants for v in (self, other)
+        )
+        return replace(
+            self,
+            residuals=self.residuals.where(each, other.residuals),
+            dof=self.dof.where(each[..., 0], other.dof),
+            mix=self.mix.where(each[..., None], other.mix),
+            unseen=unseen and Unseen(unseen.index, unseen.roots * each[..., None]),
+            cumulants=one.where(each, two) if one.ndim or two.ndim else None,
+        )
+
     def by_fold(self, values: Tensor) -> Tensor:
         """`(..., n, m)` as `(..., folds, size, m)`, padded with zeros."""
         padded = torch.nn.functional.pad(values, (0, 0, 0, -values.shape[-2] % self.folds))
@@ -90,7 +106,9 @@ class SampleNoise:
         if (unseen := self.unseen) is None:
             return roots
         both = torch.cat([residuals[..., unseen.index, :, None], unseen.roots], -1)
-        return roots.index_copy(-3, unseen.index, loose_root(both @ both.mT))
+        lost = unseen.roots.any((-2, -1), keepdim=True)
+        whole = loose_root(both @ both.mT).where(lost, roots[..., unseen.index, :, :])
+        return roots.index_copy(-3, unseen.index, whole)
 
     def squares(self) -> Tensor:
         """The variance of each sample's noise in each response, `(*batch, n, m)`."""
@@ -120,6 +138,11 @@ class Joint(Weighted):
 
     def combine(self, mix: Tensor) -> Joint:
         return Joint(torch.einsum("qk,...kim->...qim", mix, self.loadings), self.noise)
+
+    def where(self, chosen: Tensor, other: Joint) -> Joint:
+        """These for the `chosen` items, `(*batch,)`, and `other` for the rest."""
+        loadings = self.loadings.where(chosen[..., None, None, None], other.loadings)
+        return Joint(loadings, self.noise.where(chosen, other.noise))
 
     def from_means(self) -> Joint:
         """The errors of each response's mean less one of these m estimates."""

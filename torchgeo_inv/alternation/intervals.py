@@ -29,11 +29,12 @@ from torchgeo_inv.covariance import Covariance
 from torchgeo_inv.inference import Analysis, Coords, Labels, Procedure, Scores, Targets
 from torchgeo_inv.inference.columns import LOPSIDED
 from torchgeo_inv.inference.correction import Correction
+from torchgeo_inv.inference.either import either
 from torchgeo_inv.inference.errors import Errors
 from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.identity import Identification
 from torchgeo_inv.inference.leakage import leakage
-from torchgeo_inv.inference.procedure import is_tall
+from torchgeo_inv.inference.procedure import tall_from
 from torchgeo_inv.norms import L1
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.operators import (
@@ -208,15 +209,32 @@ class Debiasing:
         return white, mix, first_fit(white, m, self.procedure)
 
     def _stacked(self, coords: Coords) -> Analysis:
+        """Each item by its own method, since whitening leaves each its own number of rows."""
+        procedure, white = self.procedure, self._trusted[0]
+        exact = white.y.new_tensor(procedure.route(white, False) == "least_squares").bool()
+        if procedure.method == "auto":
+            exact = exact & (effective_rows(white, self.model.m) >= tall_from(white.design.p))
+        if not exact.any():
+            return self._by_method(coords, None)
+        tall = self._by_method(coords, exact)
+        if exact.all():
+            return tall
+        wide, exact = self._by_method(coords, None), exact.expand_as(tall.estimates.dof)
+        one, other = tall.estimates.errors, wide.estimates.errors
+        assert isinstance(one, Joint) and isinstance(other, Joint)
+        estimates = either(exact, tall.estimates, wide.estimates)
+        return replace(wide, estimates=replace(estimates, errors=one.where(exact, other)))
+
+    def _by_method(self, coords: Coords, exact: Tensor | None) -> Analysis:
+        """Least squares, valid for the items `exact`, or without those the adjusted method."""
         model, procedure = self.model, self.procedure
         n, m, p = model.n, model.m, model.problem.design.p
         units, (white, mix) = self._units, self._trusted
         kin = cache(partial(relatives, model))  # Wary scores ask for the same columns again.
-        if procedure.method == "auto" and not is_tall(float(effective_rows(white, m).amin()), p):
-            procedure = replace(procedure, method="adjusted")
-        if procedure.route(white, False) == "least_squares":
+        if exact is not None:
             scores = self.exact_scores.only(Targets.read(coords, self.labels, white.y))
         else:
+            procedure = replace(procedure, method="adjusted")
             white, mix, first = self._piloted()
             theta, left, dof = adjusted_pilot(white, *first)
             scores = procedure.scores(white, False, coords, self.labels, kin)
@@ -227,7 +245,7 @@ class Debiasing:
             white, intercepts = self._exact
             theta, left = white.y.new_zeros(p), white.y.unflatten(-1, (n, m))
             raw = rows.span.residual(white.y).unflatten(-1, (n, m))
-            fit = LeastSquares(white, rows.span, m, raw, intercepts)
+            fit = LeastSquares(white, rows.span, m, raw, intercepts, exact)
             apart, dof = procedure.robust or self._fold is not None, fit.dof
             residuals, unseen = fit.by_sample() if apart else (fit.pooled, None)
         else:

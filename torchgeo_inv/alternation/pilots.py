@@ -84,6 +84,7 @@ class LeastSquares:
         k: 1 on one design, whose responses share their leverage, and otherwise m.
         raw: The residuals, `(*batch, n, m)`.
         intercepts: Their span, at right angles to `span`, unless they weigh all samples alike.
+        wanted: The items that must leave a residual, if not all.
     """
 
     problem: Problem
@@ -91,6 +92,7 @@ class LeastSquares:
     k: int
     raw: Tensor
     intercepts: Span | None = None
+    wanted: Tensor | None = None
 
     @cached_property
     def pooled(self) -> Tensor:
@@ -120,7 +122,7 @@ class LeastSquares:
         index, unseen = lost.reshape(-1, lost.shape[-1]).any(0).nonzero()[:, 0], None
         if len(index):
             usual = loose_root(self.pooled.mT @ self.pooled / self.raw.shape[-2])[..., None, :, :]
-            exact = exact[..., index, :, :]
+            exact = (exact * lost[..., None, None])[..., index, :, :]
             unseen = Unseen(index, exact * usual if self.k == 1 else exact @ usual)
         return _times(inverse, self.raw), unseen
 
@@ -132,7 +134,8 @@ class LeastSquares:
     def _room(self) -> Tensor:
         if self.k == 1:
             return _room(self.problem, self.span.rank.to(self.raw)[..., None, None])
-        return _room(self.problem, self._leverage.sum(-3))
+        wanted = 1 if self.wanted is None else self.wanted[..., None, None]
+        return _room(self.problem, self._leverage.sum(-3) * wanted)
 
 
 def _leverage(span: Span, k: int) -> Tensor:

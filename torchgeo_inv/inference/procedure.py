@@ -38,9 +38,9 @@ _DENSE = 1 / 3
 _CROWDED = 0.2
 
 
-def is_tall(n: float, p: int) -> bool:
-    """Whether to take least squares: it is exact, and up to here at most doubles an interval."""
-    return n >= 2 * p or n - p >= max(n / 4, _ENOUGH_RESIDUALS)
+def tall_from(p: int) -> float:
+    """The n from which to take least squares: it is exact, and at most doubles an interval."""
+    return min(2 * p, max(4 * p / 3, p + _ENOUGH_RESIDUALS))
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class Procedure:
         if self.method != "auto":
             return self.method
         n, p = problem.design.n, problem.design.p
-        tall = n >= 2 * p if self.lagged else is_tall(n, p)
+        tall = n >= (2 * p if self.lagged else tall_from(p))
         return "least_squares" if tall and not has_lam and not self.names_program else "adjusted"
 
     def scores(
