@@ -45,6 +45,18 @@ def test_a_response_with_many_coefficients_keeps_its_own_noise(n, p, s, norm):
     assert np.square(fit.coef - theta)[:, 0].sum() < 10 * np.square(known).sum()
 
 
+@pytest.mark.parametrize(("kind", "p"), [("uneven", 50), ("common mean", 50), ("twins", 6)])
+def test_a_signal_beyond_a_plateau_does_not_pass_for_noise(kind, p):
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((40, p))
+    if kind == "twins":
+        X[:, 1] = X[:, 0] + 0.02 * X[:, 1]
+    X = {"uneven": X * np.geomspace(0.02, 50, p), "common mean": X + 10, "twins": X}[kind]
+    Y = X[:, :2] @ [[30, 40], [-30, -35]] + 0.1 * rng.standard_normal((40, 2))
+    solution = gi.AltEst(gi.L1(ndim=2), rounds=1).solve(gi.SharedDesign(X), Y)
+    close(solution.covariance.diagonal(), 0.01, rtol=0.7)
+
+
 def test_a_dense_response_in_the_other_layouts():
     X, Y, _ = crowded(40, 24, 24)
     assert_variances(gi.infer(gi.BlockDesign([X] * 3), Y, coords=[0]).covariance)

@@ -24,8 +24,10 @@ _PROBES = 16
 _RATIO, _LOWEST, _GAIN = 0.6, 0.5, 0.9999
 _FALLING = 0.9
 _CLEAR, _COMMON = 4.0, 0.95
-_CROWDED, _FEWEST, _FLOOR = 0.25, 3, 1e-4
-_ROUGH = 3e-3, 60
+_FEWEST, _FLOOR = 3, 1e-6
+_ROUGH = 1e-6, 60
+_PLATEAU = 8
+"""The columns that an ℓ1 fit must add in vain before its path is left."""
 _TOL, _EXACT = 1e-4, 1e-3
 
 
@@ -103,12 +105,13 @@ def pilot(model: Responses, sizes: Tensor) -> Leftover:
     else:
         best = Leftover.of(model, *best_predictor(model, white))
     if isinstance(problem.norm, L1):
-        return _unpenalised(model, white, best)
-    if model.owner is None:
+        best = _unpenalised(model, white, best)
+    if model.owner is not None and not isinstance(problem.norm, L1):
+        # A norm that ties the responses together cannot follow one that is unlike the rest.
+        other = replace(model, problem=replace(problem, norm=L1(ndim=len(problem.design.shape))))
+    elif (other := model.levelled()) is model:
         return best
-    # A norm that ties the responses together cannot follow one that is unlike the rest.
-    apart = replace(problem, norm=L1(ndim=len(problem.design.shape)))
-    rival = pilot(replace(model, problem=apart), sizes)
+    rival = pilot(other, sizes)
     return rival.where(rival.clearly_below(best), best)
 
 
@@ -125,12 +128,20 @@ def _along_path(model: Responses, white: Whitened) -> Leftover:
         level, size = noise_level(problem, draws=4), or_one(model.Y.norm(dim=-2))
     best, least = Leftover(model.Y, torch.zeros_like(size)), torch.full_like(size, torch.inf)
     searching = torch.ones((*lam.shape, model.m), dtype=torch.bool, device=lam.device)
+    floor, crossing = _FLOOR * lam, ~searching
+    # Where least squares is at hand, it shows what lies beyond a plateau.
+    wide = (_full(model) + _FEWEST > n) & isinstance(problem.norm, L1)
+    patience = _PLATEAU / (model.m if model.owner is None else 1)
     while searching.any():
         fit = solve(PenalizedProgram, problem, lam, tol=_TOL, strict=False, start=fit)
         left = Leftover.of(model, white.restore(fit.theta), freedom(model, problem, fit))
         score = left.size / (n - left.df).clamp(min=1).sqrt()
         roomy = (left.df <= FULLEST * n) | least.isinf()
         better, falling = searching & roomy & (score < _GAIN * least), score < _FALLING * least
+        better, small = (
+            better & (~crossing | left.clearly_below(best)),
+            left.df < best.df + patience,
+        )
         best, least = left.where(better, best), score.where(better, least)
         # The search goes on until λ is well below the noise of every response that has any. While
         # the score falls steeply, what passes for noise is still mostly shrinkage.
@@ -138,6 +149,10 @@ def _along_path(model: Responses, white: Whitened) -> Leftover:
         wanting = (noise > _EXACT) & (
             falling | ((_LOWEST * level)[..., None] * noise < lam[..., None])
         )
+        # A common mean or factor raises the level, and leaves a plateau where the fit hardly grows.
+        flat = wide & small & (noise > _EXACT) & (lam > floor)[..., None]
+        crossing = (~wanting if apart else ~wanting.any(-1, True)) | (crossing & ~better)
+        wanting = (wanting & ~crossing) | flat
         if apart:
             searching = searching & wanting & roomy
             # A response that is done would only fill up, which is slow.
@@ -151,13 +166,11 @@ def _along_path(model: Responses, white: Whitened) -> Leftover:
 def _unpenalised(model: Responses, white: Whitened, best: Leftover) -> Leftover:
     """Least squares, nearly, for the responses where that may beat the `best` of the path.
 
-    With not many more samples than columns, of which most count, the path's score can rise for
-    long before it falls to the noise.
+    The path's score can rise for long before it falls to the noise: where most columns count and
+    the samples are not many more, or where a contrast of close columns does.
     """
-    problem, design, n, m = white.problem, white.problem.design, model.n, model.m
-    count = design.p / m if model.owner is None else model.owner.bincount(minlength=m)
-    df = torch.zeros_like(best.size) + count + problem.spent / m
-    hopeful = (df > _CROWDED * n) & (df + _FEWEST <= n)
+    problem, design, df = white.problem, white.problem.design, _full(model).expand_as(best.size)
+    hopeful = df + _FEWEST <= model.n
     if not hopeful.any():
         return best
     # The fit is slow and seldom wins, so a rough one goes first.
@@ -172,6 +185,13 @@ def _unpenalised(model: Responses, white: Whitened, best: Leftover) -> Leftover:
     fit = solve(PenalizedProgram, problem, _FLOOR * problem.lam_max(), tol=_TOL, strict=False)
     left = Leftover.of(model, white.restore(fit.theta), freedom(model, problem, fit))
     return left.where(hopeful, best)
+
+
+def _full(model: Responses) -> Tensor:
+    """Each response's degrees of freedom under least squares, `(m,)`."""
+    problem, m = model.problem, model.m
+    count = problem.design.p / m if model.owner is None else model.owner.bincount(minlength=m)
+    return model.Y.new_full((m,), problem.spent / m) + count
 
 
 def _only(problem: Problem, kept: Tensor) -> Problem:
