@@ -169,6 +169,16 @@ def test_each_item_of_a_batch_takes_its_own_method(robust):
         assert_allclose(whole, np.stack(parts), atol=1e-9)
 
 
+def test_least_squares_knows_an_estimable_sum_beside_an_adjusted_item():
+    X, y, _ = regression(70, 58)
+    X[:, 1] = X[:, 0]
+    Y, layer = np.stack([y, y + X.sum(1)]), gi.Debias(gi.L1())
+    sums = [{0: 1, 1: 1}, {0: 1, 1: -1}, {2: 1, 3: 1}]
+    alone = torch.stack([layer(X, response).contrast(sums).stderr for response in Y])
+    assert alone.isfinite().tolist() == [[False, False, True], [True, False, True]]
+    assert_allclose(layer(X, Y).contrast(sums).stderr, alone)
+
+
 @pytest.mark.parametrize("robust", [False, True])
 @pytest.mark.parametrize("norm", [gi.GroupL2(3), gi.Nuclear(), gi.KSupport(3)], ids=repr)
 def test_a_constant_response_and_two_rows_under_a_curved_norm(norm, robust):

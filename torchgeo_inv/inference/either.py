@@ -6,7 +6,6 @@ from torch import Tensor
 
 from torchgeo_inv.inference.errors import Errors, Weighted
 from torchgeo_inv.inference.estimates import Estimates
-from torchgeo_inv.inference.identity import Identification
 
 
 @dataclass
@@ -46,11 +45,11 @@ class Either(Errors):
 
 def either(chosen: Tensor, first: Estimates, second: Estimates) -> Estimates:
     """The entries `first` for the items `chosen`, `(*batch,)`, and `second` for the others."""
-    each, one, other = chosen[..., None], first.identification, second.identification
+    each = chosen[..., None]
     return Estimates(
         first.value.where(each, second.value),
         Either(each, first.errors, second.errors),
-        Identification(one.flaw.where(each, other.flaw), one.partner.where(each, other.partner)),
+        first.identification.where(each, second.identification),
         first.sigma.where(chosen, second.sigma),
         first.dof.where(chosen, second.dof),
         second.correction and second.correction.unless(each, first.correction),

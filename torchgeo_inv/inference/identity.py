@@ -52,6 +52,17 @@ class Identification:
         drift = None if self.drift is None else self.drift[..., index, :]
         return Identification(self.flaw[..., index], self.partner[..., index], drift)
 
+    def where(self, chosen: Tensor, other: Identification) -> Identification:
+        """This for the `chosen` items, `(*batch, 1)`, and `other`, with no drift, for the rest."""
+        flaw, drift = self.flaw.where(chosen, other.flaw), self.drift
+        if drift is not None:
+            # Where the directions are not known, each flawed quantity moves along its own.
+            flawed, places = (flaw != 0) & ~chosen, torch.arange(flaw.shape[-1], device=flaw.device)
+            own = (places[:, None] == places[flawed.flatten(0, -2).any(0)]) & flawed[..., None]
+            known = drift[..., drift.flatten(0, -2).any(0)] * chosen[..., None]
+            drift = torch.cat([known, own], -1)
+        return Identification(flaw, self.partner.where(chosen, other.partner), drift)
+
     def scaled(self, scale: Tensor) -> Identification:
         """The standing of the quantities times `scale`, `(k,)`."""
         return self if self.drift is None else replace(self, drift=self.drift * scale[..., None])
