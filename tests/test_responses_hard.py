@@ -173,3 +173,11 @@ def test_each_item_takes_the_method_that_its_effective_rows_allow(robust):
     loud = A * torch.tensor([[100.0], [1.0]])
     methods = assert_items_alone(torch.stack([A, loud]), torch.stack([B, B]), robust=robust)
     assert methods == ["least_squares", "adjusted"]
+
+
+def test_a_low_rank_fit_of_several_responses_on_correlated_columns():
+    rng = np.random.default_rng(100)
+    X = 0.5 * rng.standard_normal((40, 24)) + rng.standard_normal((40, 1))
+    signal = X[:, :3] @ rng.standard_normal((3, 3))
+    fit = gi.fit(X, signal + rng.standard_normal((40, 3)), gi.Nuclear())
+    assert np.mean((fit.predict(X) - signal) ** 2) < 0.5

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from torchgeo_inv.calibration.search import _levelling
+from torchgeo_inv.calibration import column_levels
 from torchgeo_inv.lifted import SparsePlusLowRank
 from torchgeo_inv.norms import Norm, Nuclear
 from torchgeo_inv.operators import (
@@ -137,7 +137,7 @@ class Responses:
         rows = problem.y.new_ones(X.n)
         # As one response, so that the columns of all blocks are compared.
         stacked = Scaled(X, rows, rows.new_ones(X.p))
-        if (units := _levelling(replace(problem, design=stacked))) is None:
+        if (units := column_levels(replace(problem, design=stacked))) is None:
             return self
         X = Scaled(X, rows, units)
         design = Kronecker(X, self.m) if isinstance(design, Kronecker) else X

@@ -6,6 +6,7 @@ from torchgeo_inv.calibration.rule import Calibrated
 from torchgeo_inv.calibration.search import (
     FULLEST,
     best_fit,
+    column_levels,
     estimate_sigma,
     rough_tolerance,
     sigma_at,
@@ -15,6 +16,7 @@ __all__ = [
     "FULLEST",
     "Calibrated",
     "best_fit",
+    "column_levels",
     "degrees_of_freedom",
     "differenced_freedom",
     "estimate_sigma",

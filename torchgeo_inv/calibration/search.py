@@ -40,7 +40,7 @@ def estimate_sigma(problem: Problem, best: Solution | None = None) -> Tensor:
     sigma, df = sigma_at(problem, best or best_fit(problem))
     if best is not None and ((df > FULLEST * n).any() or _underfits(problem, best, sigma, df)):
         return estimate_sigma(problem)
-    if (units := _levelling(problem)) is None:
+    if (units := column_levels(problem)) is None:
         return sigma
     level = replace(problem, design=Scaled(problem.design, problem.y.new_ones(n), units))
     other, used = sigma_at(level, best_fit(level))
@@ -66,7 +66,7 @@ def sigma_at(problem: Problem, fit: Solution) -> tuple[Tensor, Tensor]:
     return _residual_norm(problem, fit) / (problem.design.n - df.round()).clamp(min=1).sqrt(), df
 
 
-def _levelling(problem: Problem) -> Tensor | None:
+def column_levels(problem: Problem) -> Tensor | None:
     """Factors, `(*designs, p)`, that give one length to the columns of each uneven design."""
     design = problem.design
     if not problem.norm.rescalable or design.matrix_free or design.responses > 1:

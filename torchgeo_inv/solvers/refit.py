@@ -121,7 +121,7 @@ def _on_subspace(program: Program, project: Map, start: Tensor) -> Tensor:
 
     def normal(v: Tensor) -> Tensor:
         # Off the face it is a multiple of the identity, so that rounding there dies out.
-        return project(program.gram(v) + (ridge - outside) * v) + outside * v
+        return project(program.gram(project(v)) + (ridge - outside) * v) + outside * v
 
     def solve(right: Tensor) -> Tensor:
         tol = max(1e-10, 100 * program.gram.eps)
