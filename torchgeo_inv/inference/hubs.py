@@ -7,6 +7,7 @@ forward selection, but the pilot's errors in all of them add up. The hub's own s
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -24,6 +25,8 @@ _LARGEST = 0.125
 """A share of the rows. Longer selections run on by chance, or on factors that all columns share."""
 _MARGIN, _TWIN = 2.5, 0.75
 _SAMPLE, _RARE = 48, 2.0
+_UNREACHED = 0.99
+"""If a hub would need this R² to stand out, as among genotypes or words, there is none."""
 _LENIENT = 0.87
 """A known hub has more parents than pass the usual threshold."""
 _SIBLING = 0.15
@@ -49,8 +52,10 @@ def families(
         found: That selection.
         select: What made it.
     """
-    search, p = _Search(design, n, select), design.p
-    if search.most < _FEWEST:
+    search, p = _Search(design, n, select, found.residual), design.p
+    # Where selections are long, the search is dear, and it is worth asking first if it can succeed.
+    long = (found.chosen >= 0).sum() >= _FEWEST * len(targets)
+    if search.most < _FEWEST or (long and search.bar.isinf()):
         return given[:, :0]
     own, plain = targets[:, None], (given < 0).all(1)
     near = torch.cat([own, found.nearest], 1)
@@ -81,28 +86,34 @@ class _Search:
     design: Operator
     n: int
     select: Select
+    like: Tensor
 
     @property
     def most(self) -> int:
         """The most parents of a hub."""
         return int(_LARGEST * self.n)
 
+    @cached_property
+    def bar(self) -> Tensor:
+        """The evidence that a hub needs, since on most real designs many columns look like one."""
+        design = self.design
+        # The sample follows the sums of G, so as to ignore the order of the rows and the columns.
+        sums = design.rmatvec(design.matvec(self.like.new_ones(design.p)))
+        sample = sums.argsort()[:: math.ceil(design.p / _SAMPLE)]
+        bar = _RARE * self._judged(sample, self._alone(sample)).amax(0).quantile(0.95).relu()
+        return bar.where(bar < -self.n * math.log1p(-_UNREACHED), torch.inf)
+
     def hubs(self, known: Tensor, found: Selection, others: Tensor) -> tuple[Tensor, Tensor]:
         """The hubs, clearest first, and whether siblings hide each one's parents.
 
         They are sought among the `known` columns, whose selection is `found`, and the `others`.
         """
-        design, columns, both = self.design, known, self._judged(known, found)
+        columns, both = known, self._judged(known, found)
         if len(others := others[~torch.isin(others, known)]):
             columns = torch.cat([known, others])
             both = torch.cat([both, self._judged(others, self._alone(others))], 1)
         if (both > 0).any():
-            # On most real designs many columns look so. A hub must stand out among those too.
-            # The sample follows the sums of G, so as to ignore the order of rows and columns.
-            sums = design.rmatvec(design.matvec(both.new_ones(design.p)))
-            sample = sums.argsort()[:: math.ceil(design.p / _SAMPLE)]
-            usual = self._judged(sample, self._alone(sample)).amax(0).quantile(0.95)
-            both = both - _RARE * usual.relu()
+            both = both - self.bar
         evidence, order = both.amax(0).sort(descending=True)
         order = order[evidence > 0]
         return columns[order], (both[1] > both[0])[order]
