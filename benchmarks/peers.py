@@ -86,6 +86,16 @@ def _tall_sparse() -> tuple[str, Any, Any, float]:
     return "50,000 × 500, 1% stored", scipy.sparse.csc_matrix(X), y, 1.0
 
 
+def _spectra() -> Iterator[tuple[str, Any, Any, float]]:
+    """Mixtures of 12 broad peaks, with a little noise, and the amount of one of them."""
+    rng = np.random.default_rng(_SEED)
+    for n, p in ((60, 400), (300, 700)):
+        centres, amounts = rng.random((12, 1)), rng.random((n, 12))
+        X = amounts @ np.exp(-(((np.linspace(0, 1, p) - centres) / 0.1) ** 2))
+        X, y = rng.normal(X, 1e-3), rng.normal(amounts[:, 0], 0.02)
+        yield f"{n} × {p}, spectra", X, y, 1.0
+
+
 def _calls(n: int, p: int) -> Iterator[tuple[str, Callable[[], Any], str, Callable[[], Any]]]:
     """The name of a call of ours and the call, and then a peer's."""
     drawn = Case("l1", n, sparse(p, n // 8)).draw(_SEED)
@@ -149,7 +159,7 @@ def rows(folder: Path) -> None:
             ours = timed(partial(gi.Penalized(norm, lam), X, y), 0.3)[0]
             _row(name, ours, *_fastest(peers, norm, X, y, lam))
     header("Five-fold cross-validation", "design", "`gi.fit`", "peer", "ours over it")
-    for name, X, y, _ in chain(designs(folder, 1, _SEED), _tall(), [_tall_sparse()]):
+    for name, X, y, _ in chain(designs(folder, 1, _SEED), _spectra(), _tall(), [_tall_sparse()]):
         if "λ" not in name:
             _row(name, _rested(gi.fit, X, y), _rested(LassoCV().fit, X, y), "`LassoCV`")
     header("Intervals by least squares", "design", "`gi.infer`", "peer", "ours over it")

@@ -104,3 +104,12 @@ def test_the_noise_level_is_found_where_long_columns_make_recovery_possible():
     X = rng.standard_normal((100, 300)) * np.where(np.arange(300) < 60, 1, 0.1)
     y = 3 * X[:, :30].sum(1) + rng.standard_normal(100)
     assert float(estimate_sigma(Problem.checked(gi.L1(), X, y))) == pytest.approx(1, rel=0.35)
+
+
+def test_a_fine_contrast_of_overlapping_peaks_is_reached():
+    rng = np.random.default_rng(111)
+    centres, amounts = rng.random((12, 1)), rng.random((540, 12))
+    X = rng.normal(amounts @ np.exp(-(((np.linspace(0, 1, 200) - centres) / 0.1) ** 2)), 1e-4)
+    y = rng.normal(amounts[:, 0], 0.02)
+    fit = gi.fit(X[:40], y[:40])
+    assert np.mean((fit.predict(X[40:]) - y[40:]) ** 2) < 0.05 * y.var()

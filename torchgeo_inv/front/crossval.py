@@ -29,7 +29,7 @@ _TOL, _PROBE_TOL = 1e-3, 1e-2
 _SINGULAR = 1e-4
 """Below this share of λ_max, a fold that cannot be solved just ends the search."""
 
-_STRIDE, _SMALL = 6, 2**19
+_STRIDE, _SMALL, _FEW = 6, 2**19, 48
 _PROBES: tuple[float, ...] = (3e-2, 1e-2, 3e-3, 1e-3, 1e-4)
 _FLAT, _LEAP = 0.85, 5
 """Fits that keep this share of their training error are on a plateau, which such leaps cross."""
@@ -131,7 +131,10 @@ def cross_validate(
             flat = _training_error(problem, lowest.theta) > enough
             # Refits improve in steps, as their face grows. Between two, the error can even rise.
             flat |= refitted and (lowest is trial or lowest.error < _CLEAR_RISE * record)
-            if not (flat and lowest.solved) or share < floor or share * lam_max < useless:
+            # On a smooth design the fit stays small, while ever finer contrasts wait to enter.
+            small = lowest.theta.flatten(1).count_nonzero(1).amax() < min(n / 3, p / 3, _FEW)
+            hopeful = small or (flat and share * lam_max >= useless)
+            if not (hopeful and lowest.solved) or share < floor:
                 break
             tol = rough_tolerance(lam_max.new_tensor(share))
             probed, start = tried(probing, [share], tol, start, True)
