@@ -169,15 +169,19 @@ def _unpenalised(model: Responses, white: Whitened, best: Leftover) -> Leftover:
     The path's score can rise for long before it falls to the noise: where most columns count and
     the samples are not many more, or where a contrast of close columns does.
     """
-    problem, design, df = white.problem, white.problem.design, _full(model).expand_as(best.size)
+    problem, df = white.problem, _full(model).expand_as(best.size)
     hopeful = df + _FEWEST <= model.n
     if not hopeful.any():
         return best
     # The fit is slow and seldom wins, so a rough one goes first.
     with torch.no_grad():
-        right = design.rmatvec(_only(problem, hopeful).y)
-        rough = conjugate_gradients(lambda v: design.rmatvec(design.matvec(v)), right, *_ROUGH)[0]
-        theta = white.restore(rough.unflatten(-1, design.shape))
+        # With many rows the path has formed G, whose products are far quicker than those of X.
+        gram, wanted = (
+            problem.program(PenalizedProgram, problem.lam_max()).gram,
+            _only(problem, hopeful),
+        )
+        rough = conjugate_gradients(gram, wanted.b.reshape(-1, wanted.b.shape[-1]), *_ROUGH)[0]
+        theta = white.restore(wanted.restore(rough.view_as(wanted.b)))
         hopeful = hopeful & Leftover.of(model, theta, df).clearly_below(best)
     if not hopeful.any():
         return best
