@@ -189,3 +189,10 @@ def test_a_smooth_basis_is_solved_far_below_lam_max_in_few_steps(solver):
     pull = (y - theta @ X.T) @ X / 80 / lams[:, None]
     assert np.abs(pull).max() < 1 + 1e-3 and np.abs(pull - np.sign(theta))[theta != 0].max() < 1e-3
     assert solution.iterations.max() < 1000
+
+
+def test_a_large_support_beside_a_strong_factor_takes_few_steps():
+    rng = np.random.default_rng(0)
+    X = 100 * rng.standard_normal((400, 1)) + rng.standard_normal((400, 100))
+    solution = gi.Penalized(gi.L1(), 0.02).solve(X, X @ rng.standard_normal(100))
+    assert solution.theta.count_nonzero() > 90 and solution.iterations < 15

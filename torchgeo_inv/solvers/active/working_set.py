@@ -15,6 +15,8 @@ _FINISHING_STEPS = 200
 _DAMPING, _NEAR = 0.04, 1e-3
 _TEAMS, _SAMPLE, _DISTINCT = 4, 48, 0.022
 """The teams and columns that show smoothness, and how far a distinct one stands out of a span."""
+_SINGULAR = 2e-3
+"""A column that stands out less than this does so mostly by the ridge."""
 _UNGATHERED = 112**2
 """Up to so many entries of G, masking the columns off the support is quicker than gathering."""
 
@@ -108,14 +110,20 @@ class WorkingSet(NamedTuple):
         """Whether most of a sample of a Lasso's columns nearly repeat earlier ones, as spectra do.
 
         Gradient steps then spread over them all. Newton's steps cost much and find nothing, while
-        pivots soon find a small support.
+        pivots soon find a small support. A column whose small difference pulls harder than λ, as
+        beside a strong factor, is no repeat while the rows leave room for it.
         """
         if self.penalty.labels is not None:
             return False
-        block = self.gram[:_TEAMS, : min(_SAMPLE, self.rank), : min(_SAMPLE, self.rank)]
-        ridge = _DISTINCT**4 * identity(block.shape[1], block)
-        pivots = torch.linalg.cholesky_ex(block + ridge).L.diagonal(dim1=1, dim2=2)
-        return 2 * int((pivots < _DISTINCT).sum()) > pivots.numel()
+        m = self.b.shape[2]
+        k = min(_SAMPLE, self.rank, m)
+        block = self.gram[:_TEAMS, :k, :k] + _DISTINCT**4 * identity(k, self.gram)
+        lower = torch.linalg.cholesky_ex(block).L
+        pivots, b = lower.diagonal(dim1=1, dim2=2), self.b[:_TEAMS, 0, :k, None]
+        pull = torch.linalg.solve_triangular(lower, b, upper=False)[..., 0].abs() * pivots
+        wanted = (pull > self.penalty.weights[:_TEAMS, 0, :k]) & (pivots > _SINGULAR)
+        repeated = (pivots < _DISTINCT) & ~(wanted & (m < self.rank))
+        return 2 * int(repeated.sum()) > pivots.numel()
 
     def _step(self, theta: Tensor, waiting: Tensor, careful: bool) -> tuple[Tensor, Tensor | None]:
         """The Newton point of each item that is `waiting`, and whether its step was damped."""
