@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import torchgeo_inv as gi
 from torchgeo_inv.alternation import Debiasing, pilots
+from torchgeo_inv.operators import Dense
 
 close = np.testing.assert_allclose
 
@@ -181,3 +182,12 @@ def test_a_low_rank_fit_of_several_responses_on_correlated_columns():
     signal = X[:, :3] @ rng.standard_normal((3, 3))
     fit = gi.fit(X, signal + rng.standard_normal((40, 3)), gi.Nuclear())
     assert np.mean((fit.predict(X) - signal) ** 2) < 0.5
+
+
+def test_the_pilot_of_a_tall_design_takes_few_products_with_it():
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((400, 40)).cumsum(1) + 10 * rng.standard_normal((400, 1))
+    Y = X[:, :2] + rng.standard_normal((400, 2))
+    with patch.object(Dense, "rmatvec", autospec=True, side_effect=Dense.rmatvec) as product:
+        gi.AltEst(gi.L1(ndim=2), rounds=1)(gi.SharedDesign(X), Y)
+    assert product.call_count < 15
