@@ -111,3 +111,15 @@ def test_sigma_sees_past_columns_that_no_fold_can_validate():
     X = np.hstack([np.eye(80)[:, :4], rng.standard_normal((80, 100))])
     y = X[:, :5] @ [20, -30, 25, 15, 1] + 0.1 * rng.standard_normal(80)
     assert gi.fit(X, y).sigma == pytest.approx(0.1, rel=0.35)
+
+
+def test_rounding_does_not_choose_among_columns_that_are_alike_in_a_fold():
+    rng = np.random.default_rng(0)
+    X = 1.0 * (rng.random((60, 1)) > np.linspace(0, 1, 120))
+    y = X[:, 15::30] @ [1, -2, 2, 1] + 0.1 * rng.standard_normal(60)
+    fit, rounded = gi.fit(X, y), gi.fit(X, y.astype(np.float32))
+    assert np.allclose(fit.cv.errors, rounded.cv.errors, rtol=1e-3)
+    assert np.allclose(fit.coef, rounded.coef, atol=1e-4)
+    first = np.unique(X, axis=1, return_index=True)[1]
+    assert not np.delete(fit.coef, first).any()
+    assert np.allclose(fit.coef[first], gi.fit(X[:, first], y, lam=fit.lam).coef, atol=1e-6)

@@ -79,7 +79,7 @@ def fit(
     data = Dataset.read(X, y, L1() if norm is None else norm, sample_weight)
     if table := standardize and Table.of(data, intercept):
         data = table(data)
-    whole = Standardized.of(data.problem, data.weights, intercept, standardize)
+    whole = Standardized.of(data.problem, data.weights, intercept, standardize, distinct=True)
     validated = isinstance(lam, str) and lam == "cv"
     if outliers := validated and Outliers.of(whole, data.weights, intercept):
         whole, intercept = outliers.tamed, False
@@ -98,7 +98,7 @@ def fit(
         require_aligned(X, cv=cv)
         by_row = fold_weights(cv, data.problem.y[::m], data.weights[::m])
         folds = Standardized.of(
-            whole.raw, by_row[0].repeat_interleave(m, 1), intercept, standardize
+            whole.raw, by_row[0].repeat_interleave(m, 1), intercept, standardize, distinct=True
         )
         # Each response's errors count in units of its own noise.
         precision = (

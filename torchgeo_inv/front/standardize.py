@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from torchgeo_inv.norms import L1
 from torchgeo_inv.operators import (
     BlockDesign,
     Kronecker,
@@ -15,6 +17,9 @@ from torchgeo_inv.operators import (
     identity,
 )
 from torchgeo_inv.programs import Problem
+from torchgeo_inv.randomness import gaussian
+
+_SAME = 1e-10
 
 
 @dataclass(frozen=True)
@@ -36,19 +41,30 @@ class Standardized:
     variances: Tensor
 
     @classmethod
-    def of(cls, raw: Problem, weights: Tensor, intercept: bool, standardize: bool) -> Standardized:
-        """`raw` under `weights`, `(*batch, n)`. All batch items share one copy of X."""
+    def of(
+        cls,
+        raw: Problem,
+        weights: Tensor,
+        intercept: bool,
+        standardize: bool,
+        distinct: bool = False,
+    ) -> Standardized:
+        """`raw` under `weights`, `(*batch, n)`. All batch items share one copy of X.
+
+        If `distinct`, a plain ℓ1 norm keeps only the first of columns that are copies.
+        """
         design, m = raw.design, raw.design.responses
         share = m * weights / weights.sum(-1, keepdim=True)
         standardize = standardize and raw.norm.rescalable
+        distinct = distinct and type(raw.norm) is L1 and raw.norm.weights is None
         ready: Operator
         if isinstance(design, Kronecker):
             left, units, variances = _prepare(
-                design.left, share[..., ::m], 1, intercept, standardize
+                design.left, share[..., ::m], 1, intercept, standardize, distinct
             )
             ready, units = Kronecker(left, m), units.repeat_interleave(m, -1)
         else:
-            ready, units, variances = _prepare(design, share, m, intercept, standardize)
+            ready, units, variances = _prepare(design, share, m, intercept, standardize, distinct)
         average, Y = (share * intercept).unflatten(-1, (-1, m)), raw.y.reshape(-1, m)
         offset = (average * Y).sum(-2, keepdim=True)
         # What centring leaves of a constant response is rounding error, not something to fit.
@@ -70,7 +86,7 @@ class Standardized:
 
 
 def _prepare(
-    design: Operator, share: Tensor, m: int, intercept: bool, standardize: bool
+    design: Operator, share: Tensor, m: int, intercept: bool, standardize: bool, distinct: bool
 ) -> tuple[Operator, Tensor, Tensor]:
     """The design made ready, its units and `variances`. `share` sums to 1 in each response."""
     design, shift = design.centred(m) if intercept else (design, 0.0)
@@ -86,8 +102,28 @@ def _prepare(
         # A column serves all responses, unless each has its own design.
         own = isinstance(design.base if isinstance(design, Selected) else design, BlockDesign)
         units = (variance / (1 if own else m)).where(varies, 1.0).rsqrt()
+
+    def ready(kept: Tensor) -> Operator:
+        scaled = Scaled(design, (share * (design.n / m)).sqrt(), units * kept)
+        return Residualized(scaled, average.sqrt()) if centred else scaled
+
     # A constant column is left out. The structure may still give it an entry, as in completion.
-    ready = Scaled(design, (share * (design.n / m)).sqrt(), units * varies)
+    kept = varies & _originals(ready(varies), share) if distinct and m == 1 else varies
     sizes = variance * units.square() * varies
     variances = torch.stack([sizes.where(varies, torch.inf).amin(), sizes.amax()])
-    return Residualized(ready, average.sqrt()) if centred else ready, units, variances
+    return ready(kept), units, variances
+
+
+def _originals(design: Operator, like: Tensor) -> Tensor:
+    """Which columns repeat no earlier one, up to its sign, `(*batch, p)`.
+
+    Rare binary columns are often alike within a fold. Rounding would then choose which of them
+    gets the coefficient, and with that the held-out error.
+    """
+    probes = gaussian((3, *[1] * len(design.batch_shape), design.n), like)
+    marks = design.rmatvec(probes).abs()
+    sizes, order = marks.sum(0).sort()
+    gaps = marks.take_along_dim(order[None], -1).diff().abs().amax(0)
+    group = pad(gaps > _SAME * sizes[..., 1:], (1, 0)).cumsum(-1)
+    first = order.scatter_reduce(-1, group, order, "amin", include_self=False).gather(-1, group)
+    return (first == order).gather(-1, order.argsort())
