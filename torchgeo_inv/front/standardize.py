@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from torchgeo_inv.norms import L1
 from torchgeo_inv.operators import (
@@ -14,12 +13,11 @@ from torchgeo_inv.operators import (
     Residualized,
     Scaled,
     Selected,
+    first_copies,
     identity,
 )
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.randomness import gaussian
-
-_SAME = 1e-10
 
 
 @dataclass(frozen=True)
@@ -121,9 +119,4 @@ def _originals(design: Operator, like: Tensor) -> Tensor:
     gets the coefficient, and with that the held-out error.
     """
     probes = gaussian((3, *[1] * len(design.batch_shape), design.n), like)
-    marks = design.rmatvec(probes).abs()
-    sizes, order = marks.sum(0).sort()
-    gaps = marks.take_along_dim(order[None], -1).diff().abs().amax(0)
-    group = pad(gaps > _SAME * sizes[..., 1:], (1, 0)).cumsum(-1)
-    first = order.scatter_reduce(-1, group, order, "amin", include_self=False).gather(-1, group)
-    return (first == order).gather(-1, order.argsort())
+    return first_copies(design.rmatvec(probes)) == torch.arange(design.p, device=like.device)

@@ -16,6 +16,7 @@ from torch import Tensor
 from torchgeo_inv.inference.admm import Steps
 from torchgeo_inv.inference.columns import Columns
 from torchgeo_inv.inference.decisive import decisive
+from torchgeo_inv.operators import first_copies
 from torchgeo_inv.programs import ConvergenceError
 from torchgeo_inv.randomness import gaussian
 
@@ -82,7 +83,9 @@ class RelaxedLasso:
         noise = gaussian((64, n), unit) @ unit.T
         level = (noise.abs() / cost.where(cost > 0, torch.inf)).amax(1).mean()
         self.penalty = _SHARE * level * cost / self.step
-        self.worth = _worth(noise[0].detach())
+        # ADMM selects all m copies of a column, and they count as one.
+        first = first_copies(noise[:3])
+        self.worth = (noise[0] != 0).to(noise) / first.bincount()[first]
         # A step moves a coefficient by about n/p of its way, so a small step proves less.
         self.pace = min(1.0, 2.5 * n / p)
         self.span = columns.span if self.rows >= p + _SPARE else None
@@ -215,11 +218,3 @@ class RelaxedLasso:
             f"the pilot fit of response {int(items[0])} did not settle. Give lam, for instance "
             "gi.Calibrated(), to take the exact Lasso as the pilot"
         )
-
-
-def _worth(signature: Tensor) -> Tensor:
-    """1/m for each of m copies of one column: ADMM selects them all, and they count as one."""
-    values, order = signature.abs().sort()
-    group = torch.cat([values.new_zeros(1), values.diff() > 1e-12]).cumsum(0).long()
-    copies = group.bincount()[group].to(signature)
-    return torch.empty_like(copies).scatter(0, order, (values > 0) / copies)

@@ -20,6 +20,7 @@ from torchgeo_inv.operators.composed import (
     rows_of,
 )
 from torchgeo_inv.operators.convert import Design, as_operator
+from torchgeo_inv.operators.copies import first_copies
 from torchgeo_inv.operators.dense import Dense
 from torchgeo_inv.operators.entries import Entries
 from torchgeo_inv.operators.gram import Gram, GramCache, principal
@@ -53,6 +54,7 @@ __all__ = [
     "apply",
     "as_operator",
     "broadcast",
+    "first_copies",
     "identity",
     "inner_products",
     "lower_products",

@@ -1,0 +1,19 @@
+"""Columns that are alike, found from a few random products."""
+
+from torch import Tensor
+from torch.nn.functional import pad
+
+_SAME = 1e-10
+
+
+def first_copies(products: Tensor) -> Tensor:
+    """For each column, the first that equals it up to its sign, `(*batch, p)`.
+
+    `products`, `(k, *batch, p)`, are those of the columns with a few random vectors.
+    """
+    marks = products.detach().abs()
+    sizes, order = marks.sum(0).sort()
+    gaps = marks.take_along_dim(order[None], -1).diff().abs().amax(0)
+    group = pad(gaps > _SAME * sizes[..., 1:], (1, 0)).cumsum(-1)
+    first = order.scatter_reduce(-1, group, order, "amin", include_self=False).gather(-1, group)
+    return first.scatter(-1, order, first)
