@@ -23,6 +23,7 @@ import torchgeo_inv as gi
 
 # On a polytope the steps needed vary a hundredfold by draw. These seeds need a few hundred.
 NEARLY_LINEAR = {"l1": 3, "weighted image": 4, "sparse plus low rank": 0, "dictionary": 4}
+SLOW_DRAWS = {"l1": 2500, "weighted image": 1500, "sparse plus low rank": 4000, "dictionary": 1000}
 each_layer = pytest.mark.parametrize("layer", LAYERS)
 
 
@@ -64,6 +65,22 @@ def test_unrolled_values_and_gradients_approach_the_implicit_ones(name, layer):
         errors.append(relative_error(gradients(model, X, y, lam), gradient))
     assert relative_error(model(X, y, lam), theta) < 2e-3
     assert errors[1] < min(0.1, errors[0] / 5)
+
+
+@pytest.mark.parametrize(("name", "steps"), SLOW_DRAWS.items())
+def test_unrolled_values_converge_on_slow_draws_too(name, steps):
+    structure = STRUCTURES[name]
+    X, y, lam = structure.problem(seed=2, n=30)
+    with torch.no_grad():
+        theta = gi.Dantzig(structure.make(), solver=gi.Unrolled(steps))(X, y, lam)
+    assert relative_error(theta, structure.oracle(gi.Dantzig, X, y, lam)) < 2e-3
+
+
+def test_the_unrolled_gradient_converges_on_a_slow_draw_too():
+    X, y, lam = STRUCTURES["l1"].problem(seed=2, n=30)
+    model = gi.Dantzig(gi.L1(), solver=gi.Unrolled(SLOW_DRAWS["l1"]))
+    exact = gradients(gi.Dantzig(gi.L1()), X, y, lam)
+    assert relative_error(gradients(model, X, y, lam), exact) < 0.1
 
 
 @each_layer
