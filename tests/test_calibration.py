@@ -10,7 +10,8 @@ from torch.autograd import gradcheck
 
 import torchgeo_inv as gi
 from torchgeo_inv.calibration import degrees_of_freedom, estimate_sigma
-from torchgeo_inv.programs import Problem
+from torchgeo_inv.programs import PenalizedProgram, Problem
+from torchgeo_inv.solvers import solve
 
 
 def test_quantile_has_its_closed_form_on_an_orthogonal_design():
@@ -73,6 +74,29 @@ def test_degrees_of_freedom_are_the_trace_of_the_jacobian(name, layer):
     allowed = 4 * (2 / 24) ** 0.5 * float(jacobian.norm())
     exact = name in ("l1", "weighted image", "signs", "dictionary", "birkhoff")
     assert float(df) == pytest.approx(float(jacobian.trace()), abs=0.05 if exact else allowed)
+
+
+def quiet(norm, theta, sigmas):
+    """Responses on one design of 90 rows, with noise of these sizes."""
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((90, *theta.shape))
+    noise = np.outer(sigmas, rng.standard_normal(90))
+    return norm, X, X.reshape(90, -1) @ theta.ravel() + noise
+
+
+def test_a_rough_fit_far_below_the_top_has_the_freedom_of_the_exact_one():
+    problem = Problem.checked(*quiet(gi.KSupport(3), np.r_[[1.0, -1] * 3, np.zeros(114)], [1e-3]))
+    lam = 5e-5 * problem.lam_max()
+    rough, exact = (solve(PenalizedProgram, problem, lam, tol=t, rough=True) for t in (1e-3, 1e-8))
+    df, true = (degrees_of_freedom(PenalizedProgram, problem, v, True) for v in (rough, exact))
+    assert float(df) == pytest.approx(float(true), abs=2)
+
+
+def test_a_quiet_response_leaves_the_sigma_of_another_item_alone():
+    theta = np.outer(*np.random.default_rng(2).standard_normal((2, 11)))
+    norm, X, Y = quiet(gi.Nuclear(), theta, [0.1, 1e-3])
+    alone = [float(estimate_sigma(Problem.checked(norm, X, y))) for y in Y]
+    assert estimate_sigma(Problem.checked(norm, X, Y)).tolist() == pytest.approx(alone, rel=5e-3)
 
 
 def test_simulated_noise_is_unrelated_to_data_from_a_common_seed():

@@ -8,7 +8,6 @@ from torchgeo_inv.calibration.search import (
     best_fit,
     column_levels,
     estimate_sigma,
-    rough_tolerance,
     sigma_at,
 )
 
@@ -22,6 +21,5 @@ __all__ = [
     "estimate_sigma",
     "noise_level",
     "nudged",
-    "rough_tolerance",
     "sigma_at",
 ]

@@ -9,8 +9,6 @@ from torchgeo_inv.solvers import response
 
 _FINE, _ROUGH = (4000, 1e-3), (800, 3e-3)
 """The rows that all probes together should have, and the tolerance of their solve."""
-_DEEP, _FINEST = 3e-3, 1e-3
-"""Below this share of λ_max a tolerance falls with λ: that of the probes by at most this factor."""
 _NUDGE = 0.25
 
 
@@ -29,17 +27,10 @@ def degrees_of_freedom(
         # At λ = λ_max, which is 0 for a constant y, the solution has a kink and no Jacobian.
         top, (rows, tol) = problem.lam_max(), _ROUGH if rough else _FINE
         live = below_top(solution.lam, top)
-        # Far below λ_max the largest coefficients fill the solve's residual, and hide the others.
-        tol *= tightening((solution.lam / top).nan_to_num(1.0), _FINEST)
         trace = _probed(kind, problem, solution, rows, tol) if live.any() else 0
         count = (live * trace).clamp(0, problem.design.n - problem.spent)
     count = count.to(problem.y.dtype) + problem.spent
     return count if problem.free is None else count + problem.free.span.rank
-
-
-def tightening(shares: Tensor, least: float) -> float:
-    """The factor, from 1 down to `least`, on a tolerance for these `shares` of λ_max."""
-    return float((shares.amin() / _DEEP).clamp(least, 1)) if shares.numel() else 1.0
 
 
 def _probed(

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from torchgeo_inv.calibration.freedom import degrees_of_freedom, tightening
+from torchgeo_inv.calibration.freedom import degrees_of_freedom
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.operators import Scaled
 from torchgeo_inv.programs import PenalizedProgram, Problem, Solution
@@ -44,7 +44,7 @@ def estimate_sigma(problem: Problem, best: Solution | None = None) -> Tensor:
         return sigma
     level = replace(problem, design=Scaled(problem.design, problem.y.new_ones(n), units))
     other, used = sigma_at(level, best_fit(level))
-    return other.where(other.square() * (n - df) < sigma.square() * (n - used), sigma)
+    return other.where(_risk(other, used, n) < _risk(sigma, df, n), sigma)
 
 
 def _underfits(problem: Problem, fit: Solution, sigma: Tensor, df: Tensor) -> bool:
@@ -52,12 +52,15 @@ def _underfits(problem: Problem, fit: Solution, sigma: Tensor, df: Tensor) -> bo
 
     Held-out rows cannot vouch for a column that rests on them alone, however clear its effect.
     """
-    n, lam = problem.design.n, fit.lam * _DEEPER
-    tol = rough_tolerance((lam / or_one(problem.lam_max())).clamp(max=1))
-    deeper = solve(PenalizedProgram, problem, lam, tol=tol, strict=False, start=fit, brief=True)
-    other, used = sigma_at(problem, deeper)
-    clear = other.square() * (n - df) < _MUCH_LESS * sigma.square() * (n - used)
+    n = problem.design.n
+    other, used = sigma_at(problem, _rough_fit(problem, fit.lam * _DEEPER, fit, True))
+    clear = _risk(other, used, n) < _MUCH_LESS * _risk(sigma, df, n)
     return bool((clear & (used <= FULLEST * n)).any())
+
+
+def _risk(sigma: Tensor, df: Tensor, n: int) -> Tensor:
+    """The error of prediction by generalised cross-validation, over n."""
+    return sigma.square() / (n - df).clamp(min=0)
 
 
 def sigma_at(problem: Problem, fit: Solution) -> tuple[Tensor, Tensor]:
@@ -80,12 +83,10 @@ def column_levels(problem: Problem) -> Tensor | None:
     return shares.rsqrt().where(uneven, 1.0) if uneven.any() else None
 
 
-def rough_tolerance(shares: Tensor) -> float:
-    """That of fits at these `shares` of λ_max which are only to be compared with others.
-
-    Far below λ_max, the certificate's unit is up to 100λ, and so 1e-3 of it would blur the fit.
-    """
-    return _TOL * tightening(shares, 0.03)
+def _rough_fit(problem: Problem, lam: Tensor, start: Solution | None, brief: bool) -> Solution:
+    return solve(
+        PenalizedProgram, problem, lam, tol=_TOL, strict=False, start=start, rough=True, brief=brief
+    )
 
 
 def best_fit(problem: Problem, caution: float = 0.0) -> Solution:
@@ -101,11 +102,7 @@ def best_fit(problem: Problem, caution: float = 0.0) -> Solution:
         depth: Tensor, start: Solution | None, brief: bool
     ) -> tuple[Solution, Tensor, Tensor]:
         """The fit, its df, and its score, which is NaN if it is not to be believed."""
-        n, shares = problem.design.n, _RATIO**depth
-        tol = rough_tolerance(shares)
-        fit = solve(
-            PenalizedProgram, problem, top * shares, tol=tol, strict=False, start=start, brief=brief
-        )
+        n, fit = problem.design.n, _rough_fit(problem, top * _RATIO**depth, start, brief)
         df = degrees_of_freedom(PenalizedProgram, problem, fit, rough=True)
         score = _residual_norm(problem, fit) / (n - df).clamp(min=1) ** (1 + caution)
         return fit, df, score.where((depth == 0) | ((df <= FULLEST * n) & fit.converged), torch.nan)

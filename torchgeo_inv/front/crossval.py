@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchgeo_inv.calibration import rough_tolerance
 from torchgeo_inv.front.data import Array
 from torchgeo_inv.front.standardize import Standardized
 from torchgeo_inv.implicit import Map
@@ -109,7 +108,15 @@ def cross_validate(
     ) -> tuple[list[_Trial], Solution]:
         lams = lam_max * lam_max.new_tensor(shares)[:, None]
         solution = solve(
-            kind, problem, lams, solver=solver, tol=tol, strict=False, start=start, brief=brief
+            kind,
+            problem,
+            lams,
+            solver=solver,
+            tol=tol,
+            strict=False,
+            start=start,
+            rough=brief,
+            brief=brief,
         )
         theta = refit(problem, solution)[0] if refitted else solution.theta
         sound = solution.converged.all(1) | (not used.exact)
@@ -136,8 +143,7 @@ def cross_validate(
             hopeful = small or (flat and share * lam_max >= useless)
             if not (hopeful and lowest.solved) or share < floor:
                 break
-            tol = rough_tolerance(lam_max.new_tensor(share))
-            probed, start = tried(probing, [share], tol, start, True)
+            probed, start = tried(probing, [share], _TOL, start, True)
         return gains
 
     while True:

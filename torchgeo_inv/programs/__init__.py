@@ -2,6 +2,7 @@
 
 from torchgeo_inv.programs.problem import Problem
 from torchgeo_inv.programs.program import (
+    FAINT,
     Certificate,
     DantzigProgram,
     PenalizedProgram,
@@ -13,6 +14,7 @@ from torchgeo_inv.programs.program import (
 from torchgeo_inv.programs.solution import ConvergenceError, Path, Solution, require_solution
 
 __all__ = [
+    "FAINT",
     "Certificate",
     "ConvergenceError",
     "DantzigProgram",

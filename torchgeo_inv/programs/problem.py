@@ -140,7 +140,7 @@ class Problem:
     def _dual_of_b(self) -> Tensor:
         return self.lift.norm.dual(self.b.unflatten(-1, self.reduced.shape))
 
-    def program(self, kind: type[Program], lam: Tensor) -> Program:
+    def program(self, kind: type[Program], lam: Tensor, rough: bool = False) -> Program:
         """The program at `lam`, whose batch axes broadcast against the problem's."""
         batch = broadcast(data=self.batch_shape, lam=lam.shape)
         _require_room(batch, self.reduced)
@@ -148,7 +148,7 @@ class Problem:
             self.design.require_same(lam.to(self.y), "lam")
         b = self.b.expand(*batch, self.reduced.p).reshape(-1, self.reduced.p)
         gram = Gram(self.reduced, batch, cache=self._cache)
-        program = kind(self.lift.norm, gram, b, lam.to(b).expand(batch).flatten())
+        program = kind(self.lift.norm, gram, b, lam.to(b).expand(batch).flatten(), rough)
         return program.knowing(self._top.expand(batch).flatten())
 
     def restore(self, latent: Tensor) -> Tensor:

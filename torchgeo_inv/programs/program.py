@@ -1,7 +1,7 @@
 """The two convex programs and their certificates."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
@@ -17,6 +17,12 @@ _SHARE = 1e-2
 
 _MOST_LAMS, _LEAST_SHARE = 100, 5e8
 """For λ > 0 that part is at most so many λ, and at least so many roundings of R°(b)."""
+
+_MOST_IF_ROUGH = 3
+"""With 100λ in the unit, a loose tolerance would blur the fits far below λ_max."""
+
+FAINT = 1e-7
+"""Below this share of λ_max, λ keeps nothing sparse, and its certificate asks for 12 digits."""
 
 
 def below_top(lam: Tensor, lam_max: Tensor) -> Tensor:
@@ -57,12 +63,14 @@ class Program(ABC):
         gram: The matrices G.
         b: `(b, p)`.
         lam: `(b,)`.
+        rough: Whether it is solved loosely, only to be compared with its fits at other λ.
     """
 
     norm: Norm
     gram: Gram
     b: Tensor
     lam: Tensor
+    rough: bool = False
 
     @property
     def shape(self) -> torch.Size:
@@ -91,7 +99,7 @@ class Program(ABC):
 
     def select(self, items: Tensor) -> Self:
         """The programs of `items`."""
-        part = type(self)(self.norm, self.gram.select(items), self.b[items], self.lam[items])
+        part = replace(self, gram=self.gram.select(items), b=self.b[items], lam=self.lam[items])
         return part.knowing(self.lam_max[items])
 
     def knowing(self, lam_max: Tensor) -> Self:
@@ -126,9 +134,14 @@ class Program(ABC):
 
         One large column can put R°(b) so far above λ that a share of it would hide any error.
         """
-        most = _SHARE * self.lam_max
-        extra = (_MOST_LAMS * self.lam).maximum(_LEAST_SHARE * self.gram.eps * self.lam_max)
+        most, lams = _SHARE * self.lam_max, _MOST_IF_ROUGH if self.rough else _MOST_LAMS
+        extra = (lams * self.lam).maximum(_LEAST_SHARE * self.gram.eps * self.lam_max)
         return self.lam + extra.minimum(most).where(self.lam > 0, most)
+
+    @property
+    def faint(self) -> Tensor:
+        """Which items have so small a positive λ that the certificate is near rounding, `(b,)`."""
+        return (self.lam < FAINT * self.lam_max) & (self.unit < _SHARE * self.lam_max)
 
     @abstractmethod
     def certify(self, theta: Tensor, dual: Tensor) -> Certificate:

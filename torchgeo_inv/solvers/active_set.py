@@ -12,8 +12,6 @@ from torchgeo_inv.solvers.splitting import MOST_ITERATIONS, Splitting
 from torchgeo_inv.validation import at_least
 
 _LOOSE = 1e-3
-_ROUNDING = 1e-5
-"""With a certificate's unit below this share of λ_max, splitting only spoils the pivots' answer."""
 _FEW, _FILLED, _SMALL = 64, 0.9, 128
 _OVERFULL = 1.1
 """With more non-zeros for each row, a failed search is a worse start than none."""
@@ -64,7 +62,8 @@ class ActiveSet(Solver):
             point = _handed_over(Homotopy(), program, point, solved, tol, bool(near))
             with torch.no_grad():
                 solved = program.certify(point.theta, point.dual).error <= tol
-            solved |= program.unit < _ROUNDING * program.lam_max
+            # So near rounding, splitting only spoils the pivots' answer.
+            solved |= program.faint
         point = _handed_over(Splitting(self.max_iter), program, point, solved, tol, True)
         sparse = failed & (2 * point.theta.count_nonzero(1) < n)
         program.gram.cache.defeats_newton |= 2 * int(sparse.sum()) > len(failed)

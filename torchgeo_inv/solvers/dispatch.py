@@ -25,7 +25,7 @@ from torchgeo_inv.solvers.splitting import MOST_ITERATIONS, Splitting
 from torchgeo_inv.validation import first_index
 
 _HOMOTOPY, _active_set = Homotopy(), cache(ActiveSet)
-_BRIEF, _FAINT = 1000, 1e-7
+_BRIEF = 1000
 _FEW, _LARGE, _MANY = 256, 1024, 4096
 _BLOCK_SHARE = 1.5
 
@@ -84,18 +84,20 @@ def solve(
     tol: float | None = None,
     strict: bool = True,
     start: Solution | None = None,
+    rough: bool = False,
     brief: bool = False,
 ) -> Solution:
     """Solve the program `kind` of `problem` at `lam`, in float64, and certify each item.
 
-    A `brief` solve is one that a search can do without, so the default solver soon gives it up.
+    A `rough` fit is only compared with others, so its loose `tol` counts in units of a few λ. A
+    `brief` one is one that a search can do without, so the default solver soon gives it up.
 
     Raises:
         ConvergenceError: If an item misses `tol` and `strict` holds.
     """
     require_options(solver, tol)
     tol = _tolerance(tol, problem.dtype)
-    program = problem.program(kind, lam)
+    program = problem.program(kind, lam, rough)
     batch, b = program.gram.batch_shape, program.b
     if len(b):
         first = None if start is None else _flatten(start, program)
@@ -119,7 +121,7 @@ def solve(
         latent=latent.unflatten(-1, program.shape),
     )
     if strict and solver is not None and solver.exact and not converged.all():
-        raise ConvergenceError(_report(solution, solver, tol, program.lam_max.view(batch)))
+        raise ConvergenceError(_report(solution, solver, tol, program))
     return solution
 
 
@@ -148,12 +150,14 @@ def _flatten(start: Solution, program: Program) -> Point:
     return Point(theta, dual, start.iterations)
 
 
-def _report(solution: Solution, solver: Solver, tol: float, lam_max: Tensor) -> str:
+def _report(solution: Solution, solver: Solver, tol: float, program: Program) -> str:
     missed = ~solution.converged
     index = first_index(missed)
     who = f"batch item {index} ({int(missed.sum())} of {missed.numel()} failed)" if index else "it"
     spent = f" after {solution.iterations[index]} iterations" if solution.iterations[index] else ""
-    faint = 0 < (share := solution.lam[index] / lam_max[index]) < _FAINT
+    share, faint = (
+        v.view_as(missed)[index] for v in (program.lam / program.lam_max, program.faint)
+    )
     exact = f"lam is only {share:.0e} of lam_max: for an exact fit, use gi.Dantzig with lam=0. "
     return (
         f"{type(solver).__name__} did not reach tol={tol:g}: {who} has gap "

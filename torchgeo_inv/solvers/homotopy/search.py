@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.implicit import unrecorded
-from torchgeo_inv.programs import DantzigProgram, PenalizedProgram, Point, Program
+from torchgeo_inv.programs import FAINT, DantzigProgram, PenalizedProgram, Point, Program
 from torchgeo_inv.solvers.active import pieces, precision, room_for
 from torchgeo_inv.solvers.homotopy.approach import approach
 from torchgeo_inv.solvers.homotopy.screening import independent_support, priorities, resume, screen
@@ -13,8 +13,6 @@ from torchgeo_inv.solvers.homotopy.vertex import Slope, Vertex, basis_of
 from torchgeo_inv.solvers.homotopy.working_set import Basis, WorkingSet
 
 _ROUNDS, _RETRIES = 200, 3
-_FAINT = 1e-7
-"""The share of λ_max below which nothing keeps μ sparse, so that an `approach` cannot work."""
 _ALONE_FROM = 1024
 """On so many columns lockstep saves no overhead, and a second item's arrays crowd the cache."""
 
@@ -50,7 +48,7 @@ class Search:
         """Solve from `start`, or from a Lasso fit."""
         program, state = self.program, self.state
         if self.linear:
-            faint = _FAINT * program.lam_max
+            faint = FAINT * program.lam_max
             self.approached = program.lam <= faint
         if start is None and self.linear and self.approached.all():
             # At λ = 0 both programs agree, and the Lasso's path there has far fewer pivots.

@@ -1,6 +1,7 @@
 """A sparse program cut down to the columns that any item of its batch may need."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -69,4 +70,4 @@ def restricted(program: Program, index: Tensor) -> Program | None:
         part = Blocks(labels, norm.weights.to(program.b)[groups])
     columns = Gram(design, batch).columns(index.expand(batch.numel(), -1))
     own = Gram(Dense(columns.mT.reshape(*batch, design.n, -1), 1), gram.batch_shape, gram.chosen)
-    return type(program)(part, own, program.b[:, index], program.lam)
+    return replace(program, norm=part, gram=own, b=program.b[:, index])

@@ -17,6 +17,7 @@ from torchgeo_inv.solvers.splitting.resolvent import Resolvent, curvature, desce
 _SHORT_MEMORY, _SHORT_LIMIT = 5, 120
 _LONG_MEMORY, _LONG_LIMIT = 1000, 5000
 _HISTORY_ENTRIES = 2**23
+_TEMPERING = 2 / 3
 
 type _Method = Callable[[Jacobian, Tensor, Tensor, float], tuple[Tensor, Tensor]]
 """From a right-hand side, a start and a tolerance to a solution and each item's error."""
@@ -149,7 +150,12 @@ def differentiable_at(program: Program, point: Point, tol: float) -> Tensor:
 def _inclusion_at(program: Program, point: Point) -> Inclusion:
     typical = curvature(program, rough=descent_budget(program) > 0)
     inclusion = Inclusion.balanced(program, typical)
-    return inclusion if descent_budget(program) else inclusion.matched(point)
+    if descent_budget(program):
+        return inclusion
+    # Matched steps grow as λ falls. Long ones slow the solve, and hide error from its residual.
+    root = inclusion.matched(point).root
+    stretch = (root / inclusion.root).log().mean(0).clamp(min=0)
+    return Inclusion(program, root * (-_TEMPERING * stretch).exp())
 
 
 @torch.no_grad()
