@@ -28,7 +28,7 @@ _TOL, _PROBE_TOL = 1e-3, 1e-2
 _SINGULAR = 1e-4
 """Below this share of λ_max, a fold that cannot be solved just ends the search."""
 
-_STRIDE, _SMALL, _FEW = 6, 2**19, 48
+_STRIDE, _PIVOTS, _SMALL, _FEW = 6, 20, 2**19, 48
 _PROBES: tuple[float, ...] = (3e-2, 1e-2, 3e-3, 1e-3, 1e-4)
 _FLAT, _LEAP = 0.85, 5
 """Fits that keep this share of their training error are on a plateau, which such leaps cross."""
@@ -152,6 +152,9 @@ def cross_validate(
         places = range(len(errors), len(errors) + max(1, min(size, needed)))
         shares = [ratio**k for k in places]
         (trials, last), size = tried(kind, shares, _TOL, last, shares[0] < _LOWEST), stride
+        if exact and kind is not PenalizedProgram:
+            # Each λ of a batch repeats the pivots of those above it.
+            size = min(size, 1 + _PIVOTS * len(shares) // (1 + int(last.iterations.amax())))
         for trial in trials:
             share, error, solved, _ = trial
             if not solved and share > _SINGULAR and gained_at * ratio < share * 1.01:
