@@ -13,6 +13,8 @@ from torch import Tensor
 
 from torchgeo_inv.programs import DantzigProgram, Point, Program
 
+_TEMPER_LONG, _TEMPER_SHORT = 0.75, 0.3
+
 
 class Inclusion:
     """`program` with the roots ρ of its steps, `(blocks, b, 1)`. States are `(blocks, b, p)`."""
@@ -46,6 +48,16 @@ class Inclusion:
         ratio = x.norm(dim=2, keepdim=True) / (self.state(point) - x).norm(dim=2, keepdim=True)
         factor = ratio.where(ratio > 0, 1.0).clamp(1e-4, 1e4).sqrt()
         return Inclusion(self.program, self.root * factor)
+
+    def tempered(self, point: Point) -> Inclusion:
+        """With the ratio of the `matched` steps, but a product that stays nearer to this one's.
+
+        Matched steps grow as λ falls. Long ones slow a solve, and hide error from its residual.
+        """
+        root = self.matched(point).root
+        stretch = (root / self.root).log().mean(0)
+        excess = (_TEMPER_LONG * stretch).where(stretch > 0, _TEMPER_SHORT * stretch)
+        return Inclusion(self.program, root / excess.exp())
 
     def select(self, items: Tensor) -> Inclusion:
         """The inclusion of `items`."""

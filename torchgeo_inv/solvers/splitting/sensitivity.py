@@ -17,7 +17,6 @@ from torchgeo_inv.solvers.splitting.resolvent import Resolvent, curvature, desce
 _SHORT_MEMORY, _SHORT_LIMIT = 5, 120
 _LONG_MEMORY, _LONG_LIMIT = 1000, 5000
 _HISTORY_ENTRIES = 2**23
-_TEMPERING = 2 / 3
 
 type _Method = Callable[[Jacobian, Tensor, Tensor, float], tuple[Tensor, Tensor]]
 """From a right-hand side, a start and a tolerance to a solution and each item's error."""
@@ -150,12 +149,7 @@ def differentiable_at(program: Program, point: Point, tol: float) -> Tensor:
 def _inclusion_at(program: Program, point: Point) -> Inclusion:
     typical = curvature(program, rough=descent_budget(program) > 0)
     inclusion = Inclusion.balanced(program, typical)
-    if descent_budget(program):
-        return inclusion
-    # Matched steps grow as λ falls. Long ones slow the solve, and hide error from its residual.
-    root = inclusion.matched(point).root
-    stretch = (root / inclusion.root).log().mean(0).clamp(min=0)
-    return Inclusion(program, root * (-_TEMPERING * stretch).exp())
+    return inclusion if descent_budget(program) else inclusion.tempered(point)
 
 
 @torch.no_grad()

@@ -122,8 +122,8 @@ class Splitting(Solver):
         Items that are not `live` have λ ≥ λ_max, and so the answer zero.
         """
         inclusion = Inclusion.balanced(program, curvature(program))
-        if start is not None and near:
-            inclusion = inclusion.matched(start)
+        if start is not None:
+            inclusion = inclusion.matched(start) if near else inclusion.tempered(start)
         run = Run(
             inclusion,
             torch.zeros_like(inclusion.offset) if start is None else inclusion.state(start),
