@@ -11,6 +11,7 @@ from torch.autograd import gradcheck
 from torch.testing import assert_close
 
 import torchgeo_inv as gi
+from torchgeo_inv import devices
 
 
 def test_every_public_norm_has_an_example():
@@ -63,6 +64,7 @@ def matrices():
 @pytest.mark.parametrize("norm", [gi.Nuclear(), gi.Spectral()], ids=repr)
 @pytest.mark.parametrize("name", matrices())
 @pytest.mark.parametrize("radius", [0.3, 9.0])
+@pytest.mark.usefixtures("route")
 def test_spectral_maps_have_correct_gradients_at_ties_and_zeros(norm, name, radius):
     inputs = [
         torch.tensor(v, dtype=torch.float64, requires_grad=True) for v in (matrices()[name], radius)
@@ -133,11 +135,20 @@ def test_closed_form_prox_jacobian_equals_finite_differences(norm):
         assert_close(exact[0], numeric[index[0]][:, index[0]], atol=1e-6, rtol=0)
 
 
+@pytest.fixture(params=["svd", "squares"])
+def route(request, monkeypatch):
+    """Both decompositions behind a prox, of which a tiny matrix would take only the first."""
+    if request.param == "squares":
+        monkeypatch.setattr(devices, "_TINY", -1)
+
+
+@pytest.mark.usefixtures("route")
 def test_the_nuclear_prox_of_no_matrices():
     with torch.no_grad():
         assert gi.Nuclear().prox(torch.zeros(0, 64, 64).double(), torch.tensor(0.1)).shape[0] == 0
 
 
+@pytest.mark.usefixtures("route")
 def test_the_nuclear_prox_moves_every_singular_value_from_a_step_of_zero():
     turn = torch.tensor(np.linalg.qr(np.random.default_rng(0).standard_normal((3, 3)))[0])
     matrix = turn * turn.new_tensor([1, 1e-9, 1e-10]) @ turn.T
@@ -148,6 +159,7 @@ def test_the_nuclear_prox_moves_every_singular_value_from_a_step_of_zero():
 
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize("scale", [1e-170, 1e160])
+@pytest.mark.usefixtures("route")
 def test_a_singular_value_prox_at_a_scale_whose_square_is_no_float(scale, grad):
     matrix = torch.tensor([[3.0, 0.0], [0.0, -0.5], [0.0, 0.0]], dtype=torch.float64)
     with torch.set_grad_enabled(grad):

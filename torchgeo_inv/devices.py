@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_WIDER = 16
+_WIDER, _TINY = 16, 1500
 _BATCHED_UP_TO = 32
 """The side above which CUDA's `svd`, and `eigh` in torch 2.11, take a batch one at a time."""
 _QUICK_UP_TO, _LOOP_UP_TO = 100, 8
@@ -32,6 +32,11 @@ def semidefinite_eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
     driver = "gesvda" if matrices.is_cuda else None
     vectors = torch.linalg.svd(shifted, full_matrices=False, driver=driver).Vh.flip(-2).mT
     return torch.linalg.vecdot(vectors, matrices @ vectors, dim=-2), vectors
+
+
+def tiny(matrices: Tensor) -> bool:
+    """Whether their SVD costs less than the overhead of any other route. On a GPU it never does."""
+    return not _on_gpu(matrices) and matrices.numel() <= _TINY
 
 
 def singular_values(matrices: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchgeo_inv.devices import semidefinite_eigh
+from torchgeo_inv.devices import semidefinite_eigh, tiny
 from torchgeo_inv.implicit import Map, attach, tracked, transforming
 from torchgeo_inv.norms.base import or_one
 
@@ -18,7 +18,7 @@ def shrink(matrix: Tensor, threshold: Map) -> Tensor:
     """U (Σ − τ)₊ Vᵀ for `matrix` = U Σ Vᵀ, where `threshold` maps the singular values to τ."""
     if matrix.shape[-2] < matrix.shape[-1]:
         return shrink(matrix.mT, threshold).mT
-    squared = _by_squares(matrix.detach(), threshold)
+    squared = None if tiny(matrix) else _by_squares(matrix.detach(), threshold)
     if squared is None:
         left, values, right = torch.linalg.svd(matrix.detach(), full_matrices=False)
     elif torch.is_grad_enabled():
