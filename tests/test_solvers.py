@@ -148,6 +148,16 @@ def test_warm_start_at_the_solution_stays_there(layer, solver):
         layer(gi.Nuclear(), lam, solver=solver)(X[:, :2], y, start=cold)
 
 
+@each_layer
+def test_a_start_in_other_units_costs_no_more_than_none(layer):
+    X, y, lam = STRUCTURES["nuclear"].problem()
+    model = layer(gi.Nuclear())
+    cold = model.solve(X, y, lam)
+    warm = model.solve(X, y, lam, start=model.solve(X, 1e4 * y, 1e4 * lam))
+    assert warm.iterations <= cold.iterations
+    assert relative_error(warm.theta, cold.theta) < 1e-4
+
+
 def truths():
     rng = np.random.default_rng(0)
     normal = rng.standard_normal

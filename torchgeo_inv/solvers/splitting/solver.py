@@ -8,6 +8,7 @@ from torchgeo_inv.norms import Blocks
 from torchgeo_inv.programs import DantzigProgram, PenalizedProgram, Point, Program
 from torchgeo_inv.solvers.base import Solver
 from torchgeo_inv.solvers.descent import descend
+from torchgeo_inv.solvers.krylov import dot
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
 from torchgeo_inv.solvers.splitting.resolvent import curvature, descent_budget
 from torchgeo_inv.solvers.splitting.run import Run
@@ -123,6 +124,7 @@ class Splitting(Solver):
         """
         inclusion = Inclusion.balanced(program, curvature(program))
         if start is not None:
+            start = _within_reach(program, start)
             inclusion = inclusion.matched(start) if near else inclusion.tempered(start)
         run = Run(
             inclusion,
@@ -159,3 +161,9 @@ class Splitting(Solver):
 
     def extra_repr(self) -> str:
         return f"max_iter={self.max_iter}"
+
+
+def _within_reach(program: Program, start: Point) -> Point:
+    """`start`, scaled down if it fits worse than zero does. What X cannot see fades slowly."""
+    best = dot(start.theta, program.b) / dot(start.theta, program.gram(start.theta))
+    return start._replace(theta=start.theta * best.clamp(min=0).where(best < 0.5, 1.0))
