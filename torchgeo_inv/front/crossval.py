@@ -14,7 +14,7 @@ from torchgeo_inv.front.data import Array
 from torchgeo_inv.front.standardize import Standardized
 from torchgeo_inv.implicit import Map
 from torchgeo_inv.norms import L1, Nuclear
-from torchgeo_inv.operators import Kronecker, identity, rows_of
+from torchgeo_inv.operators import Kronecker
 from torchgeo_inv.plots import error_curve
 from torchgeo_inv.programs import ConvergenceError, PenalizedProgram, Problem, Program, Solution
 from torchgeo_inv.solvers import ActiveSet, Solver, default_solver, refit, solve
@@ -87,71 +87,19 @@ def cross_validate(
     program = problem.program(kind, lam_max)
     used = solver or default_solver(program, _TOL)
     program.gram.prepare(lam_max)
+    judge = _Judge(kind, problem, errors_of, lam_max, solver, used.exact, refitted)
+    scout = _Scout(judge, folds.variances)
     errors, last = list[float](), None
     gained_at, record, best = 1.0, math.inf, None
     size, stride = _batches(problem, ratio, isinstance(used, ActiveSet))
-    # With about as many rows as columns, a contrast of close columns can enter after a long rise.
-    # So can a small column, where they are not standardised.
-    n, p = problem.design.n, problem.design.p
-    probes = _PROBES if p <= 1.5 * n and not problem.design.diagonal else ()
-    # λ_max follows the largest column, and the others enter far below it.
-    least, largest = folds.variances.tolist()
-    spread = largest / least if largest > 0 else 1.0
     # Once a completion has begun to fit the noise, nothing larger is left to enter.
     one_dip = problem.design.diagonal and isinstance(problem.norm, Nuclear) and not refitted
-
-    # At so low a λ the two programs agree closely, and the penalised one is far quicker.
-    probing = PenalizedProgram if solver is None else kind
-
-    def tried(
-        kind: type[Program], shares: list[float], tol: float, start: Solution | None, brief: bool
-    ) -> tuple[list[_Trial], Solution]:
-        lams = lam_max * lam_max.new_tensor(shares)[:, None]
-        solution = solve(
-            kind,
-            problem,
-            lams,
-            solver=solver,
-            tol=tol,
-            strict=False,
-            start=start,
-            rough=brief,
-            brief=brief,
-        )
-        theta = refit(problem, solution)[0] if refitted else solution.theta
-        sound = solution.converged.all(1) | (not used.exact)
-        trials = [
-            *map(_Trial, shares, errors_of(theta).tolist(), sound.tolist(), theta, strict=True)
-        ]
-        return trials, replace(solution, latent=solution.latent[-1], dual=solution.dual[-1])
-
-    def deeper_gains(trial: _Trial, best: Tensor, start: Solution) -> list[float]:
-        """The shares below that of `trial` at which probes beat the record, whose θ is `best`."""
-        probed, enough = [trial], _FLAT * _training_error(problem, best)
-        if shares := [v for v in probes if v < trial.share / 2]:
-            probed, start = tried(probing, shares, _PROBE_TOL, start, False)
-        # Below this λ, not even the smallest column has much left to explain.
-        useless = _FAINT * math.sqrt(least * record) / problem.design.responses
-        floor = max(_PROBES[-1] / spread, _DEEPEST)
-        while not (gains := [v.share for v in probed if v.solved and v.error < _GAIN * record]):
-            lowest, share = probed[-1], probed[-1].share / _LEAP
-            flat = _training_error(problem, lowest.theta) > enough
-            # Refits improve in steps, as their face grows. Between two, the error can even rise.
-            flat |= refitted and (lowest is trial or lowest.error < _CLEAR_RISE * record)
-            # On a smooth design the fit stays small, while ever finer contrasts wait to enter.
-            small = lowest.theta.flatten(1).count_nonzero(1).amax() < min(n / 3, p / 3, _FEW)
-            hopeful = small or (flat and share * lam_max >= useless)
-            if not (hopeful and lowest.solved) or share < floor:
-                break
-            probed, start = tried(probing, [share], _TOL, start, True)
-        return gains
-
     while True:
         # A batch stops where the search would, unless it gains on the way.
         needed = math.ceil(math.log(min(gained_at, _SHRUNKEN) / patience, ratio)) - len(errors)
         places = range(len(errors), len(errors) + max(1, min(size, needed)))
         shares = [ratio**k for k in places]
-        (trials, last), size = tried(kind, shares, _TOL, last, shares[0] < _LOWEST), stride
+        (trials, last), size = judge(shares, _TOL, last, shares[0] < _LOWEST), stride
         if exact and kind is not PenalizedProgram:
             # Each λ of a batch repeats the pivots of those above it.
             size = min(size, 1 + _PIVOTS * len(shares) // (1 + int(last.iterations.amax())))
@@ -169,13 +117,89 @@ def cross_validate(
                 gained_at, record, best = min(gained_at, share), min(record, error), trial.theta
             reach = share * ratio * (2 if error > _CLEAR_RISE * record else patience)
             if solved and reach <= gained_at and best is not None:
-                gains = deeper_gains(trial, best, last)
-                # The Dantzig selector may need a lower λ than its stand-in for the same gain.
-                gained_at = (max if probing is kind else min)(gains, default=gained_at)
-                probes = ()
-            if not solved or reach <= gained_at or share * ratio <= max(_LOWEST / spread, _DEEPEST):
+                gained_at = scout.next_gain(trial, record, best, last) or gained_at
+            if not solved or reach <= gained_at or share * ratio <= scout.lowest(_LOWEST):
                 counts = torch.arange(len(errors), dtype=lam_max.dtype, device=lam_max.device)
                 return lam_max * ratio**counts, lam_max.new_tensor(errors)
+
+
+@dataclass(frozen=True)
+class _Judge:
+    """Solves the folds and scores them. Only a `certified` solver can fail."""
+
+    kind: type[Program]
+    problem: Problem
+    errors_of: Map
+    lam_max: Tensor
+    solver: Solver | None
+    certified: bool
+    refitted: bool
+
+    def __call__(
+        self, shares: list[float], tol: float, start: Solution | None, deep: bool
+    ) -> tuple[list[_Trial], Solution]:
+        """A trial at each of the `shares` of λ_max, and the start for the next ones."""
+        problem, lams = self.problem, self.lam_max * self.lam_max.new_tensor(shares)[:, None]
+        solution = solve(
+            self.kind,
+            problem,
+            lams,
+            solver=self.solver,
+            tol=tol,
+            strict=False,
+            start=start,
+            rough=deep,
+            brief=deep,
+        )
+        theta = refit(problem, solution)[0] if self.refitted else solution.theta
+        errors, sound = self.errors_of(theta), solution.converged.all(1) | (not self.certified)
+        trials = [*map(_Trial, shares, errors.tolist(), sound.tolist(), theta, strict=True)]
+        return trials, replace(solution, latent=solution.latent[-1], dual=solution.dual[-1])
+
+
+class _Scout:
+    """Probes below the place where the search would end, for a gain beyond a rise or a plateau."""
+
+    def __init__(self, judge: _Judge, variances: Tensor) -> None:
+        # At so low a λ the two programs agree closely, and the penalised one is far quicker.
+        self.judge = replace(judge, kind=PenalizedProgram) if judge.solver is None else judge
+        self.stands_in = self.judge.kind is not judge.kind
+        # With about as many rows as columns, a contrast of close columns can enter after a long
+        # rise. So can a small column, where they are not standardised.
+        design = judge.problem.design
+        self.once = _PROBES if design.p <= 1.5 * design.n and not design.diagonal else ()
+        self.few = min(design.n / 3, design.p / 3, _FEW)
+        self.least, largest = variances.tolist()
+        self.spread: float = largest / self.least if largest > 0 else 1.0
+
+    def lowest(self, share: float) -> float:
+        """A floor of `share`, lowered since λ_max follows the largest column."""
+        return max(share / self.spread, _DEEPEST)
+
+    def next_gain(
+        self, trial: _Trial, record: float, best: Tensor, start: Solution
+    ) -> float | None:
+        """A share below that of `trial` at which a probe beats the `record`, whose θ is `best`."""
+        judge, problem = self.judge, self.judge.problem
+        probed, enough = [trial], _FLAT * _training_error(problem, best)
+        if shares := [v for v in self.once if v < trial.share / 2]:
+            probed, start = judge(shares, _PROBE_TOL, start, False)
+        self.once = ()
+        # Below this λ, not even the smallest column has much left to explain.
+        useless = _FAINT * math.sqrt(self.least * record) / problem.design.responses
+        while not (gains := [v.share for v in probed if v.solved and v.error < _GAIN * record]):
+            last, share = probed[-1], probed[-1].share / _LEAP
+            flat = _training_error(problem, last.theta) > enough
+            # Refits improve in steps, as their face grows. Between two, the error can even rise.
+            flat |= judge.refitted and (last is trial or last.error < _CLEAR_RISE * record)
+            # On a smooth design the fit stays small, while ever finer contrasts wait to enter.
+            small = last.theta.flatten(1).count_nonzero(1).amax() < self.few
+            hopeful = small or (flat and share * judge.lam_max >= useless)
+            if not (hopeful and last.solved) or share < self.lowest(_PROBES[-1]):
+                return None
+            probed, start = judge([share], _TOL, start, True)
+        # The Dantzig selector may need a lower λ than its stand-in for the same gain.
+        return min(gains) if self.stands_in else max(gains)
 
 
 def _training_error(problem: Problem, theta: Tensor) -> float:
@@ -188,31 +212,3 @@ def _batches(problem: Problem, ratio: float, shared: bool) -> tuple[int, int]:
     if shared and problem.batch_shape.numel() * p <= _SMALL:
         return round(math.log(_SHRUNKEN, ratio)), round(math.log(0.5, ratio))
     return (_STRIDE, _STRIDE) if n * p <= _SMALL else (1, 1)
-
-
-def held_out(folds: Standardized, test: Tensor, loss: Map = torch.square) -> Map:
-    """From the folds' θ at k values of λ, `(k, folds, *shape)`, to their k errors.
-
-    Each is the mean `loss` of the residuals under the weights `test`, `(folds, n)`.
-    """
-    design, y, m = folds.raw.design, folds.raw.y, folds.raw.design.responses
-    weights, index = test.topk(int(test.count_nonzero(1).amax()))
-    rows = rows_of(design, index)
-    # Each response's intercept is its mean of y, less its means of the columns times θ.
-    targets = y[index] - (folds.average * y.reshape(-1, m)).sum(1).gather(1, index % m)
-    if isinstance(design, Kronecker):
-        centres = design.left.rmatvec(folds.average[..., 0])
-        layout, formula = (-1, m), "kfpm,fp->kfm"
-    else:
-        shares = (folds.average * identity(m, y)[:, None, None]).flatten(2)
-        centres = design.rmatvec(shares) * (not design.diagonal)
-        layout, formula = (-1, 1), "kfpi,mfp->kfm"
-
-    def errors(theta: Tensor) -> Tensor:
-        coef = theta.flatten(2) * folds.units
-        shifts = torch.einsum(formula, coef.unflatten(2, layout), centres)
-        shifts = shifts if m == 1 else shifts.take_along_dim(index[None] % m, 2)
-        losses = loss(rows.matvec(coef).sub_(targets).sub_(shifts))
-        return losses.mul_(weights).sum((1, 2)) / weights.sum()
-
-    return errors

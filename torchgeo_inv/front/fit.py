@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.calibration import Calibrated, estimate_sigma
-from torchgeo_inv.front.crossval import Curve, cross_validate, held_out
+from torchgeo_inv.front.crossval import Curve, cross_validate
 from torchgeo_inv.front.data import Dataset
 from torchgeo_inv.front.fitted import Fit, block_widths
 from torchgeo_inv.front.folds import Folds, fold_weights
 from torchgeo_inv.front.frames import noise_in_order, require_aligned
+from torchgeo_inv.front.held_out import held_out
 from torchgeo_inv.front.noise import NoiseModel, Whitening, require_noise
 from torchgeo_inv.front.outliers import Outliers
 from torchgeo_inv.front.standardize import Standardized

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.calibration import best_fit, sigma_at
-from torchgeo_inv.front.crossval import held_out
+from torchgeo_inv.front.held_out import held_out
 from torchgeo_inv.front.standardize import Standardized
 from torchgeo_inv.implicit import Map
 from torchgeo_inv.lifted import SparsePlusLowRank
