@@ -46,6 +46,16 @@ def test_the_noise_level_does_not_depend_on_the_units_of_the_columns(norm):
     assert gi.fit(X * units, y, norm, standardize=False).sigma == pytest.approx(plain, rel=0.02)
 
 
+@pytest.mark.parametrize("norm", [gi.L1(ndim=2), gi.GroupL2(2, ndim=2), gi.L1()], ids=repr)
+def test_nor_does_that_of_several_responses(norm):
+    # Without levelled columns it is 5 to 100 times too high.
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((70, 150)) * 1000 ** rng.random(150)
+    Y = (X @ SPARSE)[:, None] * [1, -2] + SIGMA * rng.standard_normal((70, 2))
+    design = gi.SharedDesign(X) if norm.ndim == 2 else gi.BlockDesign([X, X])
+    assert float(estimate_sigma(Problem.checked(norm, design, Y))) == pytest.approx(SIGMA, rel=0.35)
+
+
 @pytest.mark.parametrize(
     ("norm", "theta", "n", "scale"),
     [

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from torchgeo_inv.calibration import column_levels
+from torchgeo_inv.calibration import levelled
 from torchgeo_inv.lifted import SparsePlusLowRank
 from torchgeo_inv.norms import Norm, Nuclear
 from torchgeo_inv.operators import (
@@ -132,16 +132,8 @@ class Responses:
 
     def levelled(self) -> Responses:
         """The model with columns of one length, if theirs are uneven; otherwise this one."""
-        problem, design = self.problem, self.problem.design
-        X = design.left if isinstance(design, Kronecker) else design
-        rows = problem.y.new_ones(X.n)
-        # As one response, so that the columns of all blocks are compared.
-        stacked = Scaled(X, rows, rows.new_ones(X.p))
-        if (units := column_levels(replace(problem, design=stacked))) is None:
-            return self
-        X = Scaled(X, rows, units)
-        design = Kronecker(X, self.m) if isinstance(design, Kronecker) else X
-        return replace(self, problem=replace(problem, design=design))
+        problem = levelled(self.problem)
+        return self if problem is self.problem else replace(self, problem=problem)
 
     def whitened(self, covariance: Tensor, rescale: bool, sample: Tensor | None = None) -> Whitened:
         """The problem under the working `covariance`, `(*batch, m, m)`.

@@ -6,8 +6,8 @@ from torchgeo_inv.calibration.rule import Calibrated
 from torchgeo_inv.calibration.search import (
     FULLEST,
     best_fit,
-    column_levels,
     estimate_sigma,
+    levelled,
     sigma_at,
 )
 
@@ -15,10 +15,10 @@ __all__ = [
     "FULLEST",
     "Calibrated",
     "best_fit",
-    "column_levels",
     "degrees_of_freedom",
     "differenced_freedom",
     "estimate_sigma",
+    "levelled",
     "noise_level",
     "nudged",
     "sigma_at",

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchgeo_inv.calibration.freedom import degrees_of_freedom
 from torchgeo_inv.norms.base import or_one
-from torchgeo_inv.operators import Scaled
+from torchgeo_inv.operators import Kronecker, Scaled
 from torchgeo_inv.programs import PenalizedProgram, Problem, Solution
 from torchgeo_inv.solvers import solve
 
@@ -40,9 +40,8 @@ def estimate_sigma(problem: Problem, best: Solution | None = None) -> Tensor:
     sigma, df = sigma_at(problem, best or best_fit(problem))
     if best is not None and ((df > FULLEST * n).any() or _underfits(problem, best, sigma, df)):
         return estimate_sigma(problem)
-    if (units := column_levels(problem)) is None:
+    if (level := levelled(problem)) is problem:
         return sigma
-    level = replace(problem, design=Scaled(problem.design, problem.y.new_ones(n), units))
     other, used = sigma_at(level, best_fit(level))
     return other.where(_risk(other, used, n) < _risk(sigma, df, n), sigma)
 
@@ -69,18 +68,28 @@ def sigma_at(problem: Problem, fit: Solution) -> tuple[Tensor, Tensor]:
     return _residual_norm(problem, fit) / (problem.design.n - df.round()).clamp(min=1).sqrt(), df
 
 
-def column_levels(problem: Problem) -> Tensor | None:
-    """Factors, `(*designs, p)`, that give one length to the columns of each uneven design."""
+def levelled(problem: Problem) -> Problem:
+    """With the columns of each uneven design at one length, where θ then keeps its structure.
+
+    It is `problem` itself if nothing changes.
+    """
     design = problem.design
-    if not problem.norm.rescalable or design.matrix_free or design.responses > 1:
-        return None
-    squares = design.squares(problem.y.new_ones(design.n))
+    X = design.left if isinstance(design, Kronecker) else design
+    if not problem.norm.rescalable or X.matrix_free:
+        return problem
+    rows = problem.y.new_ones(X.n)
+    squares = X.squares(rows)
     top = squares.amax(-1, True)
     shares = squares / or_one(top)
     # What rounding leaves of an empty column stays small.
     shares = shares.where(shares > _EMPTY, 1.0)
     uneven = shares.amin(-1, True) < _UNEVEN
-    return shares.rsqrt().where(uneven, 1.0) if uneven.any() else None
+    if not uneven.any():
+        return problem
+    X = Scaled(X, rows, shares.rsqrt().where(uneven, 1.0))
+    if isinstance(design, Kronecker):
+        X = Kronecker(X, design.responses, design.right)
+    return replace(problem, design=X)
 
 
 def _rough_fit(problem: Problem, lam: Tensor, start: Solution | None, brief: bool) -> Solution:
