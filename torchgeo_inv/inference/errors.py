@@ -48,8 +48,8 @@ class Errors(ABC):
 class Weighted(Errors):
     """Errors Wε, with `weights` W, `(*designs, k, n)`, and ε of standard deviation `spread`.
 
-    `spread` is `(*batch, n)`, or `(*batch, 1)` where all rows share it. Then ε may have the
-    `cumulants` of `tails`.
+    `spread` is `(*batch, n)`, or `(*batch, 1)` where all rows share it. If it is pooled over many
+    rows, ε may have the `cumulants` of `tails`. Without them, a row's own spread is a robust one.
     """
 
     weights: Tensor

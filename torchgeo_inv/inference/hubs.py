@@ -37,7 +37,13 @@ _FEW_COLUMNS, _FAMILIES, _CROWDED = 1024, 3, 0.2
 
 @torch.no_grad()
 def families(
-    design: Operator, n: int, targets: Tensor, given: Tensor, found: Selection, select: Select
+    design: Operator,
+    n: int,
+    targets: Tensor,
+    given: Tensor,
+    found: Selection,
+    select: Select,
+    among: Tensor | None = None,
 ) -> Tensor:
     """For each target, the hubs that it is or drives, with their parents: `(k, any)`, −1 for none.
 
@@ -51,8 +57,9 @@ def families(
         given: `(k, any)`, the columns from which their selection started.
         found: That selection.
         select: What made it.
+        among: A mask of the columns for which `n` rows count, if not all. Only they can be hubs.
     """
-    search, p = _Search(design, n, select, found.residual), design.p
+    search, p = _Search(design, n, select, found.residual, among), design.p
     # Where selections are long, the search is dear, and it is worth asking first if it can succeed.
     long = (found.chosen >= 0).sum() >= _FEWEST * len(targets)
     if search.most < _FEWEST or (long and search.bar.isinf()):
@@ -60,6 +67,7 @@ def families(
     own, plain = targets[:, None], (given < 0).all(1)
     near = torch.cat([own, found.nearest], 1)
     others = torch.arange(p, device=targets.device) if p <= _FEW_COLUMNS else near.unique()
+    others = search.eligible(others)
     hubs, hidden = search.hubs(targets[plain], Selection(*(v[plain] for v in found)), others)
     if not len(hubs):
         return given[:, :0]
@@ -87,6 +95,11 @@ class _Search:
     n: int
     select: Select
     like: Tensor
+    among: Tensor | None
+
+    def eligible(self, columns: Tensor) -> Tensor:
+        """Those of the `columns` that can be hubs."""
+        return columns if self.among is None else columns[self.among[columns]]
 
     @property
     def most(self) -> int:
@@ -99,7 +112,8 @@ class _Search:
         design = self.design
         # The sample follows the sums of G, so as to ignore the order of the rows and the columns.
         sums = design.rmatvec(design.matvec(self.like.new_ones(design.p)))
-        sample = sums.argsort()[:: math.ceil(design.p / _SAMPLE)]
+        sample = self.eligible(sums.argsort())
+        sample = sample[:: math.ceil(len(sample) / _SAMPLE)]
         bar = _RARE * self._judged(sample, self._alone(sample)).amax(0).quantile(0.95).relu()
         return bar.where(bar < -self.n * math.log1p(-_UNREACHED), torch.inf)
 

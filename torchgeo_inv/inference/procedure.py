@@ -260,6 +260,9 @@ class Procedure:
         adjusted = scores.method == "adjusted"
         correction = rows.correction(step, pilot.residual, factor) if adjusted else None
         shape = self.cumulants(pilot.residual if pilot.sample is None else pilot.sample)
+        if shape is None and adjusted and not self.robust and pilot.spread.shape[-1] > 1:
+            # A group's noise level rests on all its rows, unlike a robust one.
+            shape = step.new_zeros(2)
         estimates = Estimates(
             pilot.theta[..., index] * factor + step,
             Weighted(
@@ -286,6 +289,13 @@ class Procedure:
             return streamed_least_squares(problem, self.robust)
         if scores.method == "geometric":
             return self._paper.fit(problem, self._fitter("dantzig"), lam, self.robust)
+        pilot, rows = self._adjusted(problem, lam, trained), scores.rows
+        if rows is None or rows.groups is None or not isinstance(problem.norm, L1):
+            return pilot
+        assert rows.lengths is not None
+        return rows.groups.apportioned(pilot, rows.lengths, self.robust)
+
+    def _adjusted(self, problem: Problem, lam: Tensor | None, trained: bool) -> Pilot:
         usual = lam is None and not self.names_program and not problem.design.sharded
         if usual and isinstance(problem.norm, L1):
             return Pilot.adjusted(problem, *relaxed_fit(problem, problem.norm), self.robust)

@@ -11,6 +11,7 @@ from torch.nn.functional import normalize
 from torchgeo_inv.inference.columns import Columns
 from torchgeo_inv.inference.correction import Correction
 from torchgeo_inv.inference.errors import Weighted
+from torchgeo_inv.inference.groups import Groups
 from torchgeo_inv.inference.identity import Identification
 from torchgeo_inv.inference.targets import Targets
 from torchgeo_inv.norms.base import or_one, root
@@ -37,6 +38,7 @@ class Rows:
         stray: `Levels.stray`, `(*designs, k)`.
         lacking: `Levels.lacking`, `(*designs, n)`.
         lengths: Those of all columns, `(*designs, p)`, for the adjusted method.
+        groups: Those of the rows, for the adjusted method.
     """
 
     weights: Tensor
@@ -49,6 +51,7 @@ class Rows:
     stray: Tensor | None = None
     lacking: Tensor | None = None
     lengths: Tensor | None = None
+    groups: Groups | None = None
 
     def scaled_columns(self, factor: Tensor) -> Tensor:
         """The columns of the coordinates times `factor`, `(..., k)`."""

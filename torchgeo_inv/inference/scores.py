@@ -1,7 +1,7 @@
 """Score vectors: for coordinate j, weights w on the rows with wᵀxⱼ = 1 and wᵀxₖ near 0."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torchgeo_inv.devices import room
 from torchgeo_inv.inference.columns import Columns
 from torchgeo_inv.inference.factors import Levels, coded, find_levels, united
 from torchgeo_inv.inference.filter import Filter
+from torchgeo_inv.inference.groups import Groups
 from torchgeo_inv.inference.hubs import families
 from torchgeo_inv.inference.identity import Flaw, Identification
 from torchgeo_inv.inference.mates import mates
@@ -25,6 +26,7 @@ from torchgeo_inv.solvers.greedy import ANY, DEPENDENT, Selection, forward_resid
 _BLOCK = 2**20
 _LEAK = 0.12
 _TWIN = 0.2
+_CLEAR = 1.2
 
 
 def least_squares_scores(columns: Columns, index: Tensor) -> Rows:
@@ -85,13 +87,14 @@ def projected_scores(
     levels = levels or find_levels(coded(unit), index)
     # A column that belongs to one of several responses has only that one's share of the rows.
     damping = replace(damping, n=max(1, damping.n // responses))
-    rows = selected_scores(inner[index], filtered, damping, index, levels, progress, norm)
+    groups = Groups.of(unit) if responses == 1 else Groups.none(unit)
+    shares = groups.shares() if groups.rows.any() else None
+    rows = selected_scores(inner[index], filtered, damping, index, levels, progress, norm, shares)
     if frame is not None and rows.muted is not None:
         rows = replace(rows, weights=rows.weights @ frame, muted=rows.muted @ frame)
     size = columns.length[index, None]
-    return replace(
-        rows, weights=rows.weights / size, columns=unit[index] * size, lengths=columns.length
-    )
+    rows = replace(rows, weights=rows.weights / size, columns=unit[index] * size)
+    return replace(rows, lengths=columns.length, groups=groups)
 
 
 def selected_scores(
@@ -102,6 +105,7 @@ def selected_scores(
     levels: Levels,
     progress: bool,
     norm: Norm | None,
+    shares: Tensor | None = None,
 ) -> Rows:
     """The scores of the unit columns `own`, `(k, n)`, which stand at `index`.
 
@@ -113,45 +117,25 @@ def selected_scores(
         levels: Their factors.
         progress: Whether to show a bar.
         norm: The structure, if it is known.
+        shares: `Groups.shares`, if there are groups of rows.
     """
-    # About one column in two gets a neighbour by chance alone.
-    chance = 0.65 + 0.75 * math.sqrt(2 * math.log(filtered.p))
-    size, most = max(1, room(_BLOCK, own) // filtered.p), max(1, damping.n // 4)
-
-    def select(
-        targets: Tensor, given: Tensor, share: float, most: int, closest: float = ANY
-    ) -> Selection:
-        threshold = -math.expm1(-((share * chance) ** 2) / damping.n)
-        blocks = list(zip(targets.split(size), given.split(size), strict=True))
-        parts = [
-            forward_residuals(
-                filtered, part, first[:, (first >= 0).any(0)], threshold, most, closest
-            )
-            for part, first in tracked(blocks, "scores", progress)
-        ]
-        return Selection.joined(parts)
 
     def normalised(vectors: Tensor) -> Tensor:
         score = damping(vectors)
         return score / or_one((score * own).sum(1, keepdim=True))
 
-    runs = partners(filtered, index, levels.others, damping.n)
-    given = united(levels.others, runs, mates(filtered, index, norm, damping.n))
-    found = select(index, given, 1, most)
-    kin, residual = families(filtered, damping.n, index, given, found, select), found.residual
-    if len(items := (kin >= 0).any(1).nonzero()[:, 0]):
-        given = united(given, kin)
-        residual = residual.index_copy(
-            0, items, select(index[items], given[items], 1, most).residual
-        )
+    whole = _Selector(filtered, damping.n, progress)
+    if shares is None:
+        residual, plain, partner = whole.freed(index, levels.others, norm)
+    else:
+        residual, plain, partner = whole.by_group(index, levels.others, norm, shares)
     left = residual.square().sum(1, keepdim=True)
     # A step back towards the unprojected column shortens the interval by about its size, and
     # lets as much of the pilot's error through. Between twins that error is the whole signal.
-    leak = _LEAK * left.square() / (left.square() + _TWIN**2) * (given < 0).all(1, True)
+    leak = _LEAK * left.square() / (left.square() + _TWIN**2) * plain[:, None]
     known, marginal = left > DEPENDENT, normalised(filtered.columns(index[None], ())[0])
     weights = normalised(residual * known).lerp(marginal, leak) * known
-    collinear, partner = ~known[:, 0], found.nearest[:, 0]
-    standing = _identification(own, collinear, partner)
+    standing = _identification(own, ~known[:, 0], partner)
     return Rows(
         weights,
         standing,
@@ -160,6 +144,82 @@ def selected_scores(
         stray=levels.stray,
         lacking=levels.lacking,
     )
+
+
+@dataclass(frozen=True)
+class _Selector:
+    """Forward selection among the unit columns of `design`, with chance as in `n` rows."""
+
+    design: Operator
+    n: int
+    progress: bool
+
+    def __call__(
+        self, targets: Tensor, given: Tensor, share: float, most: int, closest: float = ANY
+    ) -> Selection:
+        """As `hubs.Select` describes it."""
+        threshold, size = self.threshold(share), max(1, room(_BLOCK, targets) // self.design.p)
+        blocks = list(zip(targets.split(size), given.split(size), strict=True))
+        parts = [
+            forward_residuals(
+                self.design, part, first[:, (first >= 0).any(0)], threshold, most, closest
+            )
+            for part, first in tracked(blocks, "scores", self.progress)
+        ]
+        return Selection.joined(parts)
+
+    def threshold(self, share: float = 1) -> float:
+        """The squared correlation at `share` of the usual z-score."""
+        # About one column in two gets a neighbour by chance alone.
+        chance = 0.65 + 0.75 * math.sqrt(2 * math.log(self.design.p))
+        return -math.expm1(-((share * chance) ** 2) / self.n)
+
+    def freed(
+        self, index: Tensor, known: Tensor, norm: Norm | None, among: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The columns `index` off their relatives, which include the `known` ones, `(k, any)`.
+
+        Also whether selection alone found those, and each one's nearest column. `among` is as for
+        `families`.
+        """
+        design, n, most = self.design, self.n, max(1, self.n // 4)
+        given = united(known, partners(design, index, known, n), mates(design, index, norm, n))
+        found = self(index, given, 1, most)
+        kin, residual = families(design, n, index, given, found, self, among), found.residual
+        if len(items := (kin >= 0).any(1).nonzero()[:, 0]):
+            given = united(given, kin)
+            again = self(index[items], given[items], 1, most)
+            residual = residual.index_copy(0, items, again.residual)
+        return residual, (given < 0).all(1), found.nearest[:, 0]
+
+    def by_group(
+        self, index: Tensor, known: Tensor, norm: Norm | None, shares: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """`freed`, with chance as in each column's share of the rows, `(p,)`."""
+        known, parts = united(known, self._main_effects(index, shares)), []
+        for share in shares[index].unique().tolist():
+            among, own = shares == share, replace(self, n=max(1, round(share * self.n)))
+            parts.append(own.freed(index[among[index]], known[among[index]], norm, among))
+        order = shares[index].argsort(stable=True).argsort()
+        residual, plain, partner = (torch.cat(field)[order] for field in zip(*parts, strict=True))
+        return residual, plain, partner
+
+    @torch.no_grad()
+    def _main_effects(self, index: Tensor, shares: Tensor) -> Tensor:
+        """For a group's column, the shared one that it is a part of, and the other parts of that.
+
+        Among many groups a part is too weakly correlated with the whole for its own selection.
+        """
+        inner = self.design.rmatvec(self.design.columns(index[None], ())[0])
+        closeness, nearest = (inner.square_() * (shares == 1)).max(1)
+        linked = (closeness > self.threshold(_CLEAR)) & (shares[index] < 1)
+        if not linked.any():
+            return index.new_empty(len(index), 0)
+        mains, place = nearest[linked].unique(return_inverse=True)
+        found = self(mains, mains.new_empty(len(mains), 0), 1, max(1, self.n // 4))
+        kin = index.new_full((len(index), found.chosen.shape[1] + 1), -1)
+        kin[linked] = torch.cat([mains[:, None], found.chosen], 1)[place]
+        return kin.where(kin != index[:, None], -1)
 
 
 def _identification(
