@@ -1,13 +1,15 @@
 """A design read into memory, with the factorisations that its scores and its pilot share."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from torchgeo_inv.implicit import Map
+from torchgeo_inv.inference.common import Common
 from torchgeo_inv.norms.base import or_one
-from torchgeo_inv.operators import Span, inner_products
+from torchgeo_inv.operators import Dense, Span, inner_products
 from torchgeo_inv.programs import Problem
 
 LARGEST = 2**28
@@ -41,7 +43,7 @@ class Columns:
     @staticmethod
     def each(problem: Problem) -> list[Columns]:
         """Those of each design of the batch, which a problem reads once."""
-        design, mode = problem.design, (torch.is_grad_enabled(), torch.is_inference_mode_enabled())
+        design, mode = problem.design, _mode()
         if design.n * design.p > LARGEST:
             raise ValueError(
                 f"X has {design.n:,} × {design.p:,} entries, but inference reads its columns into "
@@ -70,11 +72,7 @@ class Columns:
     @torch.no_grad()
     def levelling(self) -> Map | None:
         """If some rows dwarf the others, a map on `(k, n)` that trims the leading directions."""
-        sizes = self.unit.square().sum(0)
-        if (
-            self.effective > LOPSIDED * self.n
-            and not sizes.max() > _UNEVEN * sizes[sizes > 0].median()
-        ):
+        if self._even:
             return None
         values, vectors = torch.linalg.eigh(self.gram)
         cap = _TRIM * median_eigenvalue(values)
@@ -83,6 +81,43 @@ class Columns:
         return lambda rows: rows - rows @ top * (1 - (cap / values).sqrt()) @ top.T
 
     @cached_property
+    def common(self) -> Common | None:
+        """The directions that drown many columns, unless they are only large rows."""
+        found = Common.of(self.unit, self.length, self.gram, self.spectrum)
+        return found if found and self._even else None
+
+    @cached_property
+    def trimmed(self) -> Columns:
+        """These columns with their `common` directions trimmed, if they have some."""
+        assert self.common is not None
+        return Columns(self.common.trimmed(self.unit) * self.length[:, None], self.effective)
+
+    @cached_property
+    def _even(self) -> bool:
+        """Whether no rows dwarf the others."""
+        sizes = self.unit.detach().square().sum(0)
+        lopsided = self.effective <= LOPSIDED * self.n
+        return not (lopsided or sizes.max() > _UNEVEN * sizes[sizes > 0].median())
+
+    @cached_property
     def span(self) -> Span:
         """That of the unit columns."""
         return Span.of(self.unit)
+
+
+def trimmed(problem: Problem) -> tuple[Problem, Common | None]:
+    """`problem` with any directions that drown its columns trimmed from X and y, and those."""
+    each, design = Columns.each(problem), problem.design
+    if not any(columns.common for columns in each):
+        return problem, None
+    common = Common.stacked([columns.common for columns in each], design.batch_shape)
+    each = [columns.trimmed if columns.common else columns for columns in each]
+    X = torch.stack([columns.unit.T * columns.length for columns in each])
+    X = X.view(*design.batch_shape, design.n, *design.shape)
+    new = replace(problem, design=Dense(X, len(design.shape)), y=common.trimmed(problem.y))
+    new.kept[_mode()] = each
+    return new, common
+
+
+def _mode() -> tuple[bool, bool]:
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled()

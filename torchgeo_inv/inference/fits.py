@@ -12,7 +12,8 @@ from torchgeo_inv.calibration import (
     differenced_freedom,
     nudged,
 )
-from torchgeo_inv.inference.columns import Columns
+from torchgeo_inv.inference.columns import Columns, trimmed
+from torchgeo_inv.inference.pilot import Pilot
 from torchgeo_inv.inference.relaxed import RelaxedLasso
 from torchgeo_inv.norms import L1
 from torchgeo_inv.norms.base import or_one
@@ -25,6 +26,17 @@ _FEWEST = 6
 _LARGE = 4
 """A coefficient of this many σ is freed even beside close relatives, lest it be lost."""
 _PROBES = 8
+
+
+def relaxed_pilot(problem: Problem, norm: L1, robust: bool) -> Pilot:
+    """The default ℓ1 pilot, which is fitted with any directions that drown the columns trimmed."""
+    seen, common = trimmed(problem)
+    pilot = Pilot.adjusted(seen, *relaxed_fit(seen, norm), robust)
+    if common is None:
+        return pilot
+    # Neither that fit nor the scores see a θ that is spread evenly along those directions.
+    rest = common.fit(problem.y - problem.design.matvec(pilot.theta))
+    return replace(pilot, theta=pilot.theta + rest)
 
 
 def relaxed_fit(problem: Problem, norm: L1) -> tuple[Tensor, Tensor]:

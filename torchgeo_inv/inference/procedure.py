@@ -14,7 +14,7 @@ from torchgeo_inv.inference.either import either
 from torchgeo_inv.inference.errors import Weighted
 from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.factors import Levels
-from torchgeo_inv.inference.fits import Fitter, relaxed_fit
+from torchgeo_inv.inference.fits import Fitter, relaxed_pilot
 from torchgeo_inv.inference.geometric import Geometric
 from torchgeo_inv.inference.leakage import leakage
 from torchgeo_inv.inference.pilot import Pilot
@@ -298,7 +298,7 @@ class Procedure:
     def _adjusted(self, problem: Problem, lam: Tensor | None, trained: bool) -> Pilot:
         usual = lam is None and not self.names_program and not problem.design.sharded
         if usual and isinstance(problem.norm, L1):
-            return Pilot.adjusted(problem, *relaxed_fit(problem, problem.norm), self.robust)
+            return relaxed_pilot(problem, problem.norm, self.robust)
         fitter = self._fitter("penalized")
         solution = fitter.tuned(problem) if lam is None else fitter(problem, lam)
         smooth = self.smooth

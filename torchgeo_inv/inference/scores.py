@@ -77,23 +77,30 @@ def projected_scores(
     of a dummy-coded factor, each of which explains too little to be selected. Those `levels` may
     be given, and the `norm` may name groups. `wary` is as for `Filter`.
     """
+    given, common = columns, columns.common
+    columns = given.trimmed if common else given
     unit, n, p = columns.unit, columns.n, columns.p
     # Scores lie in the span of the columns, so the smaller of n and p sets the cost.
-    frame = columns.span.basis() if n > p else None
+    frame = given.span.basis() if n > p else None
     inner = unit if frame is None else unit @ frame.T
     gram = columns.gram if frame is None else inner_products(inner.T)
     damping = Filter.of(gram, columns.spectrum, n, p, wary)
     filtered = Dense((normalize(damping(inner)) if damping.factors else inner).T, 1)
-    levels = levels or find_levels(coded(unit), index)
+    levels = levels or find_levels(coded(given.unit), index)
     # A column that belongs to one of several responses has only that one's share of the rows.
     damping = replace(damping, n=max(1, damping.n // responses))
-    groups = Groups.of(unit) if responses == 1 else Groups.none(unit)
+    groups = Groups.of(given.unit) if responses == 1 else Groups.none(unit)
     shares = groups.shares() if groups.rows.any() else None
     rows = selected_scores(inner[index], filtered, damping, index, levels, progress, norm, shares)
     if frame is not None and rows.muted is not None:
         rows = replace(rows, weights=rows.weights @ frame, muted=rows.muted @ frame)
+    if common and rows.muted is not None:
+        # Every design of a batch must give `muted` one shape.
+        own = common.basis if frame is None else common.basis @ frame.T
+        muted = rows.muted + (own.T - rows.muted @ common.basis.T) @ common.basis
+        rows = replace(rows, weights=common.adjoint(rows.weights), muted=muted)
     size = columns.length[index, None]
-    rows = replace(rows, weights=rows.weights / size, columns=unit[index] * size)
+    rows = replace(rows, weights=rows.weights / size, columns=given.unit[index] * given.length[index, None])
     return replace(rows, lengths=columns.length, groups=groups)
 
 
