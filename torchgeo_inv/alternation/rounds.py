@@ -25,6 +25,7 @@ type ThetaStep = Callable[[Problem, Solution | None], Solution]
 
 _TRUST = (1.0, 0.7, 0.35, 0.0)
 _LONGEST_CYCLE = 8
+_DOUBTFUL = 1.4
 _MOST_CONTRAST = 1e-3
 _LEAST_NOISE = 1e-8
 
@@ -67,7 +68,7 @@ class Round:
         doubt: How far its correlations were cut.
         white: `model`, whitened.
         solution: The solution of `white`.
-        first: What the pilot left, if there was one and all steps have the same data.
+        first: What the pilot left of the first round's data, if there was one.
         wary: The responses for which an earlier round's Σ step took that, `(*batch, m)`.
     """
 
@@ -96,7 +97,20 @@ class Round:
 
     @cached_property
     def _own(self) -> Leftover:
-        return Leftover.of(self.model, *unshrunken(self.model, self.white, self.solution))
+        theta, df = unshrunken(self.model, self.white, self.solution)
+        # Fresh samples have lost no freedom to θ.
+        return Leftover.of(self.later, theta, df * (not self.plan.resample))
+
+    @cached_property
+    def _rival(self) -> Leftover | None:
+        """What a pilot leaves of the Σ step's data."""
+        if self.first is None or not self.plan.resample:
+            return self.first
+        # That fit is dear, and the first part of the samples shows where it could matter.
+        doubtful = self._own.size > _DOUBTFUL * self.first.size
+        if not doubtful.any():
+            return self._own
+        return pilot(self.later, _sizes(self.later.Y)).where(doubtful, self._own)
 
     @cached_property
     def underfitted(self) -> Tensor:
@@ -105,16 +119,16 @@ class Round:
         A γ at the noise's level drops a response's small coefficients. If they are many, they pass
         for noise and raise γ, which drops more. Where that has begun, no margin is left for luck.
         """
-        if self.first is None:
+        if self._rival is None:
             return self.wary
-        below = self.wary & (self.first.size < self._own.size)
-        return below | self.first.clearly_below(self._own)
+        below = self.wary & (self._rival.size < self._own.size)
+        return below | self._rival.clearly_below(self._own)
 
     @cached_property
     def residuals(self) -> Tensor:
         """What the Σ step takes for noise, `(*batch, n, m)`."""
-        if self.first is not None:
-            return self.first.where(self.underfitted, self._own).residuals
+        if self._rival is not None:
+            return self._rival.where(self.underfitted, self._own).residuals
         if self.plan.plain:
             return self.later.residuals(self.theta)
         return self.later.residuals(unshrunken(self.model, self.white, self.solution)[0])
@@ -157,7 +171,7 @@ class Alternation:
         """The rounds, and the share by which each item's θ moved in its last one."""
         parts, guarded = self._parts(model), self.guarded and can_judge(model)
         noise, first = (known, None) if known else self._first_noise(parts[0])
-        first, history = None if self.resample else first, list[Round]()
+        history = list[Round]()
         change, doubt = model.Y.new_full((), torch.inf), model.Y.new_zeros((), dtype=torch.long)
         wary = model.Y.new_zeros((), dtype=torch.bool)
         count = self.rounds if self.estimator is not None else 1 + (guarded and known is not None)

@@ -1,13 +1,13 @@
 """λ, the noise level and degrees of freedom."""
 
 from torchgeo_inv.calibration.freedom import degrees_of_freedom, differenced_freedom, nudged
+from torchgeo_inv.calibration.levels import levelled
 from torchgeo_inv.calibration.noise import noise_level
 from torchgeo_inv.calibration.rule import Calibrated
 from torchgeo_inv.calibration.search import (
     FULLEST,
     best_fit,
     estimate_sigma,
-    levelled,
     sigma_at,
 )
 

@@ -1,14 +1,12 @@
 """The penalised fit that predicts best, and the noise's standard deviation that it shows."""
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from torchgeo_inv.calibration.freedom import degrees_of_freedom
-from torchgeo_inv.norms.base import or_one
-from torchgeo_inv.operators import Kronecker, Scaled
+from torchgeo_inv.calibration.levels import levelled
 from torchgeo_inv.programs import PenalizedProgram, Problem, Solution
 from torchgeo_inv.solvers import solve
 
@@ -24,8 +22,6 @@ _PATIENCE, _PATIENT_SHARE = 12, 0.05
 """The df, and the share of min(n, p) besides, that a fit must add in vain to end the search."""
 _TOL = 1e-3
 _DEEPER, _MUCH_LESS = 0.5, 0.8
-_UNEVEN, _EMPTY = 1 / 9, 1e-24
-"""Shares of the longest column's square."""
 
 
 def estimate_sigma(problem: Problem, best: Solution | None = None) -> Tensor:
@@ -66,30 +62,6 @@ def sigma_at(problem: Problem, fit: Solution) -> tuple[Tensor, Tensor]:
     """‖y − Xθ̂‖/√(n − df) at this penalised `fit`, and its df."""
     df = degrees_of_freedom(PenalizedProgram, problem, fit)
     return _residual_norm(problem, fit) / (problem.design.n - df.round()).clamp(min=1).sqrt(), df
-
-
-def levelled(problem: Problem) -> Problem:
-    """With the columns of each uneven design at one length, where θ then keeps its structure.
-
-    It is `problem` itself if nothing changes.
-    """
-    design = problem.design
-    X = design.left if isinstance(design, Kronecker) else design
-    if not problem.norm.rescalable or X.matrix_free:
-        return problem
-    rows = problem.y.new_ones(X.n)
-    squares = X.squares(rows)
-    top = squares.amax(-1, True)
-    shares = squares / or_one(top)
-    # What rounding leaves of an empty column stays small.
-    shares = shares.where(shares > _EMPTY, 1.0)
-    uneven = shares.amin(-1, True) < _UNEVEN
-    if not uneven.any():
-        return problem
-    X = Scaled(X, rows, shares.rsqrt().where(uneven, 1.0))
-    if isinstance(design, Kronecker):
-        X = Kronecker(X, design.responses, design.right)
-    return replace(problem, design=X)
 
 
 def _rough_fit(problem: Problem, lam: Tensor, start: Solution | None, brief: bool) -> Solution:

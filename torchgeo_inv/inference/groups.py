@@ -71,8 +71,10 @@ class Groups:
         bits = 2 ** torch.arange(_PROBES, device=unit.device)
         names = ((torch.cat([marks, away @ marks]) > 0) * bits).sum(1)
         # No row outside all local columns has a positive mark. The first name is theirs.
-        rows, columns = torch.cat([names[:1] * 0, names]).unique(return_inverse=True)[1][1:].split(
-            [n, len(unit)]
+        rows, columns = (
+            torch.cat([names[:1] * 0, names])
+            .unique(return_inverse=True)[1][1:]
+            .split([n, len(unit)])
         )
         columns = columns * ((away * (rows == columns[:, None])).sum(1) > _WITHIN)
         blank = unit.new_zeros(n + len(unit) + 1)

@@ -100,7 +100,9 @@ def projected_scores(
         muted = rows.muted + (own.T - rows.muted @ common.basis.T) @ common.basis
         rows = replace(rows, weights=common.adjoint(rows.weights), muted=muted)
     size = columns.length[index, None]
-    rows = replace(rows, weights=rows.weights / size, columns=given.unit[index] * given.length[index, None])
+    rows = replace(
+        rows, weights=rows.weights / size, columns=given.unit[index] * given.length[index, None]
+    )
     return replace(rows, lengths=columns.length, groups=groups)
 
 
