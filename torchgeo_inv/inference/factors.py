@@ -92,10 +92,10 @@ def _as_dummies(codes: Tensor) -> Tensor:
 
 
 def _slopes(codes: Tensor, targets: Tensor) -> Tensor:
-    """The other columns of each target's factor, if that is one's dummies times a covariate."""
+    """The other columns of each target's factor, if that is one's codes times a covariate."""
     away = codes >= _AWAY
     used = away.any(1)
-    places, rows = used.nonzero()[:, 0].cpu().numpy(), away[used].cpu().numpy()
+    places, rows = used.nonzero()[:, 0].cpu().numpy(), _off_reference(away[used]).cpu().numpy()
     # A level of one row or none has at most two values, and does not end a run.
     graded = (codes % 2 == 1).any(1) & (codes != 1).any(1)
     starts = _runs(rows, graded.cumsum(0)[used].cpu().numpy())
@@ -108,6 +108,16 @@ def _slopes(codes: Tensor, targets: Tensor) -> Tensor:
 
     wanted = np.flatnonzero(np.isin(places, targets.cpu().numpy()))
     return _padded(places, factors, wanted[[real(factors[j]) for j in wanted]], targets)
+
+
+def _off_reference(away: Tensor) -> Tensor:
+    """`away` without the reference level of effect codes, the only rows that neighbours share."""
+    shared = away[:-1] & away[1:]
+    shared = shared[1:] & (shared[:-1] == shared[1:]).all(1, True)
+    own = away.clone()
+    for first in range(3):
+        own[first : first + len(shared)] &= ~shared
+    return own.where(own.any(1, True), away)
 
 
 def _padded(places: Index, factors: list[Index], wanted: Index, targets: Tensor) -> Tensor:
