@@ -27,6 +27,7 @@ _BLOCK = 2**20
 _LEAK = 0.12
 _TWIN = 0.2
 _CLEAR = 1.2
+"""The share of the usual z-score that ties a group's column to a main effect."""
 
 
 def least_squares_scores(columns: Columns, index: Tensor) -> Rows:
@@ -167,7 +168,7 @@ class _Selector:
         self, targets: Tensor, given: Tensor, share: float, most: int, closest: float = ANY
     ) -> Selection:
         """As `hubs.Select` describes it."""
-        threshold, size = self.threshold(share), max(1, room(_BLOCK, targets) // self.design.p)
+        threshold, size = self.threshold(share), self.size(targets)
         blocks = list(zip(targets.split(size), given.split(size), strict=True))
         parts = [
             forward_residuals(
@@ -176,6 +177,10 @@ class _Selector:
             for part, first in tracked(blocks, "scores", self.progress)
         ]
         return Selection.joined(parts)
+
+    def size(self, like: Tensor) -> int:
+        """The number of targets to take at once."""
+        return max(1, room(_BLOCK, like) // self.design.p)
 
     def threshold(self, share: float = 1) -> float:
         """The squared correlation at `share` of the usual z-score."""
@@ -219,9 +224,13 @@ class _Selector:
 
         Among many groups a part is too weakly correlated with the whole for its own selection.
         """
-        inner = self.design.rmatvec(self.design.columns(index[None], ())[0])
-        closeness, nearest = (inner.square_() * (shares == 1)).max(1)
-        linked = (closeness > self.threshold(_CLEAR)) & (shares[index] < 1)
+        design, shared = self.design, shares == 1
+        best = [
+            (design.rmatvec(design.columns(part[None], ())[0]).square_() * shared).max(1)
+            for part in index.split(self.size(index))
+        ]
+        closeness, nearest = map(torch.cat, zip(*best, strict=True))
+        linked = (closeness > self.threshold(_CLEAR)) & ~shared[index]
         if not linked.any():
             return index.new_empty(len(index), 0)
         mains, place = nearest[linked].unique(return_inverse=True)
