@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from torchgeo_inv.implicit import tracked
 from torchgeo_inv.operators import apply
+from torchgeo_inv.randomness import gaussian
 
 _GAP, _MOST = 4, 1 / 8
 """The step down after the last of their eigenvalues, and their largest share of the spectrum."""
@@ -22,7 +22,7 @@ _LEFT, _DROWNED = 0.1, 0.05
 """The most that they leave of a drowned column's square, and the least share of such columns."""
 _KEPT = 0.3
 """Their length once trimmed. A score that leaned on them would take up error that is not noise."""
-_POWERS, _REFITS = 16, 3
+_POWERS, _REFITS = 24, 3
 _ROUNDING = 1e-24
 
 
@@ -49,9 +49,9 @@ class Common:
         gaps = (top[:-1] > (_GAP * top[1:]).clamp(min=_SHARED)).nonzero()
         if not len(gaps):
             return None
-        vectors = torch.linalg.eigh(gram.detach()).eigenvectors[:, -1 - int(gaps[-1]) :]
-        # Power steps leave their span as it is, and give it derivatives whatever ties lie below.
-        for _ in range(_POWERS if tracked(gram) else 0):
+        # Unlike a decomposition, power steps have derivatives whatever ties lie below the gap.
+        vectors = gaussian((len(gram), 1 + int(gaps[-1])), gram)
+        for _ in range(_POWERS):
             vectors = torch.linalg.qr(gram @ vectors).Q
         basis = vectors if n <= p else torch.linalg.qr(unit.T @ vectors).Q
         for step in range(_REFITS + 1):

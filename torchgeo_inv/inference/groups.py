@@ -5,16 +5,19 @@ let them, and the pilot spends its own degrees of freedom there, and makes its o
 """
 
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchgeo_inv.inference.pilot import Pilot
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.randomness import gaussian
 
-_TIE = 1e-9
-_PROBES, _STEPS = 20, 8
+_TIE, _SAMPLE = 1e-9, 48
+"""The rounding of a unit column, and the number of rows that show its commonest value."""
+_PROBES, _STEPS = 20, 4
 _FEWEST, _LARGEST = 8, 0.8
 """The least number of rows in a group, and the largest share of them."""
 _PEERS = 0.25
@@ -53,35 +56,35 @@ class Groups:
         their signs name it, even if a few columns reach across.
         """
         n, none = unit.shape[1], cls.none(unit)
-        # Of three rows, two share a group, or the group of the third leaves them tied.
-        if not any((unit[:, lag:] - unit[:, :-lag]).abs_().lt(_TIE).any() for lag in (1, 2)):
+        probes = gaussian((n, _PROBES), unit)
+        sample = (unit[:, probes[:, 0].argsort()[:_SAMPLE]] / _TIE).round_().sort().values
+        if sample.diff().all():
             return none
-        levels = (unit / _TIE).round_()
-        away = (levels != levels.mode(keepdim=True).values).to(unit)
+        away = (unit - _TIE * sample.mode(keepdim=True).values).abs_().gt_(_TIE)
         away /= or_one(away.sum(1, True))
-        # Shared columns would lead out of every group. From them, one step reaches most rows.
-        reach = torch.linalg.multi_dot([away / or_one(away.sum(0)), away.T, away])
-        local = _LARGEST * n * reach.square_().sum(1) > 1
+
+        def step(marks: Tensor, taken: Tensor) -> Tensor:
+            return away.T @ (away @ marks * taken[:, None]) / or_one(taken @ away)[:, None]
+
+        # Shared columns would slowly even out the groups too. They show by rows that differ.
+        marks = reduce(step, [torch.ones_like(unit[:, 0])] * _STEPS, probes)
+        marks -= marks.mean(0)
+        local = ((away @ marks).square().sum(1) > away @ (_WITHIN * marks.square().sum(1))).to(unit)
         if not local.any():
             return none
-        away *= local[:, None]
-        mass, marks = away.sum(0), gaussian((n, _PROBES), unit)
-        for _ in range(_STEPS):
-            marks = away.T @ (away @ marks) / or_one(mass)[:, None]
+        marks = reduce(step, [local] * (2 * _STEPS), probes)
         bits = 2 ** torch.arange(_PROBES, device=unit.device)
-        names = ((torch.cat([marks, away @ marks]) > 0) * bits).sum(1)
-        # No row outside all local columns has a positive mark. The first name is theirs.
-        rows, columns = (
-            torch.cat([names[:1] * 0, names])
-            .unique(return_inverse=True)[1][1:]
-            .split([n, len(unit)])
-        )
+        # The first name is that of the rows which no step reaches.
+        names = pad(((torch.cat([marks, away @ marks]) > 0) * bits).sum(1), (1, 0))
+        rows, columns = names.unique(return_inverse=True)[1][1:].split([n, len(unit)])
         columns = columns * ((away * (rows == columns[:, None])).sum(1) > _WITHIN)
-        blank = unit.new_zeros(n + len(unit) + 1)
-        size, total = blank.index_add(0, rows, mass * 0 + 1), blank.index_add(0, rows, mass)
-        own = blank.index_add(0, columns, local.to(unit))
-        real = (own > (_PEERS * size).maximum(_WITHIN * total)) & (size >= _FEWEST)
-        real &= size < _LARGEST * n
+
+        def totals(groups: Tensor, values: Tensor) -> Tensor:
+            return unit.new_zeros(len(names)).index_add(0, groups, values)
+
+        size, own = totals(rows, torch.ones_like(unit[0])), totals(columns, local)
+        real = (own > _PEERS * size) & (own > _WITHIN * totals(rows, local @ away))
+        real &= (size >= _FEWEST) & (size < _LARGEST * n)
         real[0] = False
         numbers = real.cumsum(0) * real
         return cls(numbers[rows], numbers[columns])
