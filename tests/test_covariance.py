@@ -95,3 +95,15 @@ def test_clime_equals_its_linear_programs():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_independent_responses_do_not_hide_a_close_pair():
+    # One intensity for all would give the pair a correlation of about 0.55.
+    plain = torch.tensor(np.random.default_rng(0).standard_normal((60, 10)))
+    close = plain.clone()
+    close[:, 1] = plain[:, 0] + 0.05 * plain[:, 1]
+    both = gi.Shrinkage()(torch.stack([close, plain]))
+    assert_close(both[0].diagonal(), close.square().mean(0))
+    assert 0.96 < both[0, 0, 1] / both[0].diagonal()[:2].prod().sqrt() < 0.999
+    assert_close(both[1], gi.Shrinkage()(plain))
+    assert torch.autograd.gradcheck(gi.Shrinkage(), close.requires_grad_(), fast_mode=True)
