@@ -5,6 +5,7 @@ import pytest
 import scipy.sparse
 import torch
 from problems import sparse_problem
+from scipy.sparse.linalg import aslinearoperator
 from structures import LAYERS, STRUCTURES, relative_error
 from torch.testing import assert_close
 
@@ -194,3 +195,23 @@ def test_large_products_in_any_layout(order, threads, monkeypatch):
         np.testing.assert_allclose(design.matvec(torch.tensor(v)), X @ v, atol=1e-11)
     np.testing.assert_allclose(design.rmatvec(torch.tensor(residual)), residual @ X, atol=1e-11)
     np.testing.assert_array_equal(design.columns(torch.tensor([[5, 2]]), ())[0], X.T[[5, 2]])
+
+
+def test_a_float32_map_refuses_to_centre_a_column_that_it_would_lose():
+    A = torch.randn(40, 5, generator=torch.Generator().manual_seed(0))
+    X, y = gi.LinearMap(lambda v: v @ A.T, lambda r: r @ A, 40, 5), A[:, 0].clone()
+    A[:, 3] = 2000
+    assert gi.fit(X, y, lam=0.1).coef[3] == 0
+    A[:, 3] += 10 * y
+    with pytest.raises(ValueError, match="column 3 of X has a mean of over 90"):
+        gi.fit(X, y, lam=0.1)
+
+
+def test_foreign_maps_get_errors_that_say_what_is_wanted():
+    layer, y = gi.Penalized(gi.L1(), 0.1), torch.ones(3, dtype=torch.float64)
+    with pytest.raises(TypeError, match="must return a tensor, not a ndarray"):
+        layer(gi.LinearMap(np.asarray, np.asarray, 3, 3), y)
+    with pytest.raises(RuntimeError, match=r"as rows, in y's torch\.float64"):
+        layer(gi.LinearMap(lambda v: v @ torch.eye(3), None, 3, 3), y)
+    with pytest.raises(TypeError, match=r"gi\.LinearMap"):
+        layer(aslinearoperator(np.eye(3)), y)

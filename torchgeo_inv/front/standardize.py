@@ -13,11 +13,12 @@ from torchgeo_inv.operators import (
     Residualized,
     Scaled,
     Selected,
-    first_copies,
     identity,
+    originals,
 )
 from torchgeo_inv.programs import Problem
-from torchgeo_inv.randomness import gaussian
+
+_READ = 256
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,8 @@ def _prepare(
     power = design.squares(share)
     variance = power - design.rmatvec(average * centred).square().sum(-2)
     varies = (variance > 1e3 * design.eps * power) & (variance > (1e-15 * shift) ** 2)
+    if design.dtype == torch.float32 and share.ndim == 1 and centred:
+        _require_digits(design, share, average, ~varies & (power > 0))
     units = torch.ones_like(variance)
     if standardize:
         # A column serves all responses, unless each has its own design.
@@ -106,17 +109,22 @@ def _prepare(
         return Residualized(scaled, average.sqrt()) if centred else scaled
 
     # A constant column is left out. The structure may still give it an entry, as in completion.
-    kept = varies & _originals(ready(varies), share) if distinct and m == 1 else varies
+    # Rare binary columns are often alike within a fold, and rounding would choose among them.
+    kept = varies & originals(ready(varies), share) if distinct and m == 1 else varies
     sizes = variance * units.square() * varies
     variances = torch.stack([sizes.where(varies, torch.inf).amin(), sizes.amax()])
     return ready(kept), units, variances
 
 
-def _originals(design: Operator, like: Tensor) -> Tensor:
-    """Which columns repeat no earlier one, up to its sign, `(*batch, p)`.
-
-    Rare binary columns are often alike within a fold. Rounding would then choose which of them
-    gets the coefficient, and with that the held-out error.
-    """
-    probes = gaussian((3, *[1] * len(design.batch_shape), design.n), like)
-    return first_copies(design.rmatvec(probes)) == torch.arange(design.p, device=like.device)
+def _require_digits(design: Operator, share: Tensor, average: Tensor, flat: Tensor) -> None:
+    """Raise if a column that seems `flat` varies, but too little for float32 products to show."""
+    if not len(index := flat.nonzero()[:_READ, 0]):
+        return
+    columns = design.columns(index[None], ())[0]
+    power = columns.square() @ share
+    lost = power - (columns @ average.mT).square().sum(1) > (100 * design.eps) ** 2 * power
+    if lost.any():
+        raise ValueError(
+            f"column {int(index[lost][0])} of X has a mean of over 90 times its deviation, which "
+            "products in float32 cannot centre: subtract its mean, or work in float64"
+        )

@@ -20,7 +20,7 @@ from torchgeo_inv.operators.composed import (
     rows_of,
 )
 from torchgeo_inv.operators.convert import Design, as_operator
-from torchgeo_inv.operators.copies import first_copies
+from torchgeo_inv.operators.copies import first_copies, originals
 from torchgeo_inv.operators.dense import Dense
 from torchgeo_inv.operators.entries import Entries
 from torchgeo_inv.operators.gram import Gram, GramCache, principal
@@ -59,6 +59,7 @@ __all__ = [
     "inner_products",
     "lower_products",
     "mix_rows",
+    "originals",
     "principal",
     "rows_of",
 ]

@@ -21,6 +21,8 @@ def as_operator(X: Design, ndim: int, like: Tensor) -> Operator:
     """
     if isinstance(X, Operator):
         design = X.prepared(like)
+    elif hasattr(X, "rmatvec"):
+        raise TypeError("X is another library's operator: give its products to gi.LinearMap")
     else:
         tensor = from_scipy(X) if hasattr(X, "tocoo") else real_tensor(X, "X")
         if not isinstance(X, Tensor):

@@ -1,9 +1,19 @@
 """Columns that are alike, found from a few random products."""
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchgeo_inv.operators.base import Operator
+from torchgeo_inv.randomness import gaussian
+
 _SAME = 1e-10
+
+
+def originals(design: Operator, like: Tensor) -> Tensor:
+    """Which columns repeat no earlier one, up to its sign, `(*batch, p)`."""
+    probes = gaussian((3, *[1] * len(design.batch_shape), design.n), like)
+    return first_copies(design.rmatvec(probes)) == torch.arange(design.p, device=like.device)
 
 
 def first_copies(products: Tensor) -> Tensor:

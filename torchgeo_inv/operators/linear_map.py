@@ -50,7 +50,11 @@ class LinearMap(Operator):
     def check(self, like: Tensor) -> None:
         """Raise unless ⟨Xθ, r⟩ = ⟨θ, Xᵀr⟩ for random θ and r like `like`."""
         theta, residual = gaussian((2, self.p), like, 0), gaussian((2, self.n), like, 1)
-        image, back = self.matvec(theta).double(), self.rmatvec(residual).double()
+        try:
+            image, back = self.matvec(theta).double(), self.rmatvec(residual).double()
+        except RuntimeError as error:
+            error.add_note(f"X's functions get a batch of vectors as rows, in y's {like.dtype}")
+            raise
         if not (image.isfinite().all() and back.isfinite().all()):
             raise ValueError("X must be finite, but its functions return NaN or infinity")
         one, other = image @ residual.double().T, theta.double() @ back.T
@@ -77,6 +81,8 @@ class LinearMap(Operator):
     ) -> Tensor:
         given = vectors.reshape(-1, *source).to(self.dtype or vectors.dtype)
         result = function(given)
+        if not isinstance(result, Tensor):
+            raise TypeError(f"X's {name} must return a tensor, not a {type(result).__name__}")
         if result.shape != (len(given), *target) or result.is_complex():
             raise ValueError(
                 f"X's {name} must map shape {tuple(given.shape)} to real values of shape "
