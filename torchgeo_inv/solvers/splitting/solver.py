@@ -20,7 +20,7 @@ MOST_ITERATIONS = 20_000
 _CHECK_EVERY = 10
 _SOON, _NEARLY = 4, 4.0
 """A large matrix within the second number of tolerances gets one check after the first."""
-_POLISH_FROM = 20
+_POLISH_FROM, _CLOSE = 20, 20
 _ALONE_FROM = 2**18
 """From this p, lockstep saves nothing, and multiplies the memory."""
 _SPACING = 0.3
@@ -125,7 +125,7 @@ class Splitting(Solver):
         inclusion = Inclusion.balanced(program, curvature(program))
         if start is not None:
             start = _within_reach(program, start)
-            inclusion = inclusion.matched(start) if near else inclusion.tempered(start)
+            inclusion = inclusion.matched(start) if near else _suited(inclusion, start)
         run = Run(
             inclusion,
             torch.zeros_like(inclusion.offset) if start is None else inclusion.state(start),
@@ -161,6 +161,15 @@ class Splitting(Solver):
 
     def extra_repr(self) -> str:
         return f"max_iter={self.max_iter}"
+
+
+def _suited(inclusion: Inclusion, start: Point) -> Inclusion:
+    """With steps from `start`, unless that is a Dantzig selector at a far higher λ."""
+    tempered, program = inclusion.tempered(start), inclusion.program
+    if not inclusion.paired:
+        return tempered
+    close = program.dual_norm(program.residual(start.theta)) <= _CLOSE * program.lam
+    return Inclusion(program, tempered.root.where(close[:, None], inclusion.root))
 
 
 def _within_reach(program: Program, start: Point) -> Point:
