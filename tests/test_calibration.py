@@ -117,3 +117,10 @@ def test_a_calibrated_lambda_does_not_depend_on_rounding(layer, name):
     ]
     lams = [float(model.solve(X * factor, y).lam) for factor in wobble]
     assert max(lams) == pytest.approx(min(lams), rel=1e-4)
+
+
+def test_a_rough_unit_follows_lambda_down_in_float32_too():
+    A = torch.eye(3)
+    problem = Problem.checked(gi.L1(), gi.LinearMap(lambda v: v @ A, None, 3, 3), A[0])
+    lam = 1e-4 * problem.lam_max()
+    assert problem.program(PenalizedProgram, lam, rough=True).unit <= 4.01 * lam

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import torchgeo_inv as gi
-from torchgeo_inv.calibration import estimate_sigma
+from torchgeo_inv.calibration import degrees_of_freedom, estimate_sigma
 from torchgeo_inv.programs import Problem
 
 SIGMA = 0.3
@@ -54,6 +54,29 @@ def test_nor_does_that_of_several_responses(norm):
     Y = (X @ SPARSE)[:, None] * [1, -2] + SIGMA * rng.standard_normal((70, 2))
     design = gi.SharedDesign(X) if norm.ndim == 2 else gi.BlockDesign([X, X])
     assert float(estimate_sigma(Problem.checked(norm, design, Y))) == pytest.approx(SIGMA, rel=0.35)
+
+
+def test_nor_on_those_of_a_dictionarys_images():
+    X, y = draw(1, SPARSE, 70)
+    X = X * 1000 ** np.random.default_rng(1).random(150)
+    sigma = estimate_sigma(Problem.checked(gi.Dictionary(np.eye(150)), X, y))
+    assert float(sigma) == pytest.approx(SIGMA, rel=0.35)
+
+
+def test_the_noise_level_of_a_nearly_square_dense_model_is_that_of_least_squares():
+    X, y = draw(1, np.random.default_rng(1).standard_normal(85), 100)
+    squares = np.linalg.lstsq(np.c_[X, np.ones(100)], y)[1][0]
+    assert gi.fit(X, y, lam=1.0).sigma == pytest.approx((squares / 14) ** 0.5, rel=0.2)
+
+
+def test_copies_of_columns_count_once_under_the_largest_entry():
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((60, 40)).repeat(2, 1)
+    y = X @ rng.choice([-1.0, 1.0], 80) + SIGMA * rng.standard_normal(60)
+    problem = Problem.checked(gi.LInf(), X, y)
+    fit = gi.Penalized(gi.LInf(), 1e-3).solve(X, y)
+    assert float(degrees_of_freedom(gi.Penalized.program, problem, fit)) < 43
+    assert float(estimate_sigma(problem)) == pytest.approx(SIGMA, rel=0.4)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from torchgeo_inv.norms import LInf
+from torchgeo_inv.operators import originals
 from torchgeo_inv.programs import Point, Problem, Program, Solution, below_top
 from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.solvers import response
@@ -23,7 +25,9 @@ def degrees_of_freedom(
     takes fewer, which serves to compare fits, since the same probes err alike for all.
     """
     count = problem.lift.norm.dimension(solution.latent)
-    if count is None:
+    # ℓ1's solvers choose one of several copies, but under ℓ∞ they all move.
+    doubled = isinstance(problem.norm, LInf) and not originals(problem.design, problem.y).all()
+    if count is None or doubled:
         # At λ = λ_max, which is 0 for a constant y, the solution has a kink and no Jacobian.
         top, (rows, tol) = problem.lam_max(), _ROUGH if rough else _FINE
         live = below_top(solution.lam, top)

@@ -15,12 +15,12 @@ FULLEST = 0.8
 
 _RATIO = 0.8
 _STRIDE, _LEAP, _DEEPEST = 2, 4, 80
-_GAIN = 0.99
+_GAIN, _LEVEL = 0.99, 1.02
 _STEEP = 0.14
 _CLEAR, _LONGEST = 0.05, 42
 _PATIENCE, _PATIENT_SHARE = 12, 0.05
 """The df, and the share of min(n, p) besides, that a fit must add in vain to end the search."""
-_TOL = 1e-3
+_TOL, _SPARE = 1e-3, 1
 _DEEPER, _MUCH_LESS = 0.5, 0.8
 
 
@@ -34,7 +34,9 @@ def estimate_sigma(problem: Problem, best: Solution | None = None) -> Tensor:
     """
     n = problem.design.n
     sigma, df = sigma_at(problem, best or best_fit(problem))
-    if best is not None and ((df > FULLEST * n).any() or _underfits(problem, best, sigma, df)):
+    if best is not None and (
+        (df > _fullest(problem)).any() or _underfits(problem, best, sigma, df)
+    ):
         return estimate_sigma(problem)
     if (level := levelled(problem)) is problem:
         return sigma
@@ -50,7 +52,13 @@ def _underfits(problem: Problem, fit: Solution, sigma: Tensor, df: Tensor) -> bo
     n = problem.design.n
     other, used = sigma_at(problem, _rough_fit(problem, fit.lam * _DEEPER, fit, True))
     clear = _risk(other, used, n) < _MUCH_LESS * _risk(sigma, df, n)
-    return bool((clear & (used <= FULLEST * n)).any())
+    return bool((clear & (used <= _fullest(problem))).any())
+
+
+def _fullest(problem: Problem, caution: float = 0.0) -> float:
+    """The most df of a fit that is believed. Least squares is, if it has rows to spare."""
+    n, columns = problem.design.n, problem.design.p + problem.spent
+    return max(FULLEST * n, columns + 1) if columns + _SPARE <= n and not caution else FULLEST * n
 
 
 def _risk(sigma: Tensor, df: Tensor, n: int) -> Tensor:
@@ -77,7 +85,7 @@ def best_fit(problem: Problem, caution: float = 0.0) -> Solution:
     parabola points. Its k is locally constant in the data, so the gradient is that of the whole
     procedure.
     """
-    top = problem.lam_max()
+    top, fullest = problem.lam_max(), _fullest(problem, caution)
 
     def judge(
         depth: Tensor, start: Solution | None, brief: bool
@@ -86,7 +94,7 @@ def best_fit(problem: Problem, caution: float = 0.0) -> Solution:
         n, fit = problem.design.n, _rough_fit(problem, top * _RATIO**depth, start, brief)
         df = degrees_of_freedom(PenalizedProgram, problem, fit, rough=True)
         score = _residual_norm(problem, fit) / (n - df).clamp(min=1) ** (1 + caution)
-        return fit, df, score.where((depth == 0) | ((df <= FULLEST * n) & fit.converged), torch.nan)
+        return fit, df, score.where((depth == 0) | ((df <= fullest) & fit.converged), torch.nan)
 
     with torch.no_grad():
         walk, fit, near = _Walk(problem, top, caution), None, None
@@ -120,7 +128,7 @@ class _Walk:
         self.n, self.caution, self.live = problem.design.n, caution, top > 0
         p = min(problem.design.p, problem.reduced.p)
         self.patience = _PATIENCE + _PATIENT_SHARE * min(self.n, p)
-        self.most = p + problem.spent - 0.5
+        self.most, self.fullest = p + problem.spent - 0.5, _fullest(problem, caution)
         self.depth = self.chosen = self.gained_at = self.held = self.last_df = torch.zeros_like(top)
         self.least = self.record = self.last_score = torch.full_like(top, torch.inf)
         self.stride = torch.full_like(top, _STRIDE)
@@ -150,8 +158,10 @@ class _Walk:
         self.descending = better | (self.descending & hopeful)
         # A large column or a common factor leaves a plateau, on which the fit hardly grows.
         small = df < (self.held + self.patience).clamp(max=self.most)
+        # Fitting noise alone would have raised the score.
+        small |= (df < self.most) & (score < _LEVEL * self.record)
         onwards = self.descending | (small & (depth < self.gained_at + _LONGEST))
-        room = (score > 0) & (df + 1 <= FULLEST * self.n) & (depth < _DEEPEST) & self.live
+        room = (score > 0) & (df + 1 <= self.fullest) & (depth < _DEEPEST) & self.live
         self.searching = self.searching & onwards & room
         leap = slope.clamp(0, 1).where(self.descending | (df - self.last_df > 1.5), 1.0)
         self.stride, self.last_score, self.last_df = _STRIDE + (_LEAP * leap).floor(), plain, df

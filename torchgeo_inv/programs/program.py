@@ -18,8 +18,8 @@ _SHARE = 1e-2
 _MOST_LAMS, _LEAST_SHARE = 100, 5e8
 """For λ > 0 that part is at most so many λ, and at least so many roundings of R°(b)."""
 
-_MOST_IF_ROUGH = 3
-"""With 100λ in the unit, a loose tolerance would blur the fits far below λ_max."""
+_IF_ROUGH = 0.03
+"""A factor on both bounds, without which a loose tolerance would blur fits far below λ_max."""
 
 FAINT = 1e-7
 """Below this share of λ_max, λ keeps nothing sparse, and its certificate asks for 12 digits."""
@@ -134,8 +134,9 @@ class Program(ABC):
 
         One large column can put R°(b) so far above λ that a share of it would hide any error.
         """
-        most, lams = _SHARE * self.lam_max, _MOST_IF_ROUGH if self.rough else _MOST_LAMS
-        extra = (lams * self.lam).maximum(_LEAST_SHARE * self.gram.eps * self.lam_max)
+        most = _SHARE * self.lam_max
+        least = min(_SHARE, _LEAST_SHARE * self.gram.eps) * self.lam_max
+        extra = (_MOST_LAMS * self.lam).maximum(least) * (_IF_ROUGH if self.rough else 1)
         return self.lam + extra.minimum(most).where(self.lam > 0, most)
 
     @property
