@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import torchgeo_inv as gi
 from tests.problems import sparse_problem
-from torchgeo_inv.inference import admm, scores
+from torchgeo_inv.inference import admm, selector
 from torchgeo_inv.inference.factors import coded
 from torchgeo_inv.inference.filter import Filter
 from torchgeo_inv.operators import Span
@@ -73,11 +73,11 @@ def test_a_column_rests_at_its_commonest_value_even_in_alternate_rows():
 
 
 def test_linked_genotypes_spare_their_neighbours_the_search_for_hubs(monkeypatch):
-    rng, searched, select = np.random.default_rng(0), [], scores.forward_residuals
+    rng, searched, select = np.random.default_rng(0), [], selector.forward_residuals
     blocks = [rng.random((5, 20))[rng.integers(5, size=400)] < 0.4 for _ in range(20)]
     X = (np.hstack(blocks) ^ (rng.random((400, 400)) < 0.003)).reshape(2, 200, -1).sum(0)
     monkeypatch.setattr(
-        scores, "forward_residuals", lambda *args: searched.extend(args[1]) or select(*args)
+        selector, "forward_residuals", lambda *args: searched.extend(args[1]) or select(*args)
     )
     gi.infer(X, rng.standard_normal(200), coords=range(5))
     assert 5 < len(searched) < 120

@@ -21,7 +21,7 @@ from torchgeo_inv.norms import L1, Norm
 from torchgeo_inv.operators import Design, Entries, Kronecker
 from torchgeo_inv.precision import full_precision
 from torchgeo_inv.programs import PenalizedProgram, program_named
-from torchgeo_inv.solvers import Solver, solve
+from torchgeo_inv.solvers import Solver, require_options, solve
 from torchgeo_inv.solvers import refit as refit_on_face
 from torchgeo_inv.validation import Values, nonnegative
 
@@ -77,6 +77,7 @@ def fit(
         raise ValueError(f"lam must be 'cv', 'noise', a number or gi.Calibrated, but is {lam!r}")
     kind = program_named(program)
     require_noise(noise)
+    require_options(solver, None)
     data = Dataset.read(X, y, L1() if norm is None else norm, sample_weight)
     if table := standardize and Table.of(data, intercept):
         data = table(data)
