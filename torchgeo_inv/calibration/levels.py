@@ -5,11 +5,12 @@ from dataclasses import replace
 from torchgeo_inv.lifted import Dictionary
 from torchgeo_inv.norms import L1
 from torchgeo_inv.norms.base import or_one
-from torchgeo_inv.operators import Dense, Kronecker, Scaled
+from torchgeo_inv.operators import Dense, Kronecker, Operator, Scaled
 from torchgeo_inv.programs import Problem
 
 _UNEVEN, _EMPTY = 1 / 9, 1e-24
 """Shares of the longest column's square."""
+_MOST_ENTRIES = 2**22
 
 
 def levelled(problem: Problem) -> Problem:
@@ -18,7 +19,7 @@ def levelled(problem: Problem) -> Problem:
     Under a dictionary they are the images of its atoms. It is `problem` itself if nothing changes.
     """
     design, norm = problem.design, problem.norm
-    if isinstance(norm, Dictionary) and not design.matrix_free:
+    if isinstance(norm, Dictionary) and _readable(design, len(norm.atoms)):
         atoms = norm.atoms.to(problem.y)
         images = design.matvec(atoms.reshape(len(atoms), *[1] * len(design.batch_shape), -1))
         design, norm = Dense(images.movedim(0, -1), 1), L1()
@@ -38,3 +39,8 @@ def levelled(problem: Problem) -> Problem:
     if isinstance(design, Kronecker):
         X = Kronecker(X, design.responses, design.right)
     return replace(problem, norm=norm, design=X)
+
+
+def _readable(design: Operator, atoms: int) -> bool:
+    """Whether the images of so many `atoms` are cheap to hold, beside a solve."""
+    return not (design.matrix_free or design.sharded) and design.n * atoms <= _MOST_ENTRIES
