@@ -19,10 +19,8 @@ def levelled(problem: Problem) -> Problem:
     Under a dictionary they are the images of its atoms. It is `problem` itself if nothing changes.
     """
     design, norm = problem.design, problem.norm
-    if isinstance(norm, Dictionary) and _readable(design, len(norm.atoms)):
-        atoms = norm.atoms.to(problem.y)
-        images = design.matvec(atoms.reshape(len(atoms), *[1] * len(design.batch_shape), -1))
-        design, norm = Dense(images.movedim(0, -1), 1), L1()
+    if isinstance(norm, Dictionary) and _readable(problem.reduced):
+        design, norm = Dense(problem.reduced.dense(problem.y), 1), L1()
     X = design.left if isinstance(design, Kronecker) else design
     if not norm.rescalable or X.matrix_free:
         return problem
@@ -41,6 +39,6 @@ def levelled(problem: Problem) -> Problem:
     return replace(problem, norm=norm, design=X)
 
 
-def _readable(design: Operator, atoms: int) -> bool:
-    """Whether the images of so many `atoms` are cheap to hold, beside a solve."""
-    return not (design.matrix_free or design.sharded) and design.n * atoms <= _MOST_ENTRIES
+def _readable(design: Operator) -> bool:
+    """Whether its columns are cheap to hold, beside a solve."""
+    return not (design.matrix_free or design.sharded) and design.n * design.p <= _MOST_ENTRIES

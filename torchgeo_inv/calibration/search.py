@@ -20,7 +20,7 @@ _STEEP = 0.14
 _CLEAR, _LONGEST = 0.05, 42
 _PATIENCE, _PATIENT_SHARE = 12, 0.05
 """The df, and the share of min(n, p) besides, that a fit must add in vain to end the search."""
-_TOL, _SPARE = 1e-3, 1
+_TOL = 1e-3
 _DEEPER, _MUCH_LESS = 0.5, 0.8
 
 
@@ -58,7 +58,7 @@ def _underfits(problem: Problem, fit: Solution, sigma: Tensor, df: Tensor) -> bo
 def _fullest(problem: Problem, caution: float = 0.0) -> float:
     """The most df of a fit that is believed. Least squares is, if it has rows to spare."""
     n, columns = problem.design.n, problem.design.p + problem.spent
-    return max(FULLEST * n, columns + 1) if columns + _SPARE <= n and not caution else FULLEST * n
+    return max(FULLEST * n, columns + 1) if columns < n and not caution else FULLEST * n
 
 
 def _risk(sigma: Tensor, df: Tensor, n: int) -> Tensor:
