@@ -12,8 +12,9 @@ class Shrinkage(Covariance):
     """The correlation (1 − ρ)C + ρI.
 
     By default ρ = m(m − 1)/(n‖C − I‖²), up to 1: the share of the observed correlation that
-    independent responses would show by chance. That is at least 1/n. No eigenvalue c of C then
-    rises above 1/n + c/(1 − (√m + 1)/√n)², since chance hardly lowers one by more.
+    independent responses would show by chance. That is at least 1/n. An eigenvalue c of C is then
+    capped at 1/n + c/(1 − (√m + 1)/√n)², since chance hardly lowers one by more, and the
+    diagonal is scaled back to 1. Where that cap acts, there is no second derivative.
 
     Args:
         intensity: A fixed ρ, above 0 and up to 1.
