@@ -114,6 +114,7 @@ def _calls(n: int, p: int) -> Iterator[tuple[str, Callable[[], Any], str, Callab
     yield "`Penalized.path`", partial(layer.path, X, y, lam), "LARS", partial(lars, alpha_min=lam)
     fixed = partial(Lasso(lam, tol=1e-6).fit, X, y)
     yield "`gi.fit` at one λ", partial(gi.fit, X, y, lam=lam), "`Lasso`", fixed
+    yield "the same, and its σ", lambda: gi.fit(X, y, lam=lam).sigma, "`Lasso`", fixed
     tuned = partial(gi.tune, layer, X, y, progress=False)
     yield "`gi.tune`", tuned, "`LassoCV`", partial(LassoCV(fit_intercept=False).fit, X, y)
 

@@ -1,6 +1,5 @@
 """`gi.fit` as a scikit-learn regressor. It needs the extra `sklearn`."""
 
-from dataclasses import replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -9,7 +8,7 @@ from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from torchgeo_inv.calibration import Calibrated
-from torchgeo_inv.front import fit
+from torchgeo_inv.front import Fit, fit
 from torchgeo_inv.front.folds import Folds
 from torchgeo_inv.front.frames import (
     in_order,
@@ -81,8 +80,10 @@ class AtomicRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
         design = features if shape is None else features.reshape(-1, *shape)
         result = fit(design, target, intercept=intercept, sample_weight=sample_weight, **options)
         coef = np.asarray(result.coef).reshape(self.n_features_in_, *target.shape[1:])
-        self.result_, self.lam_ = replace(result, names=column_names(X)), result.lam
-        self.coef_, self.intercept_ = coef.T, result.intercept
+        # `dataclasses.replace` would read σ, and so start its search.
+        fields: dict[str, Any] = {**vars(result), "names": column_names(X)}
+        self.result_ = Fit(**fields)
+        self.coef_, self.intercept_, self.lam_ = coef.T, result.intercept, result.lam
         return self
 
     def predict(self, X: ArrayLike) -> NDArray[Any]:

@@ -15,6 +15,7 @@ from torchgeo_inv.front.frames import noise_in_order, require_aligned
 from torchgeo_inv.front.held_out import held_out
 from torchgeo_inv.front.noise import NoiseModel, Whitening, require_noise
 from torchgeo_inv.front.outliers import Outliers
+from torchgeo_inv.front.postponed import PostponedSigma
 from torchgeo_inv.front.standardize import Standardized
 from torchgeo_inv.front.table import Table
 from torchgeo_inv.norms import L1, Norm
@@ -95,7 +96,7 @@ def fit(
     problem, curve = whole.problem, None
     rule = lam if isinstance(lam, Calibrated) else Calibrated()
     # Rows of zero weight count in n, and so inflate the other rows by this much.
-    inflation = (data.weights > 0).double().mean().rsqrt()
+    inflation = float((data.weights > 0).double().mean().rsqrt())
     if validated:
         require_aligned(X, cv=cv)
         by_row = fold_weights(cv, data.problem.y[::m], data.weights[::m])
@@ -117,31 +118,37 @@ def fit(
     if chosen is not None and chosen.ndim:
         raise ValueError(f"lam must be one number, but has shape {tuple(chosen.shape)}")
     solution = None if chosen is None else solve(kind, problem, chosen, solver=solver)
+    sigma: float | PostponedSigma
     if rule.sigma is not None:
-        sigma, problem = rule.sigma * inflation, replace(problem, colour=None)
+        sigma, problem = float(rule.sigma), replace(problem, colour=None)
     elif whitening is not None and problem.colour is not None:
-        sigma = whitening.noise.covariance.diagonal().mean().sqrt() * inflation
+        sigma = float(whitening.noise.covariance.diagonal().mean().sqrt())
     elif outliers:
         # Held-out entries do not mind a sparse part that absorbs the noise.
-        sigma = outliers.sigma
+        sigma = float(outliers.sigma) / inflation
+    elif not (solution is None or validated or whitening) and (
+        later := PostponedSigma.of(problem, data.problem.design, inflation)
+    ):
+        sigma = later
     else:
         # Cross-validation has already found the penalised fit that predicts best.
-        found = curve is not None and kind is PenalizedProgram and not refit
-        sigma = estimate_sigma(problem, solution if found else None)
-    solution = solution or solve(kind, problem, sigma * rule.level(problem), solver=solver)
+        found = validated and kind is PenalizedProgram and not refit
+        sigma = float(estimate_sigma(problem, solution if found else None)) / inflation
+    if solution is None:
+        level = float(sigma) * inflation * rule.level(problem)
+        solution = solve(kind, problem, level, solver=solver)
     theta, latent = refit_on_face(problem, solution) if refit else (solution.theta, solution.latent)
     coef, constant = whole.coefficients(theta)
     if outliers:
         coef, latent, constant = outliers.restore(coef, latent)
     if table:
         coef, constant = table.restore(coef, constant)
-    sigma = sigma / inflation
     return Fit(
         coef=data.output(_without_unseen_lines(coef, data)),
         intercept=data.output(constant) if constant.ndim else float(constant),
         lam=float(solution.lam),
-        sigma=float(sigma),
-        covariance=None if whitening is None else data.output(whitening.shape * sigma**2),
+        sigma=sigma,
+        covariance=None if whitening is None else data.output(whitening.shape * float(sigma) ** 2),
         latent=data.output(latent) if problem.lift.atoms and not problem.norm.rescalable else None,
         names=data.names,
         cv=curve,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchgeo_inv.front.crossval import Curve
 from torchgeo_inv.front.data import Array, BlockNames, Output, read_blocks, read_features
+from torchgeo_inv.front.postponed import OnFirstRead
 from torchgeo_inv.operators import (
     BlockDesign,
     Design,
@@ -19,7 +20,7 @@ from torchgeo_inv.operators import (
 from torchgeo_inv.validation import real_tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Fit:
     """A fitted model y ≈ X·coef + intercept, on the user's scale.
 
@@ -29,7 +30,7 @@ class Fit:
         intercept: Zero if none was fitted. With several responses, one for each.
         lam: The λ used. It applies to the centred columns, standardised if they were.
         sigma: The noise's standard deviation, for a sample of average weight. With several
-            responses, the root of their mean variance.
+            responses, the root of their mean variance. At a given λ, it is found when first read.
         covariance: The noise's covariance, `(m, m)`, if there are several responses; else None.
         latent: The coefficients on a `Dictionary`'s atoms, or the two parts of `SparsePlusLowRank`.
             None for other norms.
@@ -40,7 +41,7 @@ class Fit:
     coef: Array
     intercept: float | Array
     lam: float
-    sigma: float
+    sigma: OnFirstRead = OnFirstRead()  # noqa: RUF009
     covariance: Array | None = field(repr=False)
     latent: Array | None = field(repr=False)
     names: tuple[Any, ...] | None = field(repr=False)

@@ -1,6 +1,5 @@
 """The front door for tuning."""
 
-import copy
 import math
 
 import numpy as np
@@ -8,6 +7,7 @@ import torch
 
 from torchgeo_inv.front.folds import Folds
 from torchgeo_inv.front.frames import design_in_order, in_order, require_aligned, require_ordered
+from torchgeo_inv.front.snapshot import snapshot
 from torchgeo_inv.front.tuning.criteria import SURE, Criterion, Holdout
 from torchgeo_inv.front.tuning.descent import Descent
 from torchgeo_inv.front.tuning.result import Steps, Tuned
@@ -72,8 +72,7 @@ def tune[L: Layer](
         held = design_in_order(cv.X, "the Holdout's X", X)
         cv = Holdout(held, in_order(cv.y, "the Holdout's y", column_names(y)))
     with torch.inference_mode(False), torch.no_grad(), full_precision():
-        # A buffer may be another network's output, which deepcopy refuses.
-        layer = copy.deepcopy(layer, {id(v): v.detach().clone() for v in layer.buffers()})
+        layer = snapshot(layer)
         tasks = Tasks.checked(layer, X, y)
         scale = Scale(layer, tasks.problem.y)
         criterion = Criterion.of(layer, tasks, cv)
