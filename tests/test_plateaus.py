@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import torchgeo_inv as gi
 from torchgeo_inv.calibration import degrees_of_freedom, estimate_sigma
@@ -67,6 +68,26 @@ def test_the_noise_level_of_a_nearly_square_dense_model_is_that_of_least_squares
     X, y = draw(1, np.random.default_rng(1).standard_normal(85), 100)
     squares = np.linalg.lstsq(np.c_[X, np.ones(100)], y)[1][0]
     assert gi.fit(X, y, lam=1.0).sigma == pytest.approx((squares / 14) ** 0.5, rel=0.2)
+
+
+@pytest.mark.parametrize(("n", "p", "m"), [(20, 5, 1), (40, 30, 1), (100, 90, 1), (40, 30, 3)])
+def test_a_dense_theta_does_not_pass_for_noise(n, p, m):
+    rng = np.random.default_rng(0)
+    X, theta = rng.standard_normal((16, n, p)), rng.choice([-1.0, 1.0], (p, m))
+    Y = X @ theta + SIGMA * rng.standard_normal((16, n, m))
+    given = (gi.L1(), X, Y) if m == 1 else (gi.L1(ndim=2), gi.SharedDesign(X), Y)
+    exact = np.sqrt(np.square(Y - X @ np.linalg.pinv(X) @ Y).sum((1, 2)) / (m * (n - p)))
+    ratio = estimate_sigma(Problem.checked(*given)).numpy() / exact
+    assert (np.abs(np.log(ratio)) < 0.4).all()
+
+
+def test_the_noise_level_that_least_squares_sets_has_its_gradient():
+    rng = np.random.default_rng(3)
+    X = torch.tensor(rng.standard_normal((46, 40)), requires_grad=True)
+    y = (X.detach().sum(1) + 0.01 * torch.tensor(rng.standard_normal(46))).requires_grad_()
+    found = estimate_sigma(Problem.checked(gi.L1(), X, y))
+    exact = (y - X @ X.pinverse() @ y).norm() / 6**0.5
+    torch.testing.assert_close(*(torch.autograd.grad(v, (X, y)) for v in (found, exact)))
 
 
 def test_copies_of_columns_count_once_under_the_largest_entry():

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchgeo_inv.calibration.freedom import degrees_of_freedom
 from torchgeo_inv.calibration.levels import levelled
+from torchgeo_inv.calibration.unpenalised import overruled
 from torchgeo_inv.programs import PenalizedProgram, Problem, Solution
 from torchgeo_inv.solvers import solve
 
@@ -30,7 +31,7 @@ def estimate_sigma(problem: Problem, best: Solution | None = None) -> Tensor:
     At that fit, shrinkage adds to the residual about as much as the freedom of the fit takes from
     it, whatever the norm. `best` is that fit, if it is known; it serves unless it is nearly full
     or underfits. A signal on short columns is hard to fit, so uneven ones are also tried at one
-    length.
+    length. Least squares has the last word, if it has rows to spare.
     """
     n = problem.design.n
     sigma, df = sigma_at(problem, best or best_fit(problem))
@@ -38,10 +39,10 @@ def estimate_sigma(problem: Problem, best: Solution | None = None) -> Tensor:
         (df > _fullest(problem)).any() or _underfits(problem, best, sigma, df)
     ):
         return estimate_sigma(problem)
-    if (level := levelled(problem)) is problem:
-        return sigma
-    other, used = sigma_at(level, best_fit(level))
-    return other.where(_risk(other, used, n) < _risk(sigma, df, n), sigma)
+    if (level := levelled(problem)) is not problem:
+        other, used = sigma_at(level, best_fit(level))
+        sigma = other.where(_risk(other, used, n) < _risk(sigma, df, n), sigma)
+    return overruled(problem, sigma)
 
 
 def _underfits(problem: Problem, fit: Solution, sigma: Tensor, df: Tensor) -> bool:
