@@ -239,3 +239,29 @@ def test_two_clocks_a_minute_apart_leave_the_intercept_unknown():
     rng = np.random.default_rng(0)
     t = 1.7e9 + rng.integers(0, 1000, 60)
     assert gi.infer(np.c_[t, t + 60], rng.standard_normal(60)).intercept_stderr == np.inf
+
+
+@pytest.mark.parametrize("norm", [gi.L1(), gi.GroupL2(3)])
+def test_a_dense_theta_that_passes_for_noise_gets_least_squares(norm):
+    rng = np.random.default_rng(0)
+    X, theta = rng.standard_normal((100, 84)), rng.choice([-1.0, 1.0], (2, 84))
+    theta[1, 3:] = 0
+    y = theta @ X.T + 0.1 * rng.standard_normal((2, 100))
+    both, sparse = gi.Debias(norm)(X, y), gi.Debias(norm, method="adjusted")(X, y[1])
+    exact, squares = np.linalg.lstsq(X, y[0])[:2]
+    stderr = np.sqrt(squares / 16 * np.linalg.inv(X.T @ X).diagonal())
+    np.testing.assert_allclose(both.estimate[0], exact, atol=1e-8)
+    np.testing.assert_allclose(both.stderr, np.stack([stderr, sparse.stderr]), rtol=1e-3)
+
+
+def test_several_dense_responses_that_pass_for_noise_get_least_squares():
+    rng = np.random.default_rng(0)
+    X, theta = rng.standard_normal((100, 84)), rng.choice([-1.0, 1.0], (2, 84, 2))
+    theta[1, 3:] = 0
+    Y = X @ theta + 0.1 * rng.standard_normal((2, 100, 2))
+    layer, design = gi.AltEst(gi.L1(ndim=2)), gi.SharedDesign(X)
+    both, alone = layer.infer(design, Y), [layer.infer(design, each) for each in Y]
+    assert [each.method for each in alone] == ["least_squares", "adjusted"]
+    np.testing.assert_allclose(both.estimate[0], np.linalg.lstsq(X, Y[0])[0], atol=1e-8)
+    for read in (lambda v: v.stderr, lambda v: v.sigma, lambda v: v.wald([0, 5]).statistic):
+        np.testing.assert_allclose(read(both), np.stack([read(v) for v in alone]), rtol=1e-3)

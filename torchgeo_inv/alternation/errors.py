@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 from torchgeo_inv.alternation.responses import loose_root
 from torchgeo_inv.inference.errors import Errors, Weighted
 from torchgeo_inv.inference.pilot import ROUNDING, noise_floor
-from torchgeo_inv.inference.tails import tail_dof
+from torchgeo_inv.inference.tails import either_cumulants, tail_dof
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.operators import identity
 from torchgeo_inv.randomness import gaussian
@@ -56,18 +56,15 @@ class SampleNoise:
 
     def where(self, chosen: Tensor, other: SampleNoise) -> SampleNoise:
         """This for the `chosen` items, and `other`, which misses no noise, for the rest."""
-        assert self.mix is not None and other.mix is not None and other.unseen is None
-        each, unseen = chosen[..., None, None], self.unseen
-        one, two = (
-            each.new_zeros(()) if v.cumulants is None else v.cumulants for v in (self, other)
-        )
+        assert other.unseen is None
+        each, unseen, mix = chosen[..., None, None], self.unseen, self.mix
         return replace(
             self,
             residuals=self.residuals.where(each, other.residuals),
             dof=self.dof.where(each[..., 0], other.dof),
-            mix=self.mix.where(each[..., None], other.mix),
+            mix=None if mix is None or other.mix is None else mix.where(each[..., None], other.mix),
             unseen=unseen and Unseen(unseen.index, unseen.roots * each[..., None]),
-            cumulants=one.where(each, two) if one.ndim or two.ndim else None,
+            cumulants=either_cumulants(each, self.cumulants, other.cumulants),
         )
 
     def by_fold(self, values: Tensor) -> Tensor:
@@ -139,8 +136,8 @@ class Joint(Weighted):
     def combine(self, mix: Tensor) -> Joint:
         return Joint(torch.einsum("qk,...kim->...qim", mix, self.loadings), self.noise)
 
-    def where(self, chosen: Tensor, other: Joint) -> Joint:
-        """These for the `chosen` items, `(*batch,)`, and `other` for the rest."""
+    def where(self, chosen: Tensor, other: Weighted) -> Joint:
+        assert isinstance(other, Joint)
         loadings = self.loadings.where(chosen[..., None, None, None], other.loadings)
         return Joint(loadings, self.noise.where(chosen, other.noise))
 

@@ -220,10 +220,7 @@ class Debiasing:
         if exact.all():
             return tall
         wide, exact = self._by_method(coords, None), exact.expand_as(tall.estimates.dof)
-        one, other = tall.estimates.errors, wide.estimates.errors
-        assert isinstance(one, Joint) and isinstance(other, Joint)
-        estimates = either(exact, tall.estimates, wide.estimates)
-        return replace(wide, estimates=replace(estimates, errors=one.where(exact, other)))
+        return replace(wide, estimates=either(exact, tall.estimates, wide.estimates))
 
     def _by_method(self, coords: Coords, exact: Tensor | None) -> Analysis:
         """Least squares, valid for the items `exact`, or without those the adjusted method."""
@@ -294,6 +291,25 @@ class Debiasing:
         return Analysis(scores, estimates, self.procedure.robust, None, None, theta=theta)
 
     def _on_one_design(self, design: Kronecker, coords: Coords) -> Analysis:
+        """Least squares also for an item most of whose responses have `swamped` their pilot."""
+        exact = self.procedure.route(self._apart, False) == "least_squares"
+        first, left = self._by_column(design, coords, exact)
+        if exact:
+            return first
+        swamped = self.procedure.swamped(self._apart, left.movedim(-1, 0))
+        if not (dense := 2 * swamped.sum(0) >= self.model.m).any():
+            return first
+        tall = self._by_column(design, coords, True)[0]
+        if dense.all():
+            return tall
+        covariance = tall.covariance
+        if covariance is not None:
+            covariance = covariance.where(dense[..., None, None], self._covariance)
+        estimates = either(dense, tall.estimates, first.estimates)
+        return replace(first, estimates=estimates, covariance=covariance)
+
+    def _by_column(self, design: Kronecker, coords: Coords, exact: bool) -> tuple[Analysis, Tensor]:
+        """With the scores of X, by least squares if `exact`; and the residuals that they act on."""
         model, procedure, norm = self.model, self.procedure, self.model.problem.norm
         n, m, apart = model.n, model.m, self._apart
         Y = apart.y.movedim(0, -1)
@@ -301,7 +317,7 @@ class Debiasing:
         used, row = (targets.index // m).unique(return_inverse=True)
         response = targets.index % m
         columns = Labels(design.left.shape)
-        if procedure.route(apart, False) == "least_squares":
+        if exact:
             scores = self.exact_scores.only(Targets(used, None, columns))
         else:
             scores = procedure.scores(apart, False, used.tolist(), columns)
@@ -354,12 +370,12 @@ class Debiasing:
         analysis = self._analysis(scores, theta, value, correction, errors, standing, dof)
         if bias is not None:
             bias = (bias * scale).movedim(0, -1)[..., row, response]
-            return replace(analysis, estimates=analysis.estimates.freed(bias))
+            return replace(analysis, estimates=analysis.estimates.freed(bias)), left
         if fit is None or self.estimator is None or (dof < m).any():
-            return analysis
+            return analysis, left
         # Least squares on one design needs no whitening, and so no alternation.
         covariance = estimate_noise(self.estimator, fit.pooled, Y).covariance
-        return replace(analysis, covariance=covariance)
+        return replace(analysis, covariance=covariance), left
 
 
 def _by_entry(rows: Identification, row: Tensor, response: Tensor, m: int) -> Identification:

@@ -10,6 +10,7 @@ from torchgeo_inv.calibration.search import (
     estimate_sigma,
     sigma_at,
 )
+from torchgeo_inv.calibration.unpenalised import overruled
 
 __all__ = [
     "FULLEST",
@@ -21,5 +22,6 @@ __all__ = [
     "levelled",
     "noise_level",
     "nudged",
+    "overruled",
     "sigma_at",
 ]

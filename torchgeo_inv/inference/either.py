@@ -29,15 +29,7 @@ class Either(Errors):
         return self.first.simulate(noise).where(self.chosen, self.second.simulate(noise))
 
     def combine(self, mix: Tensor) -> Weighted:
-        first, second = self.first.combine(mix), self.second.combine(mix)
-        weights = first.weights.where(self.chosen[..., None], second.weights)
-        spread, shapes = first.spread.where(self.chosen, second.spread), first.cumulants
-        if shapes is not None or second.cumulants is not None:
-            one, other = (
-                spread.new_zeros(2) if v is None else v for v in (shapes, second.cumulants)
-            )
-            shapes = one.where(self.chosen, other)
-        return Weighted(weights, spread, cumulants=shapes)
+        return self.first.combine(mix).where(self.chosen[..., 0], self.second.combine(mix))
 
     def dof(self, pooled: Tensor) -> Tensor:
         return self.first.dof(pooled).where(self.chosen, self.second.dof(pooled))

@@ -1,12 +1,12 @@
 """The errors of estimates, as a linear function of independent standard noise."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from torchgeo_inv.inference.tails import tail_dof
+from torchgeo_inv.inference.tails import either_cumulants, tail_dof
 from torchgeo_inv.operators import apply
 
 
@@ -48,13 +48,14 @@ class Errors(ABC):
 class Weighted(Errors):
     """Errors Wε, with `weights` W, `(*designs, k, n)`, and ε of standard deviation `spread`.
 
-    `spread` is `(*batch, n)`, or `(*batch, 1)` where all rows share it. If it is pooled over many
-    rows, ε may have the `cumulants` of `tails`. Without them, a row's own spread is a robust one.
+    `spread` is `(*batch, 1)` where all rows share it, or `(*batch, n)`. A row's own is robust,
+    unless it is `pooled` over a group. If it is not robust, ε may have the `cumulants` of `tails`.
     """
 
     weights: Tensor
     spread: Tensor
     cumulants: Tensor | None = field(default=None, kw_only=True)
+    pooled: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         self.n = self.weights.shape[-1]
@@ -76,7 +77,17 @@ class Weighted(Errors):
         return apply(self.weights, noise * self.spread)
 
     def combine(self, mix: Tensor) -> Weighted:
-        return Weighted(mix @ self.weights, self.spread, cumulants=self.cumulants)
+        return replace(self, weights=mix @ self.weights)
+
+    def where(self, chosen: Tensor, other: Weighted) -> Weighted:
+        """These for the `chosen` items, `(*batch,)`, and `other` for the rest."""
+        each = chosen[..., None]
+        return Weighted(
+            self.weights.where(each[..., None], other.weights),
+            self.spread.where(each, other.spread),
+            cumulants=either_cumulants(each, self.cumulants, other.cumulants),
+            pooled=self.pooled or other.pooled,
+        )
 
     @torch.no_grad()
     def dof(self, pooled: Tensor) -> Tensor:
@@ -86,7 +97,7 @@ class Weighted(Errors):
         """
         if self.cumulants is not None:
             return tail_dof(self.weights, self.cumulants).minimum(pooled[..., None])
-        if self.spread.shape[-1] == 1:
+        if self.pooled or self.spread.shape[-1] == 1:
             return super().dof(pooled)
         shares = torch.nn.functional.normalize(self.weights, dim=-1, eps=1e-300).square()
         count = 1 / shares.square().sum(-1)

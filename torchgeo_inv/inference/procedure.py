@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from torchgeo_inv.calibration import overruled
 from torchgeo_inv.inference.columns import Columns
 from torchgeo_inv.inference.completion import complete
 from torchgeo_inv.inference.either import either
@@ -182,16 +183,17 @@ class Procedure:
 
         `trained` says that `lam` is being learned. A dense ℓ1 pilot's error gets past the scores of
         correlated columns, so it takes wary ones, or under "auto" least squares if there is room.
+        So does any pilot that is `swamped`.
         """
         if scores.rows is None:
             return self._completion(problem, scores, lam)
         pilot = self.pilot(problem, scores, lam, trained)
         analysis = self._debiased(problem, scores, pilot, scale)
-        if lam is not None or not self._unsteered(problem) or scores.rows.graded is None:
+        if lam is not None or scores.rows.graded is None:
             return analysis
-        design, rows = problem.design, problem.design.n - problem.spent
-        roomy = self.method == "auto" and rows - design.p >= _FEWEST_RESIDUALS
-        dense = (rows - pilot.dof > _DENSE * design.p) & roomy
+        rows, sparse = problem.design.n - problem.spent, self._unsteered(problem)
+        dense = (rows - pilot.dof > _DENSE * problem.design.p) & (sparse and self._roomy(problem))
+        dense = dense if dense.all() else dense | self.swamped(problem, pilot.residual)
         crowded = self.crowded(problem, scores, (rows - pilot.dof) / rows) & ~dense
         for items, route in ((crowded, "adjusted"), (dense, "least_squares")):
             if not items.any():
@@ -204,6 +206,24 @@ class Procedure:
             mixed = either(items, other.estimates, analysis.estimates)
             analysis = replace(analysis, estimates=mixed)
         return analysis
+
+    @torch.no_grad()
+    def swamped(self, problem: Problem, residual: Tensor) -> Tensor:
+        """Where a dense θ has passed for noise, so that least squares' intervals are far shorter.
+
+        `residual` is that of an adjusted `Pilot`.
+        """
+        if not self._roomy(problem):
+            return residual.new_zeros(residual.shape[:-1], dtype=torch.bool)
+        rows = problem.design.n - problem.spent
+        # At this σ, both kinds of interval would have one length.
+        even = torch.linalg.vector_norm(residual, dim=-1) * (rows - problem.design.p) ** 0.5 / rows
+        return overruled(problem, even) < even
+
+    def _roomy(self, problem: Problem) -> bool:
+        """Whether least squares may take a pilot's place."""
+        spare = problem.design.n - problem.spent - problem.design.p
+        return self.method == "auto" and not self.names_program and spare >= _FEWEST_RESIDUALS
 
     def crowded(self, problem: Problem, scores: Scores, used: Tensor, least: float = 0) -> Tensor:
         """Which items need wary scores, if their pilots have `used` this share of the rows.
@@ -260,15 +280,13 @@ class Procedure:
         adjusted = scores.method == "adjusted"
         correction = rows.correction(step, pilot.residual, factor) if adjusted else None
         shape = self.cumulants(pilot.residual if pilot.sample is None else pilot.sample)
-        if shape is None and adjusted and not self.robust and pilot.spread.shape[-1] > 1:
-            # A group's noise level rests on all its rows, unlike a robust one.
-            shape = step.new_zeros(2)
         estimates = Estimates(
             pilot.theta[..., index] * factor + step,
             Weighted(
                 weights,
                 pilot.spread * rows.loudness(pilot.residual, problem.spent),
                 cumulants=shape,
+                pooled=adjusted and not self.robust,
             ),
             rows.identification.scaled(factor),
             pilot.sigma,

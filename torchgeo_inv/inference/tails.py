@@ -36,3 +36,10 @@ def tail_dof(weights: Tensor, cumulants: Tensor) -> Tensor:
     excess = kurtosis.relu() * fourth + _SKEW * (skewness * (unit**3).sum(-1)).square()
     dof = (_TAIL / excess.relu()).round().clamp(min=_FEWEST)
     return dof.where(dof < _MOST, torch.inf)
+
+
+def either_cumulants(chosen: Tensor, first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """`first` where `chosen` and `second` elsewhere. None stands for those of normal noise."""
+    if first is None and second is None:
+        return None
+    return torch.where(chosen, 0 if first is None else first, 0 if second is None else second)
