@@ -10,11 +10,12 @@ from torchgeo_inv.calibration.search import (
     estimate_sigma,
     sigma_at,
 )
-from torchgeo_inv.calibration.unpenalised import overruled
+from torchgeo_inv.calibration.unpenalised import Unpenalised
 
 __all__ = [
     "FULLEST",
     "Calibrated",
+    "Unpenalised",
     "best_fit",
     "degrees_of_freedom",
     "differenced_freedom",
@@ -22,6 +23,5 @@ __all__ = [
     "levelled",
     "noise_level",
     "nudged",
-    "overruled",
     "sigma_at",
 ]

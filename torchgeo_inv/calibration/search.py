@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchgeo_inv.calibration.freedom import degrees_of_freedom
 from torchgeo_inv.calibration.levels import levelled
-from torchgeo_inv.calibration.unpenalised import overruled
+from torchgeo_inv.calibration.unpenalised import Unpenalised
 from torchgeo_inv.programs import PenalizedProgram, Problem, Solution
 from torchgeo_inv.solvers import solve
 
@@ -26,23 +26,34 @@ _DEEPER, _MUCH_LESS = 0.5, 0.8
 
 
 def estimate_sigma(problem: Problem, best: Solution | None = None) -> Tensor:
-    """σ̂ = ‖y − Xθ̂‖/√(n − df), `(*batch,)`, at the penalised fit that predicts best.
+    """σ̂, `(*batch,)`: that of least squares on a tall design, and otherwise that of a search.
+
+    `best` is the penalised fit that predicts best, if it is known.
+    """
+    exact = Unpenalised.of(problem)
+    if exact and exact.ample:
+        return exact.sigma
+    sigma = _searched(problem, best)
+    return exact.sigma.where(exact.rejects(sigma), sigma) if exact else sigma
+
+
+def _searched(problem: Problem, best: Solution | None = None) -> Tensor:
+    """‖y − Xθ̂‖/√(n − df) at the penalised fit that predicts best.
 
     At that fit, shrinkage adds to the residual about as much as the freedom of the fit takes from
-    it, whatever the norm. `best` is that fit, if it is known; it serves unless it is nearly full
-    or underfits. A signal on short columns is hard to fit, so uneven ones are also tried at one
-    length. Least squares has the last word, if it has rows to spare.
+    it, whatever the norm. `best` serves unless it is nearly full or underfits. A signal on short
+    columns is hard to fit, so uneven ones are also tried at one length.
     """
     n = problem.design.n
     sigma, df = sigma_at(problem, best or best_fit(problem))
     if best is not None and (
         (df > _fullest(problem)).any() or _underfits(problem, best, sigma, df)
     ):
-        return estimate_sigma(problem)
-    if (level := levelled(problem)) is not problem:
-        other, used = sigma_at(level, best_fit(level))
-        sigma = other.where(_risk(other, used, n) < _risk(sigma, df, n), sigma)
-    return overruled(problem, sigma)
+        return _searched(problem)
+    if (level := levelled(problem)) is problem:
+        return sigma
+    other, used = sigma_at(level, best_fit(level))
+    return other.where(_risk(other, used, n) < _risk(sigma, df, n), sigma)
 
 
 def _underfits(problem: Problem, fit: Solution, sigma: Tensor, df: Tensor) -> bool:

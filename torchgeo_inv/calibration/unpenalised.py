@@ -1,36 +1,82 @@
-"""Least squares as a check on σ̂. It assumes no structure, so a dense θ cannot pass for noise."""
+"""The σ̂ of least squares. It assumes no structure, so a dense θ cannot pass for noise."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from torchgeo_inv.operators import WORKSPACE, Kronecker, Span
+from torchgeo_inv.norms.base import or_one
+from torchgeo_inv.operators import Kronecker, Operator, apply, identity
 from torchgeo_inv.programs import Problem
 
+_QUICK, _WIDEST, _MOST_ENTRIES = 512, 2048, 2**24
+"""The p up to which it is quicker than a search over λ, and the most p and np in any case."""
+_FEWEST, _AMPLE = 3, 10
+"""Rows to spare. With fewer than three, an estimate that wins by chance is far too low."""
 _LEVEL = 0.005
 """The chance that a right σ̂ is overruled."""
-_SPARE_SHARE, _SPARE = 0.5, 100
-"""With this share of p and this many rows to spare, the search over λ finds a dense θ itself."""
-_FEWEST = 3
-"""With fewer rows to spare, an estimate that wins by chance is a hundred times too low."""
-_FLOOR = 1e-6
+_RIDGE = 1e-11
+_FLOOR = 1e-8
 """A share of y's size. It keeps λ above rounding error where there is no noise."""
 
 
-def overruled(problem: Problem, sigma: Tensor) -> Tensor:
-    """`sigma`, or the estimate of least squares where its residual is too small for that noise.
+@dataclass(frozen=True)
+class Unpenalised:
+    """What least squares says of the noise.
 
-    On a nearly square design, a dense θ gains nothing along the path until it is almost all in.
+    Attributes:
+        sigma: ‖r‖/√`dof`, `(*batch,)`.
+        dof: The degrees of freedom of its residual, `(*designs,)`.
+        ample: Whether half of the rows are left, so that no fit could say much more.
     """
-    design, y = problem.design, problem.y
-    X, m = (design.left, design.responses) if isinstance(design, Kronecker) else (design, 1)
-    spare = X.n - X.p - problem.spent / m
-    nearly_square = _FEWEST / m <= spare <= _SPARE_SHARE * X.p + _SPARE
-    if not nearly_square or X.sharded or X.n * X.p > WORKSPACE:
-        return sigma
-    span = Span.of(X.dense(y).mT)
-    each = y.expand(*problem.batch_shape, -1).unflatten(-1, (-1, m)).movedim(-1, 0)
-    free = (design.n - problem.spent - m * span.rank).to(y)
-    other = torch.linalg.vector_norm(span.residual(each), dim=(0, -1)) / free.sqrt()
-    other = other.maximum(_FLOOR * torch.linalg.vector_norm(y, dim=-1) / design.n**0.5)
-    wrong = torch.special.gammainc(free / 2, free / 2 * (other / sigma).detach() ** 2) < _LEVEL
-    return other.where(wrong, sigma) if wrong.any() else sigma
+
+    sigma: Tensor
+    dof: Tensor
+    ample: bool
+
+    @classmethod
+    def of(cls, problem: Problem) -> Unpenalised | None:
+        """None if there are too few rows, or it is not worth its cost.
+
+        On a nearly square design, a dense θ gains nothing along the path until it is almost all in.
+        That is worth a slow check.
+        """
+        design, y = problem.design, problem.y
+        X, m = (design.left, design.responses) if isinstance(design, Kronecker) else (design, 1)
+        spare = X.n - X.p - problem.spent / m
+        widest = _WIDEST if 2 * spare <= X.p else _QUICK
+        if m * spare < _FEWEST or X.p > widest or X.n * X.p > _MOST_ENTRIES:
+            return None
+        if (found := _inverse(problem.gram().by_design(y), X)) is None:
+            return None
+        half, rank = found
+        each = y.expand(*problem.batch_shape, -1).unflatten(-1, (-1, m)).movedim(-1, 0)
+
+        def step(residual: Tensor) -> Tensor:
+            return apply(half.mT, apply(half, X.rmatvec(residual))) / X.n
+
+        with torch.no_grad():
+            theta = step(each)
+            theta += step(each - X.matvec(theta))
+        # One more step refines θ, and gives it its derivative.
+        residual = each - X.matvec(theta)
+        size = torch.linalg.vector_norm(residual - X.matvec(step(residual)), dim=(0, -1))
+        dof = design.n - problem.spent - m * rank
+        floor = _FLOOR * torch.linalg.vector_norm(y, dim=-1) / design.n**0.5
+        return cls((size / dof.sqrt()).maximum(floor), dof, spare >= max(X.p, _AMPLE))
+
+    def rejects(self, sigma: Tensor) -> Tensor:
+        """Where the residual is too small for noise of the level `sigma`."""
+        half = self.dof / 2
+        return torch.special.gammainc(half, half * (self.sigma / sigma).detach() ** 2) < _LEVEL
+
+
+def _inverse(gram: Tensor, X: Operator) -> tuple[Tensor, Tensor] | None:
+    """H, such that HᵀH inverts `gram` on its range, and its rank. None if rounding forbids."""
+    scale = or_one(gram.diagonal(dim1=-2, dim2=-1)).rsqrt()[..., None, :]
+    eye, ridge = identity(X.p, gram), max(_RIDGE, 8 * X.eps * X.p**0.5)
+    factor, failed = torch.linalg.cholesky_ex((gram * scale * scale.mT).add_(eye, alpha=ridge))
+    if failed.any():
+        return None
+    half = torch.linalg.solve_triangular(factor, eye, upper=False)
+    return half * scale, (X.p - ridge * half.square().sum((-2, -1))).round()

@@ -35,26 +35,26 @@ class Columns:
     """
 
     def __init__(self, raw: Tensor, effective: int = 0) -> None:
-        self.p, self.n = raw.shape
+        self.p, self.n = raw.shape[-2:]
         self.effective = effective or self.n
-        self.length = or_one(torch.linalg.vector_norm(raw, dim=1))
-        self.unit = raw / self.length[:, None]
+        self.length = or_one(torch.linalg.vector_norm(raw, dim=-1))
+        self.unit = raw / self.length[..., None]
 
     @staticmethod
     def each(problem: Problem) -> list[Columns]:
         """Those of each design of the batch, which a problem reads once."""
         design, mode = problem.design, _mode()
-        if design.n * design.p > LARGEST:
-            raise ValueError(
-                f"X has {design.n:,} × {design.p:,} entries, but inference reads its columns into "
-                f"memory and takes at most {LARGEST:,}"
-            )
         if mode not in problem.kept:
-            matrices = design.dense(problem.y).reshape(-1, design.n, design.p)
+            matrices = _read(problem).reshape(-1, design.p, design.n)
             rows = problem.effective
             counts = [0] * len(matrices) if rows is None else rows.round().long().flatten().tolist()
-            problem.kept[mode] = [*map(Columns, matrices.mT, counts, strict=True)]
+            problem.kept[mode] = [*map(Columns, matrices, counts, strict=True)]
         return problem.kept[mode]
+
+    @staticmethod
+    def together(problem: Problem) -> Columns:
+        """Those of all designs, with their batch axes in front. They have a `span` and no more."""
+        return Columns(_read(problem)) if problem.design.batch_shape else Columns.each(problem)[0]
 
     @cached_property
     def gram(self) -> Tensor:
@@ -117,6 +117,16 @@ def trimmed(problem: Problem) -> tuple[Problem, Common | None]:
     new = replace(problem, design=Dense(X, len(design.shape)), y=common.trimmed(problem.y))
     new.kept[_mode()] = each
     return new, common
+
+
+def _read(problem: Problem) -> Tensor:
+    design = problem.design
+    if design.n * design.p > LARGEST:
+        raise ValueError(
+            f"X has {design.n:,} × {design.p:,} entries, but inference reads its columns into "
+            f"memory and takes at most {LARGEST:,}"
+        )
+    return design.dense(problem.y).mT
 
 
 def _mode() -> tuple[bool, bool]:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from torchgeo_inv.calibration import overruled
+from torchgeo_inv.calibration import Unpenalised
 from torchgeo_inv.inference.columns import Columns
 from torchgeo_inv.inference.completion import complete
 from torchgeo_inv.inference.either import either
@@ -156,6 +156,8 @@ class Procedure:
         design = problem.design
         if design.sharded:
             return streamed_scores(problem, index, route, self.progress, wary)
+        if route == "least_squares":
+            return least_squares_scores(Columns.together(problem), index)
 
         given = iter(kin(design.batch_shape, index) if kin and route == "adjusted" else ())
         # Observed entries are orthogonal columns, however often each is seen.
@@ -164,8 +166,6 @@ class Procedure:
         def rows(columns: Columns) -> Rows:
             if route == "geometric":
                 return self._paper.scores(problem.norm, columns, index, labels, self.progress)
-            if route == "least_squares":
-                return least_squares_scores(columns, index)
             m, levels = design.responses, next(given, usual)
             return projected_scores(columns, index, self.progress, m, levels, wary, problem.norm)
 
@@ -213,12 +213,12 @@ class Procedure:
 
         `residual` is that of an adjusted `Pilot`.
         """
-        if not self._roomy(problem):
+        if not (exact := self._roomy(problem) and Unpenalised.of(problem)):
             return residual.new_zeros(residual.shape[:-1], dtype=torch.bool)
         rows = problem.design.n - problem.spent
         # At this σ, both kinds of interval would have one length.
         even = torch.linalg.vector_norm(residual, dim=-1) * (rows - problem.design.p) ** 0.5 / rows
-        return overruled(problem, even) < even
+        return exact.rejects(even)
 
     def _roomy(self, problem: Problem) -> bool:
         """Whether least squares may take a pilot's place."""

@@ -25,18 +25,19 @@ _TWIN = 0.2
 def least_squares_scores(columns: Columns, index: Tensor) -> Rows:
     """The rows `index` of a generalised inverse of X, which make the estimates least squares."""
     span = columns.span
-    weights = span.weights(span.inverse[index] / columns.length[index, None])
+    weights = span.weights(span.inverse[..., index, :] / columns.length[..., index, None])
     return Rows(weights, standing_in_span(columns, index), span=span)
 
 
 @torch.no_grad()
 def standing_in_span(columns: Columns, index: Tensor) -> Identification:
     """Which of the coordinates `index` least squares identifies."""
-    span, unit, none = columns.span, columns.unit, torch.zeros_like(index)
-    if span.rank == columns.p:
-        return Identification(none, none, unit.new_zeros(len(index), columns.p))
-    seen = torch.linalg.multi_dot([span.inverse[index], span.mix, span.rows, unit.T])
-    return identified_by_least_squares(seen, index, unit[index], columns.length)
+    span, unit = columns.span, columns.unit
+    if (span.rank == columns.p).all():
+        none = index.new_zeros(*span.rank.shape, len(index))
+        return Identification(none, none, unit.new_zeros(*none.shape, columns.p))
+    seen = span.inverse[..., index, :] @ span.mix @ (span.rows @ unit.mT)
+    return identified_by_least_squares(seen, index, unit[..., index, :], columns.length)
 
 
 @torch.no_grad()
@@ -45,12 +46,12 @@ def identified_by_least_squares(
 ) -> Identification:
     """`seen` holds the rows `index` of X⁺X, and `own` those columns, for X at unit `length`."""
     # Rows of the projector on the null space of X.
-    unseen, diagonal = -seen, (torch.arange(len(index), device=index.device), index)
+    unseen, diagonal = -seen, (..., torch.arange(len(index), device=index.device), index)
     unseen[diagonal] += 1
     collinear = unseen[diagonal] > 1e-10
-    drift = unseen * (collinear / length[index])[:, None]
+    drift = unseen * (collinear / length[..., index])[..., None]
     unseen[diagonal] = 0
-    return _identification(own, collinear, unseen.abs().argmax(1), drift)
+    return _identification(own, collinear, unseen.abs().argmax(-1), drift)
 
 
 def projected_scores(
@@ -151,5 +152,5 @@ def selected_scores(
 def _identification(
     own: Tensor, collinear: Tensor, partner: Tensor, drift: Tensor | None = None
 ) -> Identification:
-    flaw = (collinear * Flaw.COLLINEAR).where(own.any(1), Flaw.EMPTY)
+    flaw = (collinear * Flaw.COLLINEAR).where(own.any(-1), Flaw.EMPTY)
     return Identification(flaw, partner, drift)

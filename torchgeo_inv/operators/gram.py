@@ -119,6 +119,12 @@ class Gram:
         return self.own(self._formed(like), 2)
 
     @torch.no_grad()
+    def by_design(self, like: Tensor) -> Tensor:
+        """G, `(*designs, p, p)`, without gradient. For several responses on one X, that of X."""
+        design = self.design
+        return (self._left(design) if isinstance(design, Kronecker) else self)._formed(like)
+
+    @torch.no_grad()
     def diagonal(self, like: Tensor) -> Tensor:
         """Each item's G for a `diagonal` design, `(b or 1, p)`, without gradient."""
         if self.cache.diagonal is None:

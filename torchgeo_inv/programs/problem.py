@@ -128,6 +128,11 @@ class Problem:
     def _cache(self) -> GramCache:
         return GramCache()
 
+    def gram(self) -> Gram:
+        """That of the design itself. Where the solvers work on it too, they share its cache."""
+        cache = self._cache if self.reduced is self.design else GramCache()
+        return Gram(self.design, self.design.batch_shape, cache=cache)
+
     def lam_max(self) -> Tensor:
         """R°(Xᵀy/n), `(*batch,)`: the least λ at which the penalised part of θ is zero."""
         return self._dual_of_b() if torch.is_grad_enabled() else self._top
