@@ -10,7 +10,7 @@ from structures import LAYERS, STRUCTURES, relative_error
 from torch.testing import assert_close
 
 import torchgeo_inv as gi
-from torchgeo_inv.operators import Dense
+from torchgeo_inv.operators import Dense, Residualized, as_operator
 
 
 def matrix_free(X, adjoint=True):
@@ -215,3 +215,21 @@ def test_foreign_maps_get_errors_that_say_what_is_wanted():
         layer(gi.LinearMap(lambda v: v @ torch.eye(3), None, 3, 3), y)
     with pytest.raises(TypeError, match=r"gi\.LinearMap"):
         layer(aslinearoperator(np.eye(3)), y)
+
+
+@pytest.mark.parametrize(("n", "p"), [(300, 4), (4, 300)])
+def test_column_lengths_take_a_product_for_each_of_the_shorter_side(n, p):
+    rng, used = np.random.default_rng(0), []
+    X, weights = torch.tensor(rng.standard_normal((n, p))), torch.tensor(rng.random((2, n)))
+
+    def times(matrix):
+        return lambda v: used.append(v[..., 0].numel()) or v @ matrix
+
+    design = gi.LinearMap(times(X.T), times(X), n, (p,)).prepared(weights)
+    used.clear()
+    torch.testing.assert_close(design.squares(weights), weights @ X.square())
+    assert sum(used) == 4
+    basis = torch.linalg.qr(torch.tensor(rng.standard_normal((3, 1, n, 2)))).Q
+    centred = Residualized(as_operator(X, 1, X), basis.mT)
+    expected = (weights[..., None] * (X - basis @ basis.mT @ X).square()).sum(-2)
+    torch.testing.assert_close(centred.squares(weights), expected)

@@ -9,7 +9,8 @@ from problems import assert_slope, pooled_problem
 from torch.testing import assert_close
 
 import torchgeo_inv as gi
-from torchgeo_inv.alternation import Debiasing, pilots
+from torchgeo_inv.alternation import Debiasing, Responses, pilots
+from torchgeo_inv.alternation.residuals import pilot
 from torchgeo_inv.operators import Dense
 
 close = np.testing.assert_allclose
@@ -191,3 +192,29 @@ def test_the_pilot_of_a_tall_design_takes_few_products_with_it():
     with patch.object(Dense, "rmatvec", autospec=True, side_effect=Dense.rmatvec) as product:
         gi.AltEst(gi.L1(ndim=2), rounds=1)(gi.SharedDesign(X), Y)
     assert product.call_count < 15
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_whitened_blocks_have_the_gram_matrix_of_their_array(batch):
+    rng = np.random.default_rng(0)
+    blocks = [rng.standard_normal((*batch, 20, width)) for width in (3, 1, 5)]
+    Y = rng.standard_normal((20, 3))
+    roots = torch.tensor(rng.standard_normal((4, 1, 3, 3)))
+    model = Responses.checked(gi.L1(), gi.BlockDesign(blocks), Y)
+    design = model.whitened(roots @ roots.mT, True).problem.design
+    X = design.dense(roots)
+    torch.testing.assert_close(design.normal(roots), X.mT @ X)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_tall_pilot_leaves_the_residuals_of_least_squares(shared):
+    rng = np.random.default_rng(0)
+    X, Y = rng.standard_normal((40, 6)), rng.standard_normal((40, 2)) * [1, 1e3]
+    X[:, 5] = X[:, 4]
+    blocks = [X, X if shared else X[:, :2]]
+    given = (gi.Nuclear(), gi.SharedDesign(X)) if shared else (gi.L1(), gi.BlockDesign(blocks))
+    left = pilot(Responses.checked(*given, Y), torch.tensor([2.0, 500.0]).double())
+    for k, block in enumerate(blocks):
+        theta, _, rank, _ = np.linalg.lstsq(block, Y[:, k])
+        expected = (Y[:, k] - block @ theta) * (40 / (40 - rank)) ** 0.5
+        np.testing.assert_allclose(left.residuals[:, k], expected, rtol=1e-6)

@@ -208,27 +208,40 @@ class Debiasing:
         white = replace(white, effective=effective_rows(white, m))
         return white, mix, first_fit(white, m, self.procedure)
 
-    def _stacked(self, coords: Coords) -> Analysis:
-        """Each item by its own method, since whitening leaves each its own number of rows."""
+    @cached_property
+    def _tall(self) -> Tensor:
+        """The items that take least squares. Whitening leaves each its own number of rows."""
         procedure, white = self.procedure, self._trusted[0]
         exact = white.y.new_tensor(procedure.route(white, False) == "least_squares").bool()
-        if procedure.method == "auto":
-            exact = exact & (effective_rows(white, self.model.m) >= tall_from(white.design.p))
-        if not exact.any():
-            return self._by_method(coords, None)
-        tall = self._by_method(coords, exact)
-        if exact.all():
+        if procedure.method != "auto":
+            return exact
+        return exact & (effective_rows(white, self.model.m) >= tall_from(white.design.p))
+
+    @cached_property
+    def _least_squares(self) -> LeastSquares:
+        """That of the whitened data. It serves the coefficients and the intercepts."""
+        (white, intercepts), rows, m = self._exact, self.exact_scores.rows, self.model.m
+        assert rows is not None and rows.span is not None
+        raw = rows.span.residual(white.y).unflatten(-1, (-1, m))
+        return LeastSquares(white, rows.span, m, raw, intercepts, self._tall)
+
+    def _stacked(self, coords: Coords) -> Analysis:
+        """Each item by its own method."""
+        if not self._tall.any():
+            return self._by_method(coords, False)
+        tall = self._by_method(coords, True)
+        if self._tall.all():
             return tall
-        wide, exact = self._by_method(coords, None), exact.expand_as(tall.estimates.dof)
+        wide, exact = self._by_method(coords, False), self._tall.expand_as(tall.estimates.dof)
         return replace(wide, estimates=either(exact, tall.estimates, wide.estimates))
 
-    def _by_method(self, coords: Coords, exact: Tensor | None) -> Analysis:
-        """Least squares, valid for the items `exact`, or without those the adjusted method."""
+    def _by_method(self, coords: Coords, exact: bool) -> Analysis:
+        """Least squares if `exact`, valid for the `_tall` items, or else the adjusted method."""
         model, procedure = self.model, self.procedure
         n, m, p = model.n, model.m, model.problem.design.p
         units, (white, mix) = self._units, self._trusted
         kin = cache(partial(relatives, model))  # Wary scores ask for the same columns again.
-        if exact is not None:
+        if exact:
             scores = self.exact_scores.only(Targets.read(coords, self.labels, white.y))
         else:
             procedure = replace(procedure, method="adjusted")
@@ -239,10 +252,8 @@ class Debiasing:
         assert rows is not None
         unseen = None
         if rows.span is not None:
-            white, intercepts = self._exact
+            fit, white = self._least_squares, self._exact[0]
             theta, left = white.y.new_zeros(p), white.y.unflatten(-1, (n, m))
-            raw = rows.span.residual(white.y).unflatten(-1, (n, m))
-            fit = LeastSquares(white, rows.span, m, raw, intercepts, exact)
             apart, dof = procedure.robust or self._fold is not None, fit.dof
             residuals, unseen = fit.by_sample() if apart else (fit.pooled, None)
         else:

@@ -11,7 +11,14 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.alternation.responses import Responses, Whitened
-from torchgeo_inv.calibration import FULLEST, best_fit, degrees_of_freedom, noise_level
+from torchgeo_inv.calibration import (
+    AMPLE,
+    FULLEST,
+    Unpenalised,
+    best_fit,
+    degrees_of_freedom,
+    noise_level,
+)
 from torchgeo_inv.norms import L1, Norm
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.programs import PenalizedProgram, Problem, Solution
@@ -70,8 +77,13 @@ class Leftover:
     @classmethod
     def of(cls, model: Responses, theta: Tensor, df: Tensor) -> Leftover:
         """That of `theta`, which was fitted to `model`."""
-        n = model.n
-        return cls(model.residuals(theta) * (n / (n - df).clamp(min=1)).sqrt()[..., None, :], df)
+        return cls.made_up(model.residuals(theta), df)
+
+    @classmethod
+    def made_up(cls, residuals: Tensor, df: Tensor) -> Leftover:
+        """From the `residuals` as a fit with `df` leaves them."""
+        n = residuals.shape[-2]
+        return cls(residuals * (n / (n - df).clamp(min=1)).sqrt()[..., None, :], df)
 
     @property
     def size(self) -> Tensor:
@@ -97,9 +109,16 @@ class Leftover:
 
 
 def pilot(model: Responses, sizes: Tensor) -> Leftover:
-    """Residuals of the size of the noise, with nothing known of that but the responses' `sizes`."""
+    """Residuals of the size of the noise, with nothing known of that but the responses' `sizes`.
+
+    They are those of least squares where that leaves half of the samples.
+    """
     problem = model.problem
     white = model.whitened(sizes.square().diag_embed(), model.has_units)
+    most = _full(model).amax()
+    if model.n - most >= most.clamp(min=AMPLE) and (exact := Unpenalised.of(white.problem)):
+        residuals = exact.residual.unflatten(-1, (-1, model.m)) * sizes[..., None, :]
+        return Leftover.made_up(residuals, _by_response(model, exact.shares, problem.spent))
     if _has_face(problem.lift.norm):
         best = _along_path(model, white)
     else:
@@ -229,5 +248,12 @@ def freedom(model: Responses, problem: Problem, solution: Solution) -> Tensor:
         return (total + problem.spent) / model.m
     if free is not None:
         diagonal = diagonal.index_fill(-1, free.to(latent.device), 1.0)
-    each = diagonal.new_zeros((*diagonal.shape[:-1], model.m)).index_add(-1, model.owner, diagonal)
-    return each.round() + problem.spent / model.m
+    return _by_response(model, diagonal, problem.spent)
+
+
+def _by_response(model: Responses, shares: Tensor, spent: int) -> Tensor:
+    """Each response's df, from the `shares` of θ's entries, `(*batch, p)`, and those `spent`."""
+    if model.owner is None:
+        return (shares.sum(-1, keepdim=True).round() + spent) / model.m
+    each = shares.new_zeros((*shares.shape[:-1], model.m)).index_add(-1, model.owner, shares)
+    return each.round() + spent / model.m

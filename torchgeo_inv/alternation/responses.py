@@ -1,10 +1,12 @@
 """A regression with several responses, and its whitening."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from torchgeo_inv.alternation.blocks import MixedBlocks, side_by_side
 from torchgeo_inv.calibration import levelled
 from torchgeo_inv.lifted import SparsePlusLowRank
 from torchgeo_inv.norms import Norm, Nuclear
@@ -14,7 +16,6 @@ from torchgeo_inv.operators import (
     Kronecker,
     Mixed,
     Operator,
-    Scaled,
     Selected,
     Sharded,
     SharedDesign,
@@ -149,15 +150,21 @@ class Responses:
         mix = whitener(covariance)
         unit = torch.linalg.vector_norm(mix, dim=-2).reciprocal()
         units = unit[..., self.owner] if rescale else unit.new_ones(())
+        right = mix * unit[..., None, :] if rescale else mix
         if isinstance(design, Kronecker):
-            right = mix * unit[..., None, :] if rescale else mix
             design = Kronecker(design.left, self.m, right, design.kept)
-        else:
+        elif self.owner is None:
             design = Mixed(design, mix[..., None, :, :])
-            design = Scaled(design, mix.new_ones(design.n), units) if rescale else design
+        else:
+            design = MixedBlocks(design, right, self.owner, lambda: self._products)
         y = mix_rows(problem.y, mix[..., None, :, :])
         colour = None if sample is None else loose_root(mix @ sample @ mix.mT)
         return Whitened(replace(problem, design=design, y=y, colour=colour), units)
+
+    @cached_property
+    def _products(self) -> Tensor:
+        assert self.owner is not None
+        return side_by_side(self.problem.design, self.owner, self.m, self.problem.y)
 
 
 def whitener(covariance: Tensor) -> Tensor:

@@ -10,9 +10,10 @@ from torchgeo_inv.calibration.search import (
     estimate_sigma,
     sigma_at,
 )
-from torchgeo_inv.calibration.unpenalised import Unpenalised
+from torchgeo_inv.calibration.unpenalised import AMPLE, Unpenalised
 
 __all__ = [
+    "AMPLE",
     "FULLEST",
     "Calibrated",
     "Unpenalised",

@@ -11,7 +11,7 @@ from torchgeo_inv.programs import Problem
 
 _QUICK, _WIDEST, _MOST_ENTRIES = 512, 2048, 2**24
 """The p up to which it is quicker than a search over λ, and the most p and np in any case."""
-_FEWEST, _AMPLE = 3, 10
+_FEWEST, AMPLE = 3, 10
 """Rows to spare. With fewer than three, an estimate that wins by chance is far too low."""
 _LEVEL = 0.005
 """The chance that a right σ̂ is overruled."""
@@ -25,18 +25,22 @@ class Unpenalised:
     """What least squares says of the noise.
 
     Attributes:
-        sigma: ‖r‖/√`dof`, `(*batch,)`.
-        dof: The degrees of freedom of its residual, `(*designs,)`.
+        residual: `(*batch, n)`.
+        shares: Each column's share of the rank, `(*designs, p)`.
+        dof: The residual's degrees of freedom, `(*designs,)`.
+        sigma: Its length over their root, `(*batch,)`.
         ample: Whether half of the rows are left, so that no fit could say much more.
     """
 
-    sigma: Tensor
+    residual: Tensor
+    shares: Tensor
     dof: Tensor
+    sigma: Tensor
     ample: bool
 
     @classmethod
     def of(cls, problem: Problem) -> Unpenalised | None:
-        """None if there are too few rows, or it is not worth its cost.
+        """None if there are too few rows, if it is not worth its cost, or if rounding forbids it.
 
         On a nearly square design, a dense θ gains nothing along the path until it is almost all in.
         That is worth a slow check.
@@ -44,26 +48,21 @@ class Unpenalised:
         design, y = problem.design, problem.y
         X, m = (design.left, design.responses) if isinstance(design, Kronecker) else (design, 1)
         spare = X.n - X.p - problem.spent / m
-        widest = _WIDEST if 2 * spare <= X.p else _QUICK
-        if m * spare < _FEWEST or X.p > widest or X.n * X.p > _MOST_ENTRIES:
+        affordable = X.p <= (_WIDEST if 2 * spare <= X.p else _QUICK) and X.n * X.p <= _MOST_ENTRIES
+        if m * spare < _FEWEST or not (affordable or X.summarised):
             return None
         if (found := _inverse(problem.gram().by_design(y), X)) is None:
             return None
-        half, rank = found
+        half, shares = found[0], found[1].repeat_interleave(m, -1)
         each = y.expand(*problem.batch_shape, -1).unflatten(-1, (-1, m)).movedim(-1, 0)
-
-        def step(residual: Tensor) -> Tensor:
-            return apply(half.mT, apply(half, X.rmatvec(residual))) / X.n
-
-        with torch.no_grad():
-            theta = step(each)
-            theta += step(each - X.matvec(theta))
-        # One more step refines θ, and gives it its derivative.
-        residual = each - X.matvec(theta)
-        size = torch.linalg.vector_norm(residual - X.matvec(step(residual)), dim=(0, -1))
-        dof = design.n - problem.spent - m * rank
+        # Each pass takes out more of the ridge, and makes one more derivative exact.
+        for _ in range(3):
+            each = each - X.matvec(apply(half.mT, apply(half, X.rmatvec(each))))
+        residual = each.movedim(0, -1).flatten(-2)
+        dof = design.n - problem.spent - shares.sum(-1).round()
+        sigma = torch.linalg.vector_norm(residual, dim=-1) / dof.sqrt()
         floor = _FLOOR * torch.linalg.vector_norm(y, dim=-1) / design.n**0.5
-        return cls((size / dof.sqrt()).maximum(floor), dof, spare >= max(X.p, _AMPLE))
+        return cls(residual, shares, dof, sigma.maximum(floor), spare >= max(X.p, AMPLE))
 
     def rejects(self, sigma: Tensor) -> Tensor:
         """Where the residual is too small for noise of the level `sigma`."""
@@ -72,11 +71,11 @@ class Unpenalised:
 
 
 def _inverse(gram: Tensor, X: Operator) -> tuple[Tensor, Tensor] | None:
-    """H, such that HᵀH inverts `gram` on its range, and its rank. None if rounding forbids."""
+    """H, such that HᵀH inverts XᵀX = n·`gram` on its range, and the columns' shares of its rank."""
     scale = or_one(gram.diagonal(dim1=-2, dim2=-1)).rsqrt()[..., None, :]
     eye, ridge = identity(X.p, gram), max(_RIDGE, 8 * X.eps * X.p**0.5)
     factor, failed = torch.linalg.cholesky_ex((gram * scale * scale.mT).add_(eye, alpha=ridge))
     if failed.any():
         return None
     half = torch.linalg.solve_triangular(factor, eye, upper=False)
-    return half * scale, (X.p - ridge * half.square().sum((-2, -1))).round()
+    return half * (scale / X.n**0.5), 1 - ridge * half.square().sum(-2)

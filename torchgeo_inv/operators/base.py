@@ -37,6 +37,7 @@ class Operator(ABC):
         reading: What reading an entry costs, in multiplications.
         sharded: Whether the rows are spread over processes, none of which may hold them all.
         diagonal: Whether XᵀWX is diagonal for every diagonal W.
+        summarised: Whether `normal` costs little beside a few `block`s.
     """
 
     n: int
@@ -52,6 +53,7 @@ class Operator(ABC):
     reading: int = 64
     sharded: bool = False
     diagonal: bool = False
+    summarised: bool = False
 
     @abstractmethod
     def matvec(self, theta: Tensor) -> Tensor:
@@ -131,14 +133,17 @@ class Operator(ABC):
         return None
 
     def squares(self, weights: Tensor) -> Tensor:
-        """Σᵢ weightsᵢ Xᵢⱼ², from `(..., n)` to `(..., p)`. The default takes n products."""
-        total = weights.new_zeros(())
-        rows = torch.arange(self.n, device=weights.device)
-        for part in rows.split(max(1, room(WORKSPACE // 4, rows) // max(self.n, self.p))):
-            units = (part[:, None] == rows).to(weights.dtype)
-            block = self.rmatvec(units.view(len(part), *[1] * len(self.batch_shape), self.n))
-            total = total + torch.einsum("...i,i...j->...j", weights[..., part], block.square())
-        return total
+        """Σᵢ weightsᵢ Xᵢⱼ², from `(..., n)` to `(..., p)`. The default takes min(n, p) products."""
+        places = torch.arange(min(self.n, self.p), device=weights.device)
+        total, parts = weights.new_zeros(()), []
+        for part in places.split(max(1, room(WORKSPACE // 4, places) // max(self.n, self.p))):
+            units = (part[:, None] == places).to(weights.dtype)[:, *[None] * len(self.batch_shape)]
+            if self.p < self.n:
+                parts.append(apply(self.matvec(units).square().movedim(0, -2), weights))
+            else:
+                block = self.rmatvec(units).square()
+                total = total + torch.einsum("...i,i...j->...j", weights[..., part], block)
+        return torch.cat(parts, -1) if parts else total
 
 
 def broadcast(**shapes: torch.Size) -> torch.Size:

@@ -135,11 +135,9 @@ class Residualized(Derived):
         return self.base.rmatvec(basis.movedim(-2, 0)).movedim(0, -2)
 
     def squares(self, weights: Tensor) -> Tensor:
-        single = self.basis.shape[-2] == weights.ndim == 1 and not self.batch_shape
-        if not (single or self.sharded):
-            return super().squares(weights)
         # With the loadings L = QX, this is Σᵢ wᵢ(Xᵢⱼ − Σ_f Q_fi L_fj)², in two products for each f.
-        basis = self.basis.movedim(-2, 0)
+        batch = broadcast(X=self.batch_shape, weights=weights.shape[:-1])
+        basis = self.basis.expand(*batch, -1, -1).movedim(-2, 0)
         loadings, weighted = self.base.rmatvec(basis), basis * weights
         inner = torch.einsum("f...i,g...i,g...j->f...j", weighted, basis, loadings)
         change = (loadings * (inner - 2 * self.base.rmatvec(weighted))).sum(0)

@@ -188,10 +188,8 @@ class Gram:
         # G is formed once its blocks have cost as much.
         self.cache.spent += count * k * (k + design.reading)
         entries = design.batch_shape.numel() * p * p
-        cheaper = (
-            self.cache.spent * p >= entries * (p + min(p, design.reading))
-            and entries <= _KEPT_ENTRIES
-        )
+        cost = 0 if design.summarised else entries * (p + min(p, design.reading))
+        cheaper = self.cache.spent * p >= cost and entries <= _KEPT_ENTRIES
         if p <= k or cheaper or self.cache.matrix is not None:
             matrices = self._formed(index.new_zeros((), dtype=torch.float64))
             designs = torch.arange(design.batch_shape.numel(), device=index.device)
