@@ -197,7 +197,19 @@ def test_large_products_in_any_layout(order, threads, monkeypatch):
     np.testing.assert_array_equal(design.columns(torch.tensor([[5, 2]]), ())[0], X.T[[5, 2]])
 
 
-def test_a_float32_map_refuses_to_centre_a_column_that_it_would_lose():
+def test_a_small_map_is_fitted_as_its_array_and_its_constant_column_is_no_feature():
+    rng = np.random.default_rng(0)
+    A = torch.tensor(rng.standard_normal((40, 60)), dtype=torch.float32)
+    A[:, 3], A[:, 4] = 1, 2000 + A[:, 4]
+    y, rounded = A[:, 0] + A[:, 4], A.clone()
+    rounded[:, 3] += 1e-7 * A[:, 0].sign()
+    X = gi.LinearMap(lambda v: v @ rounded.T, None, 40, 60)
+    torch.testing.assert_close(gi.fit(X, y).coef, gi.fit(A, y).coef)
+    assert gi.infer(X, y).stderr[3].isinf()
+
+
+def test_a_large_float32_map_refuses_to_centre_a_column_that_it_would_lose(monkeypatch):
+    monkeypatch.setattr("torchgeo_inv.front.data.WORKSPACE", 0)
     A = torch.randn(40, 5, generator=torch.Generator().manual_seed(0))
     X, y = gi.LinearMap(lambda v: v @ A.T, lambda r: r @ A, 40, 5), A[:, 0].clone()
     A[:, 3] = 2000

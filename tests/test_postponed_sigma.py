@@ -77,11 +77,12 @@ def test_the_data_that_fits_hold_are_bounded(searches, monkeypatch):
     assert not postponed._held
 
 
-def test_a_function_that_may_change_is_searched_at_once():
+def test_a_function_that_may_change_is_searched_at_once(monkeypatch):
+    monkeypatch.setattr("torchgeo_inv.front.data.WORKSPACE", 0)
     X, y = map(torch.tensor, data())
     fit = gi.fit(gi.LinearMap(lambda v: v @ X.T, lambda r: r @ X, 60, (16,)), y, lam=0.1)
     X.zero_()
-    assert fit.sigma == pytest.approx(0.5, rel=0.2)
+    assert vars(fit)["sigma"] == pytest.approx(0.5, rel=0.2)
 
 
 def test_the_regressor_does_not_search(searches):

@@ -12,7 +12,17 @@ from torch import Tensor
 from torchgeo_inv.alternation import Responses
 from torchgeo_inv.front.frames import read_frame, require_aligned, require_ordered, unshuffled
 from torchgeo_inv.norms import L1, Norm, require_norm
-from torchgeo_inv.operators import BlockDesign, Design, Entries, Operator, Sharded, SharedDesign
+from torchgeo_inv.operators import (
+    WORKSPACE,
+    BlockDesign,
+    Dense,
+    Design,
+    Entries,
+    LinearMap,
+    Operator,
+    Sharded,
+    SharedDesign,
+)
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.validation import Values, axis_labels, column_names, nonnegative, real_tensor
 
@@ -76,14 +86,14 @@ class Dataset:
         require_aligned(X, y=y, sample_weight=sample_weight)
         names = column_names(X.X if isinstance(X, Sharded) else X)
         targets, blocks = column_names(y), None
+        response = real_tensor(read_frame(y, "y"), "y")
         if isinstance(X, BlockDesign):
             blocks = tuple(column_names(block) for block in X.given)
-            X = read_blocks(X, blocks)
-        response = real_tensor(read_frame(y, "y"), "y")
+            X = read_blocks(BlockDesign([_stored(v, response) for v in X.given]), blocks)
         if response.ndim not in (1, 2):
             raise ValueError(f"y must have shape (n,) or (n, m), but has {tuple(response.shape)}")
         wide = response.ndim == 2 and response.shape[1] != 1
-        features = read_features(X, 1 if wide or shared else norm.ndim, names)
+        features = read_features(_stored(X, response), 1 if wide or shared else norm.ndim, names)
         if not isinstance(y, Tensor) and isinstance(X, Tensor):
             response = response.to(X.device)
         elif not isinstance(X, Tensor) and isinstance(features, Tensor):
@@ -136,6 +146,18 @@ def _several(X: Any, Y: Tensor, norm: Norm, shared: bool) -> Responses:
     design = copy.copy(model.problem.design)
     design.responses = model.m
     return replace(model, problem=replace(model.problem, design=design))
+
+
+def _stored(X: Any, like: Tensor) -> Any:
+    """A small `LinearMap` as an array. Reading it takes fewer products than a search over λ."""
+    if not isinstance(X, LinearMap) or X.n * X.p > WORKSPACE:
+        return X
+    design = X.prepared(like)
+    matrix = design.dense(like.to(design.dtype))
+    # Standardising would blow the rounding error of a constant column up to a feature.
+    low, high = matrix.detach().aminmax(dim=0)
+    matrix = matrix.where(high - low > 100 * design.eps * high.abs(), matrix[:1])
+    return Dense(matrix.unflatten(-1, X.shape), len(X.shape))
 
 
 def read_features(X: Any, ndim: int, names: tuple[Any, ...] | None) -> Design:

@@ -153,7 +153,9 @@ class _Rounds:
             self._grow(census)
             if self._spent(attempt, census.held):
                 break
-            wide = max(self.size, census.lacking * self.design.matrix_free)
+            # However many columns break their bound, few rows leave room for only a small support.
+            likely = min(census.lacking, self.design.n // 2)
+            wide = max(self.size, likely * self.design.matrix_free)
             if not self.descended and _descends(self.program, self.goal.penalty, wide):
                 done = self._descend()
             elif attempt and 2 * census.left <= len(self.program.b):
