@@ -255,7 +255,7 @@ class Debiasing:
             fit, white = self._least_squares, self._exact[0]
             theta, left = white.y.new_zeros(p), white.y.unflatten(-1, (n, m))
             apart, dof = procedure.robust or self._fold is not None, fit.dof
-            residuals, unseen = fit.by_sample() if apart else (fit.pooled, None)
+            residuals, unseen = fit.by_sample if apart else (fit.pooled, None)
         else:
             used = 1 - m * dof.mean(-1) / (n * m - white.spent)
             crowded = procedure.crowded(white, scores, used)
@@ -338,7 +338,7 @@ class Debiasing:
         if rows.span is not None:
             fit = LeastSquares(apart, rows.span, 1, rows.span.residual(apart.y).movedim(0, -1))
             theta, left, dof = Y.new_zeros(design.shape), Y, fit.dof
-            residuals, unseen = fit.by_sample() if robust else (fit.pooled, None)
+            residuals, unseen = fit.by_sample if robust else (fit.pooled, None)
         else:
             if isinstance(norm, L1) and norm.weights is None:
                 pilot = procedure.pilot(apart, scores)

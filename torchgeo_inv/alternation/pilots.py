@@ -20,6 +20,7 @@ from torchgeo_inv.operators import Gram, Kronecker, Span, identity, mix_rows
 from torchgeo_inv.programs import Problem
 
 _PROBES = 16
+_SETTLED = 1e-13
 _LOST = 1e-3
 _FULLEST = 0.9
 """The share of the rows that any mix of the responses may use up."""
@@ -104,6 +105,7 @@ class LeastSquares:
         """Each response's degrees of freedom, `(*batch, m)`."""
         return _dof(self._room).expand_as(self.raw[..., 0, :])
 
+    @cached_property
     def by_sample(self) -> tuple[Tensor, Unseen | None]:
         """The residuals made up for each sample's own leverage, and the noise that they miss.
 
@@ -160,6 +162,8 @@ def _inverse_root(matrix: Tensor) -> Tensor:
     for _ in range(24):
         step = 1.5 * eye - 0.5 * inverse @ root
         root, inverse = root @ step, step @ inverse
+        if not ((step - eye).abs() > _SETTLED).any():
+            break
     return inverse
 
 
