@@ -123,6 +123,13 @@ def _regression(n: int, p: int, factors: int) -> tuple[Any, Any]:
     return X, X @ sparse(p, 10)(rng) + SIGMA * rng.normal(size=n)
 
 
+def _equations(n: int, m: int, p: int) -> tuple[Any, Any]:
+    """X, `(n, m, p)`, and responses whose noise has a correlation of 1/2."""
+    rng = np.random.default_rng(SEEDS[0])
+    X, noise = rng.normal(size=(n, m, p)), rng.normal(size=(n, m)) + rng.normal(size=(n, 1))
+    return X, X @ sparse(p, 10)(rng) + SIGMA * noise / 2**0.5
+
+
 def _ratings(users: int, items: int, count: int) -> Any:
     """Whole numbers from 1 to 5 about a matrix of rank 10, with some lines seen far more often."""
     rng = np.random.default_rng(SEEDS[0])
@@ -142,6 +149,12 @@ def door_rows() -> None:
         for n, p, k in [(2000, 4000, 0), (2000, 4000, 8), (300, 20_000, 8), (20_000, 1000, 8)]
     ]
     calls = [(name, X, partial(gi.infer, X, y, coords=[0, 1, 2])) for name, (X, y) in cases]
+    X, Y = _equations(1000, 10, 60)
+    blocks, flat = gi.BlockDesign(list(X.transpose(1, 0, 2))), X.reshape(len(X), -1)
+    for door in (gi.fit, gi.infer):
+        name = f"`gi.{door.__name__}`, 10 responses on 60 columns each, n = 1,000"
+        calls.append((f"{name}, one θ", flat, partial(door, X, Y)))
+        calls.append((f"{name}, `BlockDesign`", flat, partial(door, blocks, Y)))
     table = _ratings(943, 1682, 110_000)
     name = f"{np.isfinite(table).sum():,} ratings in 943 × 1682"
     calls.append((f"`gi.fit`, {name}", table, partial(gi.fit, table, norm=gi.Nuclear())))
