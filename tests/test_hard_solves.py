@@ -213,3 +213,23 @@ def test_a_miss_at_a_tiny_lambda_points_to_the_exact_program():
     X, y, lam = STRUCTURES["nuclear"].problem(n=6)
     with pytest.raises(gi.ConvergenceError, match="Dantzig with lam=0"):
         gi.Penalized(gi.Nuclear(), 1e-9 * lam, solver=gi.Splitting(20))(X, y)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_tiny_lambda_gives_the_exact_fit_of_least_norm(layer):
+    A, b, _ = sparse_problem(20, 36)
+    A, lams = A.view(20, 6, 6), b.new_tensor([1e-8, 1e-10, 1e-12])
+    model = layer(gi.Nuclear(), solver=gi.Splitting(1000))
+    theta = model(A, b, lams * model.lam_max(A, b))
+    assert relative_error(theta, gi.Dantzig(gi.Nuclear(), 0, solver=gi.Conic())(A, b)) < 1e-2
+
+
+def test_long_steps_stay_stable_on_smooth_features():
+    x, centres = torch.linspace(-5, 5, 26).double(), torch.linspace(-5, 5, 36).double()
+    A = ((x[:, None] - centres) / 3).tanh().view(26, 6, 6)
+    model, lams = (
+        gi.Penalized(gi.Nuclear(), solver=gi.Splitting(300)),
+        10.0 ** -x.new_tensor([9, 12]),
+    )
+    solution = model.solve(A, x.sin(), lams * model.lam_max(A, x.sin()), strict=False)
+    assert solution.converged[0] and (A.flatten(1) @ solution.theta[1].flatten()).abs().max() < 1.1

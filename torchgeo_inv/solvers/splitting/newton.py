@@ -23,7 +23,7 @@ def polish(resolvent: Resolvent, z: Tensor, x: Tensor, tol: float, effort: int) 
     if not Restricted.takes(x, effort).any():
         return z
     unit = z.norm(dim=(0, 2)).clamp(min=1e-150)
-    size = resolvent.step(z, x, careful=False).norm(dim=(0, 2)) / unit
+    size = resolvent.step(z, x).norm(dim=(0, 2)) / unit
     best, record, idle = z, size, torch.zeros_like(size)
     items = torch.arange(len(size), device=z.device)
     for _ in range(_STEPS):
@@ -56,7 +56,7 @@ def _along(resolvent: Resolvent, z: Tensor, move: Tensor) -> tuple[Tensor, Tenso
     """
     powers = torch.arange(_LENGTHS, device=z.device, dtype=z.dtype)
     trials = z + (_SHORTER**powers).view(-1, 1, 1, 1) * move
-    steps = resolvent.step(trials, resolvent.inclusion.prox(trials), careful=False)
+    steps = resolvent.step(trials, resolvent.inclusion.prox(trials))
     lengths = steps.norm(dim=(1, 3))
     chosen = (lengths * (1.1**powers).where(powers > 0, 0.3)[:, None]).argmin(0)
     item = torch.arange(len(chosen), device=z.device)

@@ -126,12 +126,12 @@ class Resolvent:
             solved -= inclusion.turn(self.cross * coordinates, transposed)
         return solved if self.basis is None else right + self.basis.rmatvec(solved)
 
-    def step(self, z: Tensor, x: Tensor, careful: bool) -> Tensor:
+    def step(self, z: Tensor, x: Tensor) -> Tensor:
         """The Douglas–Rachford step (I + σM)⁻¹F(z), given the prox x of z.
 
-        Unless `careful` or stiff, known eigenvectors stand in for G, which halves the products.
+        Unless it is stiff, known eigenvectors stand in for G, which halves the products.
         """
-        if not (careful or self.stiff):
+        if not self.stiff:
             return self(z.sub(x, alpha=2).sub_(self.inclusion.offset)).add_(x)
         return self(self.inclusion.residual(z, x))
 

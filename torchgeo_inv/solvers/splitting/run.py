@@ -8,16 +8,20 @@ from torchgeo_inv.solvers.splitting.anderson import Anderson
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
 from torchgeo_inv.solvers.splitting.leading import Leading
 from torchgeo_inv.solvers.splitting.newton import polish
-from torchgeo_inv.solvers.splitting.resolvent import Resolvent
+from torchgeo_inv.solvers.splitting.resolvent import Resolvent, eigenvalues
 
 _HARD_FROM = 400
-"""From this iteration on, steps are careful, and extrapolation is rarer."""
+"""From this iteration on, steps use G itself, and extrapolation is rarer."""
 
 _HARD_PERIOD = 10
 _OVERSHOOT, _RELAXED_UP_TO = 1.7, 100
 """On large matrices, such steps do as well as extrapolation, whose history is dear to hold."""
 _MOST_DRIFT = 2.0**13
 """A block that stands still, as the residual does at λ = 0, would have its step grow for ever."""
+_DEEP = 1e-2
+"""A tiny λ needs steps of 1/λ, so that limit rises once its unit is below this share of λ_max."""
+_MOST_GAIN = 1e12
+"""The largest σ·eigenvalue. Beyond it, eigenvalues that were taken for zero make steps diverge."""
 
 
 class Run:
@@ -43,6 +47,23 @@ class Run:
         self.z, self.x = z, self._prox(z) if x is None else x
         period = 1 if self.iteration < _HARD_FROM else _HARD_PERIOD
         self.anderson = Anderson(self.inclusion.flat(z), period)
+        self.misfit: tuple[Tensor, Tensor] | None = None
+
+    def _step(self) -> Tensor:
+        """The Douglas–Rachford step.
+
+        Long steps magnify the rounding in σMx − ρc, and what of it X cannot see is not damped. So
+        that term is carried along by the changes in x, whose rounding fades as they do.
+        """
+        z, x, inclusion = self.z, self.x, self.inclusion
+        if not self.resolvent.stiff and self.iteration < _HARD_FROM:
+            return self.resolvent.step(z, x)
+        if self.misfit is None:
+            misfit = inclusion.couple(x).sub_(inclusion.offset)
+        else:
+            misfit = inclusion.couple(x - self.misfit[0]).add_(self.misfit[1])
+        self.misfit = x, misfit
+        return self.resolvent((z - x).add_(misfit))
 
     def advance(self, until: int) -> None:
         """Iterate up to the count `until`."""
@@ -50,7 +71,7 @@ class Run:
         while self.iteration < until:
             if self.iteration == _HARD_FROM:
                 self._restart(self.z, self.x)
-            step = self.resolvent.step(self.z, self.x, careful=self.iteration >= _HARD_FROM)
+            step = self._step()
             if self.leading is not None and self.iteration < _RELAXED_UP_TO:
                 self.z = self.z.sub(step, alpha=_OVERSHOOT)
             else:
@@ -89,7 +110,7 @@ class Run:
             if self.marked is None
             else _imbalance(x, z, *self.marked)
         )
-        factor = factor.clamp(1 / (_MOST_DRIFT * self.drift), _MOST_DRIFT / self.drift)
+        factor = self._bounded(factor)
         self.drift = (self.drift * factor)[:, kept]
         whole = len(kept) == z.shape[1]
         if not whole or (factor != 1).any():
@@ -100,7 +121,20 @@ class Run:
             if self.leading is not None:
                 self.leading.select(kept)
             self._restart(z, x)
+        elif self.iteration > _HARD_FROM:
+            self.misfit = None  # It may hold the rounding of a long leap.
         self.marked = x, z
+
+    def _bounded(self, factor: Tensor) -> Tensor:
+        """`factor` on the roots, within the limits on their drift and on their product."""
+        program, most = self.inclusion.program, torch.full_like(factor, _MOST_DRIFT)
+        if not self.resolvent.direct:
+            return factor.clamp(1 / (most * self.drift), most / self.drift)
+        depth = (_DEEP * program.lam_max / program.unit).nan_to_num(1.0).clamp(min=1)
+        most *= depth.sqrt()[:, None]
+        factor = factor.clamp(1 / (most * self.drift), most / self.drift)
+        gain = self.inclusion.sigma * factor[0] * factor[-1] * eigenvalues(program).amax(-1, True)
+        return factor / (gain / _MOST_GAIN).where(gain > 2 * _MOST_GAIN, 1.0).sqrt()
 
 
 def _imbalance(x: Tensor, z: Tensor, old_x: Tensor, old_z: Tensor) -> Tensor:
