@@ -234,3 +234,9 @@ def test_error_factor_by_simulation():
     blocks = torch.block_diag(*[true] * 5)
     plain = geo.error_factor(7 * np.eye(10), blocks).value
     assert geo.error_factor(blocks, blocks).value / plain == pytest.approx(0.6)
+
+
+def test_a_large_plan_draws_nothing_and_errs_a_little_upwards():
+    p = 2**17
+    plan, exact = geo.plan_recovery(gi.LInf(), torch.ones(p)), p / 2 + 1.645 * p**0.5 / 2
+    assert exact <= int(plan) <= 1.01 * exact and not plan.stderr

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 
 from torchgeo_inv.geometry.cone import TangentCone
-from torchgeo_inv.geometry.dimension import dimension_of, transition_width
+from torchgeo_inv.geometry.dimension import closed_dimension, dimension_of, transition_width
 from torchgeo_inv.geometry.evolution import evolve
 from torchgeo_inv.geometry.quantity import Quantity, number, require_choice, share
 from torchgeo_inv.geometry.rehearsal import MOST_ENTRIES, fits, rehearse
@@ -17,6 +17,8 @@ from torchgeo_inv.norms import Norm
 from torchgeo_inv.programs import program_named
 
 _STRONG = 30
+_LARGE = 2**17
+"""From so many entries, draws take seconds to hours, and a formula is as good."""
 
 
 @torch.no_grad()
@@ -40,9 +42,13 @@ def plan_recovery(
     """
     score = NormalDist().inv_cdf(share(probability, "probability"))
     cone = TangentCone(norm, theta)
-    size, p = dimension_of(cone, "auto", RTOL, seed), cone.p
-    width = stderr = 0.0
-    if score and cone.face is not None:
+    p, width, stderr = cone.p, 0.0, 0.0
+    known = closed_dimension(cone) if p >= _LARGE else None
+    size = dimension_of(cone, "auto", RTOL, seed) if known is None else known
+    if score and cone.face is not None and known is not None:
+        # This bound on ω is close for a narrow cone, and slight beside δ for any other.
+        width = math.sqrt(2 * max(0.0, min(size.value, p - size.value)))
+    elif score and cone.face is not None:
         width, stderr = transition_width(cone, size.value, seed)
     n = min(p, max(1, math.ceil(size.value + score * width)))
     return Quantity(n, "estimate", "phase transition", math.hypot(size.stderr, score * stderr))
