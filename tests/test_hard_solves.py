@@ -233,3 +233,11 @@ def test_long_steps_stay_stable_on_smooth_features():
     )
     solution = model.solve(A, x.sin(), lams * model.lam_max(A, x.sin()), strict=False)
     assert solution.converged[0] and (A.flatten(1) @ solution.theta[1].flatten()).abs().max() < 1.1
+
+
+def test_a_batch_of_wide_supports_is_not_factorised_item_by_item(monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    A, b = (torch.randn(*size, generator=generator) for size in ((25, 120), (12, 25)))
+    model = gi.Dantzig(gi.GroupL2(20), 0.05)
+    monkeypatch.setattr("torchgeo_inv.solvers.splitting.jacobian.lu_factor", None)
+    assert model.solve(A, b).converged.all()

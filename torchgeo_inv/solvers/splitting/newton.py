@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
+from torchgeo_inv.devices import room
 from torchgeo_inv.solvers.splitting.jacobian import Restricted
 from torchgeo_inv.solvers.splitting.resolvent import Resolvent
 
 _STEPS, _PATIENCE = 60, 8
 _DAMPING = 8.0
+_WORK = 200**3
 _LENGTHS, _SHORTER = 8, 0.3
 
 
@@ -20,7 +22,7 @@ def polish(resolvent: Resolvent, z: Tensor, x: Tensor, tol: float, effort: int) 
     on through a few such steps. Damping, which fades with the residual, keeps the steps finite
     where the supports of θ and μ do not yet fit together.
     """
-    if not Restricted.takes(x, effort).any():
+    if not _affordable(x, effort):
         return z
     unit = z.norm(dim=(0, 2)).clamp(min=1e-150)
     size = resolvent.step(z, x).norm(dim=(0, 2)) / unit
@@ -46,6 +48,15 @@ def polish(resolvent: Resolvent, z: Tensor, x: Tensor, tol: float, effort: int) 
         gained = size < 0.9 * record
         record, idle = size.where(gained, record), (idle + 1) * ~gained
     return best
+
+
+def _affordable(x: Tensor, effort: int) -> bool:
+    """Whether the supports are small enough, after `effort` iterations.
+
+    A batch shares the overhead of a splitting step, but each item needs its own factorisation.
+    """
+    sizes = x.any(0).sum(1)[Restricted.takes(x, effort)]
+    return bool(len(sizes) and (sizes.amax() <= effort or sizes.pow(3).sum() <= room(_WORK, x)))
 
 
 def _along(resolvent: Resolvent, z: Tensor, move: Tensor) -> tuple[Tensor, Tensor]:
