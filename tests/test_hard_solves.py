@@ -241,3 +241,15 @@ def test_a_batch_of_wide_supports_is_not_factorised_item_by_item(monkeypatch):
     model = gi.Dantzig(gi.GroupL2(20), 0.05)
     monkeypatch.setattr("torchgeo_inv.solvers.splitting.jacobian.lu_factor", None)
     assert model.solve(A, b).converged.all()
+
+
+@pytest.mark.parametrize("norm", [gi.Nuclear(), gi.GroupL2(6, ndim=2)], ids=repr)
+def test_the_gradient_in_a_small_lambda_is_right_in_float32(norm):
+    generator = torch.Generator().manual_seed(0)
+    A, b = (torch.randn(4, 20, *size, generator=generator) for size in ((6, 6), ()))
+    A, fine = A.add(1).relu(), gi.Penalized(norm, tol=1e-10)
+    lam = (1e-5 * fine.lam_max(A, b)).requires_grad_()
+    (slope,) = torch.autograd.grad(gi.Penalized(norm)(A, b, lam)[:, 0].sum(), lam)
+    with torch.no_grad():
+        low, high = fine(A.double(), b, lam * torch.tensor([[0.9], [1.1]]))[:, :, 0].sum(2)
+    assert relative_error(slope.double(), (high - low) / (0.2 * lam.detach())) < 0.02

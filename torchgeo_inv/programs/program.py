@@ -144,6 +144,18 @@ class Program(ABC):
         """Which items have so small a positive λ that the certificate is near rounding, `(b,)`."""
         return (self.lam < FAINT * self.lam_max) & (self.unit < _SHARE * self.lam_max)
 
+    def missed_slope(self, theta: Tensor, slope: Tensor, error: Tensor) -> Tensor:
+        """What a penalised fit's gradient in λ lacks, if r − λs = `error` for θ's subgradient s.
+
+        That gradient is −⟨u, s⟩, for the gradient u in b, `slope`. Where X cannot see, u is of size
+        1/λ and magnifies the error in s, which r/λ has not. So s gives way to r/λ by the share that
+        the norm has in the curvature along u.
+        """
+        dot = torch.linalg.vecdot
+        bend = self.value(theta) / dot(theta, theta) * dot(slope, slope)
+        whole = self.lam * bend + dot(slope, self.gram(slope)).clamp(min=0)
+        return (-dot(slope, error) * bend / whole).nan_to_num(0, 0, 0) * (self.lam > 0)
+
     @abstractmethod
     def certify(self, theta: Tensor, dual: Tensor) -> Certificate:
         """How far the pair is from optimal, in units that ignore the scales of X and y."""

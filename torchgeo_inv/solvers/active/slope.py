@@ -86,4 +86,11 @@ def differentiable(program: Program, theta: Tensor, tol: float) -> Tensor:
     penalty = Penalty.of(program)
     directions = penalty.directions(theta, penalty.lengths(theta))
     residual = program.residual(theta) - program.lam[:, None] * penalty.weights * directions
-    return attach(theta, [residual], lambda grad: [response(program, theta, grad[None], tol)[0]])
+    if penalty.labels is None or not program.lam.requires_grad:
+        return attach(theta, [residual], lambda g: [response(program, theta, g[None], tol)[0]])
+
+    def pullback(grad: Tensor) -> list[Tensor]:
+        slope = response(program, theta, grad[None], tol)[0]
+        return [slope, program.missed_slope(theta, slope, residual)]
+
+    return attach(theta, [residual, program.lam], pullback)

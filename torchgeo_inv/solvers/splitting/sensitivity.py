@@ -1,6 +1,7 @@
 """Derivatives of a solution, for any norm."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from torchgeo_inv.devices import room
 from torchgeo_inv.implicit import attach
-from torchgeo_inv.programs import ConvergenceError, Point, Program
+from torchgeo_inv.programs import ConvergenceError, PenalizedProgram, Point, Program
 from torchgeo_inv.solvers.krylov import conjugate_gradients, conjugate_residuals
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
 from torchgeo_inv.solvers.splitting.jacobian import Jacobian, Restricted
@@ -17,6 +18,8 @@ from torchgeo_inv.solvers.splitting.resolvent import Resolvent, curvature, desce
 _SHORT_MEMORY, _SHORT_LIMIT = 5, 120
 _LONG_MEMORY, _LONG_LIMIT = 1000, 5000
 _HISTORY_ENTRIES = 2**23
+_RESOLVED = 1e-12
+"""Below this share of λ_max, rounding hides the subgradient in z − x."""
 
 type _Method = Callable[[Jacobian, Tensor, Tensor, float], tuple[Tensor, Tensor]]
 """From a right-hand side, a start and a tolerance to a solution and each item's error."""
@@ -116,8 +119,13 @@ def _iterate(
 
 def differentiable(program: Program, root: Tensor, z: Tensor, valid: Tensor, tol: float) -> Tensor:
     """θ at the root `z` of F, with its implicit gradient. Items that are not `valid` get none."""
-    inclusion = Inclusion(program, root)
-    residual = inclusion.residual(z, inclusion.prox(z))
+    # Through the prox, a penalised fit's gradient in λ is a difference of terms of size 1/λ.
+    lam, apart = program.lam, program.lam > _RESOLVED * program.lam_max
+    direct = isinstance(program, PenalizedProgram) and lam.requires_grad
+    held = replace(program, lam=lam.detach().where(apart, lam)) if direct else program
+    inclusion = Inclusion(held, root)
+    x = inclusion.prox(z)
+    residual = inclusion.residual(z, x)
 
     def pullback(grad: Tensor) -> list[Tensor]:
         # A gradient that arrives as NaN or infinity passes on as NaN, for its item alone.
@@ -131,9 +139,15 @@ def differentiable(program: Program, root: Tensor, z: Tensor, valid: Tensor, tol
                 "flattened batch, whose solution is nearly free in some direction. Raise lam, put "
                 "the columns of X on similar scales, or use gi.Unrolled."
             )
-        return [-solved.where(finite, torch.nan)]
+        solved = solved.where(finite, torch.nan)
+        if not direct:
+            return [-solved]
+        slope = torch.linalg.vecdot(solved[0], x[0] - z[0]) / lam
+        slope += program.missed_slope(root[0] * x[0], root[0] * solved[0], -residual[0] / root[0])
+        return [-solved, slope.where(apart, 0.0)]
 
-    return root[0] * program.prox(attach(z, [residual], pullback)[0], inclusion.radius[0])
+    moving = attach(z, [residual, lam] if direct else [residual], pullback)
+    return root[0] * program.prox(moving[0], inclusion.radius[0])
 
 
 def differentiable_at(program: Program, point: Point, tol: float) -> Tensor:
