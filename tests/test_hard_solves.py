@@ -253,3 +253,15 @@ def test_the_gradient_in_a_small_lambda_is_right_in_float32(norm):
     with torch.no_grad():
         low, high = fine(A.double(), b, lam * torch.tensor([[0.9], [1.1]]))[:, :, 0].sum(2)
     assert relative_error(slope.double(), (high - low) / (0.2 * lam.detach())) < 0.02
+
+
+def test_float32_gradients_hold_on_ill_conditioned_features():
+    generator = torch.Generator().manual_seed(0)
+    inputs, mix = (torch.randn(*size, generator=generator) for size in ((3, 50, 6), (6, 36)))
+    A = (inputs @ mix / 4 + 1).relu().unflatten(-1, (6, 6))
+    b = inputs[..., 0].sin() + inputs[..., 1] * inputs[..., 2]
+    lam, grads = 1e-3 * gi.Dantzig(gi.Nuclear()).lam_max(A, b), []
+    for X, tol in ((A.clone(), None), (A.double(), 1e-9)):
+        theta = gi.Dantzig(gi.Nuclear(), tol=tol)(X.requires_grad_(), b.to(X), lam)
+        grads += torch.autograd.grad((theta * A[:, 0]).sum(), X)
+    assert relative_error(grads[0].double(), grads[1]) < 2e-3

@@ -18,6 +18,7 @@ from torchgeo_inv.solvers.splitting.resolvent import Resolvent, curvature, desce
 _SHORT_MEMORY, _SHORT_LIMIT = 5, 120
 _LONG_MEMORY, _LONG_LIMIT = 1000, 5000
 _HISTORY_ENTRIES = 2**23
+_FINE = 1e-6
 _RESOLVED = 1e-12
 """Below this share of λ_max, rounding hides the subgradient in z − x."""
 
@@ -25,32 +26,34 @@ type _Method = Callable[[Jacobian, Tensor, Tensor, float], tuple[Tensor, Tensor]
 """From a right-hand side, a start and a tolerance to a solution and each item's error."""
 
 
-def _solve(jacobian: Jacobian, right: Tensor, tol: float) -> tuple[Tensor, Tensor]:
+def _solve(jacobian: Jacobian, right: Tensor, tol: float, aim: float) -> tuple[Tensor, Tensor]:
     """(∂F/∂z)⁻ᵀ `right`, and each item's relative residual.
 
     A sparse solution has a direct solve. Otherwise a short Krylov memory is as good as a long one
     on most problems, and far cheaper; the items that it leaves unfinished go on with a long one.
+    Krylov steps go on to `aim` if they can, but only what is far from `tol` counts as singular.
     """
     solved, error = torch.zeros_like(right), right.new_ones(right.shape[-2])
 
     def attempt(method: _Method, wanted: Tensor, most: int = len(error)) -> None:
         """Apply `method` to the `wanted` items, at `most` so many at a time."""
         if wanted.any():
+            goal = tol if method in (_direct, _least_squares) else aim
             for items in wanted.nonzero()[:, 0].split(most):
                 part = jacobian if len(items) == len(error) else jacobian.select(items)
                 solved[..., items, :], error[items] = method(
-                    part, right[..., items, :], solved[..., items, :], tol
+                    part, right[..., items, :], solved[..., items, :], goal
                 )
 
     attempt(_direct, Restricted.takes(jacobian.x, 0))
     if budget := descent_budget(jacobian.inclusion.program):
         attempt(partial(_iterate, limit=budget, memory=_SHORT_MEMORY, plain=True), error > 0)
-    attempt(partial(_iterate, limit=_SHORT_LIMIT, memory=_SHORT_MEMORY), error > 2 * tol)
-    attempt(_direct, (error > 2 * tol) & Restricted.takes(jacobian.x, _LONG_MEMORY))
+    attempt(partial(_iterate, limit=_SHORT_LIMIT, memory=_SHORT_MEMORY), error > 2 * aim)
+    attempt(_direct, (error > 2 * aim) & Restricted.takes(jacobian.x, _LONG_MEMORY))
     size = right[..., 0, :].numel()
     memory = min(_LONG_MEMORY, size, max(20, _HISTORY_ENTRIES // size))
     patient = partial(_iterate, limit=min(_LONG_LIMIT, 2 * size), memory=memory)
-    attempt(patient, error > 2 * tol, max(1, room(_HISTORY_ENTRIES, right) // (memory * size)))
+    attempt(patient, error > 2 * aim, max(1, room(_HISTORY_ENTRIES, right) // (memory * size)))
     attempt(_least_squares, ~(error <= 100 * tol))
     return solved, error
 
@@ -126,13 +129,14 @@ def differentiable(program: Program, root: Tensor, z: Tensor, valid: Tensor, tol
     inclusion = Inclusion(held, root)
     x = inclusion.prox(z)
     residual = inclusion.residual(z, x)
+    # On ill-conditioned features, a gradient's error can be a thousand times the residual.
+    aim = min(tol, max(tol / 100, _FINE, 100 * program.gram.eps))
 
     def pullback(grad: Tensor) -> list[Tensor]:
         # A gradient that arrives as NaN or infinity passes on as NaN, for its item alone.
         finite = grad.isfinite().all(dim=(0, 2))[:, None]
-        solved, error = _solve(
-            Jacobian(inclusion, z), grad.where(finite & valid[:, None], 0.0), tol
-        )
+        right = grad.where(finite & valid[:, None], 0.0)
+        solved, error = _solve(Jacobian(inclusion, z), right, tol, aim)
         if not (error <= 100 * tol).all():
             raise ConvergenceError(
                 f"the backward solve did not converge for item {int(error.argmax())} of the "
@@ -173,4 +177,4 @@ def response(program: Program, point: Point, directions: Tensor, tol: float) -> 
     jacobian = Jacobian(inclusion, inclusion.state(point))
     seed = directions.new_zeros((len(directions), *jacobian.z.shape))
     seed[:, 0] = inclusion.root[0] * directions
-    return inclusion.root[-1] * _solve(jacobian, jacobian.slope(seed), tol)[0][:, -1]
+    return inclusion.root[-1] * _solve(jacobian, jacobian.slope(seed), tol, tol)[0][:, -1]
