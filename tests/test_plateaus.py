@@ -90,6 +90,22 @@ def test_the_noise_level_that_least_squares_sets_has_its_gradient():
     torch.testing.assert_close(*(torch.autograd.grad(v, (X, y)) for v in (found, exact)))
 
 
+@pytest.mark.parametrize("padding", ["copies", "zeros"])
+def test_rows_that_add_nothing_are_no_evidence_of_little_noise(padding):
+    X, y = draw(0, SPARSE[:50], 48)
+    extra = float(padding == "copies")
+    X, y = np.r_[X, extra * X[:8]], np.r_[y, extra * y[:8]]
+    assert gi.fit(X, y, lam="noise").sigma == pytest.approx(SIGMA, rel=0.5)
+
+
+def test_nearly_dependent_free_columns_leave_no_signal_in_the_noise_level():
+    X, y = draw(0, SPARSE[:20], 200)
+    seconds = np.linspace(0, 3600, 200)
+    X, weights = np.c_[np.ones(200), 1.7e9 + seconds, X], np.r_[0, 0, np.ones(20)]
+    problem = Problem.checked(gi.L1(weights), X, y + seconds / 100)
+    assert float(estimate_sigma(problem)) == pytest.approx(SIGMA, rel=0.2)
+
+
 def test_copies_of_columns_count_once_under_the_largest_entry():
     rng = np.random.default_rng(0)
     X = rng.standard_normal((60, 40)).repeat(2, 1)

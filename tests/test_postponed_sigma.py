@@ -91,3 +91,12 @@ def test_the_regressor_does_not_search(searches):
     assert model.score(X, y) > 0.9
     assert not searches
     assert model.result_.sigma == pytest.approx(0.5, rel=0.2)
+
+
+def test_a_users_norm_is_not_copied():
+    class Own(gi.L1):
+        def __init__(self):
+            super().__init__()
+            self.library = np
+
+    assert gi.fit(*data(), Own(), 0.1).sigma == pytest.approx(0.5, rel=0.2)

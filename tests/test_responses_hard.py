@@ -210,7 +210,7 @@ def test_whitened_blocks_have_the_gram_matrix_of_their_array(batch):
 def test_a_tall_pilot_leaves_the_residuals_of_least_squares(shared):
     rng = np.random.default_rng(0)
     X, Y = rng.standard_normal((40, 6)), rng.standard_normal((40, 2)) * [1, 1e3]
-    X[:, 5] = X[:, 4]
+    X[:, 5] = 0
     blocks = [X, X if shared else X[:, :2]]
     given = (gi.Nuclear(), gi.SharedDesign(X)) if shared else (gi.L1(), gi.BlockDesign(blocks))
     left = pilot(Responses.checked(*given, Y), torch.tensor([2.0, 500.0]).double())

@@ -115,10 +115,8 @@ def pilot(model: Responses, sizes: Tensor) -> Leftover:
     """
     problem = model.problem
     white = model.whitened(sizes.square().diag_embed(), model.has_units)
-    most = _full(model).amax()
-    if model.n - most >= most.clamp(min=AMPLE) and (exact := Unpenalised.of(white.problem)):
-        residuals = exact.residual.unflatten(-1, (-1, model.m)) * sizes[..., None, :]
-        return Leftover.made_up(residuals, _by_response(model, exact.shares, problem.spent))
+    if tall := _least_squares(model, sizes):
+        return tall
     if _has_face(problem.lift.norm):
         best = _along_path(model, white)
     else:
@@ -132,6 +130,19 @@ def pilot(model: Responses, sizes: Tensor) -> Leftover:
         return best
     rival = pilot(other, sizes)
     return rival.where(rival.clearly_below(best), best)
+
+
+def _least_squares(model: Responses, sizes: Tensor) -> Leftover | None:
+    """What that leaves, if it has rows enough. Responses that share θ count by their `sizes`."""
+    most = _full(model).amax()
+    if model.n - most < most.clamp(min=AMPLE):
+        return None
+    sizes = sizes if model.owner is None else sizes.new_ones(model.m)
+    exact = Unpenalised.of(model.whitened(sizes.square().diag_embed(), False).problem)
+    if exact is None or not exact.ample.all():
+        return None
+    residuals = exact.residual.unflatten(-1, (-1, model.m)) * sizes[..., None, :]
+    return Leftover.made_up(residuals, _by_response(model, exact.shares, model.problem.spent))
 
 
 def _along_path(model: Responses, white: Whitened) -> Leftover:

@@ -31,10 +31,10 @@ def estimate_sigma(problem: Problem, best: Solution | None = None) -> Tensor:
     `best` is the penalised fit that predicts best, if it is known.
     """
     exact = Unpenalised.of(problem)
-    if exact and exact.ample:
+    if exact and exact.ample.all():
         return exact.sigma
     sigma = _searched(problem, best)
-    return exact.sigma.where(exact.rejects(sigma), sigma) if exact else sigma
+    return exact.sigma.where(exact.ample | exact.rejects(sigma), sigma) if exact else sigma
 
 
 def _searched(problem: Problem, best: Solution | None = None) -> Tensor:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.norms.base import or_one
-from torchgeo_inv.operators import Kronecker, Operator, apply, identity
+from torchgeo_inv.operators import Kronecker, Operator, apply, first_copies, identity
 from torchgeo_inv.programs import Problem
+from torchgeo_inv.randomness import gaussian
 
 _QUICK, _WIDEST, _MOST_ENTRIES = 512, 2048, 2**24
 """The p up to which it is quicker than a search over λ, and the most p and np in any case."""
@@ -15,7 +16,8 @@ _FEWEST, AMPLE = 3, 10
 """Rows to spare. With fewer than three, an estimate that wins by chance is far too low."""
 _LEVEL = 0.005
 """The chance that a right σ̂ is overruled."""
-_RIDGE = 1e-11
+_COPIED = 0.25
+_RIDGE, _APART = 1e-11, 0.999
 _FLOOR = 1e-8
 """A share of y's size. It keeps λ above rounding error where there is no noise."""
 
@@ -29,14 +31,17 @@ class Unpenalised:
         shares: Each column's share of the rank, `(*designs, p)`.
         dof: The residual's degrees of freedom, `(*designs,)`.
         sigma: Its length over their root, `(*batch,)`.
-        ample: Whether half of the rows are left, so that no fit could say much more.
+        fair: Where few of the rows to spare are copies or zero, and so leave no residual.
+        ample: Where it is `fair`, far from rounding, and leaves half of the rows. No fit could then
+            say much more.
     """
 
     residual: Tensor
     shares: Tensor
     dof: Tensor
     sigma: Tensor
-    ample: bool
+    fair: Tensor
+    ample: Tensor
 
     @classmethod
     def of(cls, problem: Problem) -> Unpenalised | None:
@@ -48,26 +53,46 @@ class Unpenalised:
         design, y = problem.design, problem.y
         X, m = (design.left, design.responses) if isinstance(design, Kronecker) else (design, 1)
         spare = X.n - X.p - problem.spent / m
-        affordable = X.p <= (_WIDEST if 2 * spare <= X.p else _QUICK) and X.n * X.p <= _MOST_ENTRIES
-        if m * spare < _FEWEST or not (affordable or X.summarised):
+        if m * spare < _FEWEST or not _affordable(X, spare):
             return None
-        if (found := _inverse(problem.gram().by_design(y), X)) is None:
+        gram = problem.gram().by_design(y)
+        if (found := _inverse(gram, X)) is None:
             return None
-        half, shares = found[0], found[1].repeat_interleave(m, -1)
+        half, shares = found
         each = y.expand(*problem.batch_shape, -1).unflatten(-1, (-1, m)).movedim(-1, 0)
+        fair = _copies(X, each) - problem.spent / m <= _COPIED * spare
         # Each pass takes out more of the ridge, and makes one more derivative exact.
         for _ in range(3):
             each = each - X.matvec(apply(half.mT, apply(half, X.rmatvec(each))))
         residual = each.movedim(0, -1).flatten(-2)
-        dof = design.n - problem.spent - shares.sum(-1).round()
+        dof = design.n - problem.spent - (m * shares.sum(-1)).round()
         sigma = torch.linalg.vector_norm(residual, dim=-1) / dof.sqrt()
         floor = _FLOOR * torch.linalg.vector_norm(y, dim=-1) / design.n**0.5
-        return cls(residual, shares, dof, sigma.maximum(floor), spare >= max(X.p, AMPLE))
+        # Along nearly dependent columns, the ridge leaves signal in the residual.
+        apart = ((shares > _APART) | (gram.diagonal(dim1=-2, dim2=-1) == 0)).all(-1)
+        ample = fair & apart & (sigma > floor) & (spare >= max(X.p, AMPLE))
+        shares = shares.repeat_interleave(m, -1)
+        return cls(residual, shares, dof, sigma.maximum(floor), fair, ample)
 
     def rejects(self, sigma: Tensor) -> Tensor:
         """Where the residual is too small for noise of the level `sigma`."""
         half = self.dof / 2
-        return torch.special.gammainc(half, half * (self.sigma / sigma).detach() ** 2) < _LEVEL
+        chance = torch.special.gammainc(half, half * (self.sigma / sigma).detach() ** 2)
+        return (chance < _LEVEL) & self.fair
+
+
+def _affordable(X: Operator, spare: float) -> bool:
+    if X.summarised and X.batch_shape.numel() * X.p**2 <= _MOST_ENTRIES:
+        return True
+    widest = _WIDEST if 2 * spare <= X.p else _QUICK
+    return X.p <= widest and X.n * X.p <= _MOST_ENTRIES and not X.diagonal
+
+
+@torch.no_grad()
+def _copies(X: Operator, responses: Tensor) -> Tensor:
+    """How many rows repeat an earlier one, in X and in the first `responses`, `(m, *batch, n)`."""
+    marks = torch.broadcast_tensors(X.matvec(gaussian((X.p,), responses)), *responses[:3])
+    return (first_copies(torch.stack(marks)) != torch.arange(X.n, device=marks[0].device)).sum(-1)
 
 
 def _inverse(gram: Tensor, X: Operator) -> tuple[Tensor, Tensor] | None:

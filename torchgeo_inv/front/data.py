@@ -29,6 +29,9 @@ from torchgeo_inv.validation import Values, axis_labels, column_names, nonnegati
 type Array = Tensor | NDArray[Any]
 type BlockNames = tuple[tuple[Any, ...] | None, ...]
 
+_QUICK_GRAM = 2**30
+"""From so many multiplications for its Gram matrix, an array is slower than a quick map."""
+
 
 @dataclass(frozen=True)
 class Output:
@@ -150,7 +153,7 @@ def _several(X: Any, Y: Tensor, norm: Norm, shared: bool) -> Responses:
 
 def _stored(X: Any, like: Tensor) -> Any:
     """A small `LinearMap` as an array. Reading it takes fewer products than a search over λ."""
-    if not isinstance(X, LinearMap) or X.n * X.p > WORKSPACE:
+    if not isinstance(X, LinearMap) or X.n * X.p > min(WORKSPACE, _QUICK_GRAM / min(X.n, X.p)):
         return X
     design = X.prepared(like)
     matrix = design.dense(like.to(design.dtype))

@@ -31,7 +31,12 @@ class PostponedSigma:
 
     @classmethod
     def of(cls, problem: Problem, given: Operator, inflation: float) -> PostponedSigma | None:
-        """None if there is no room for a copy, or the `given` design is not plain data."""
+        """None if there is no room for a copy, or the `given` design is not plain data.
+
+        A user's own norm may rest on more than a copy holds.
+        """
+        if not type(problem.norm).__module__.startswith("torchgeo_inv."):
+            return None
         match given:
             case Dense():
                 size = given.n * given.p
