@@ -113,10 +113,10 @@ def pilot(model: Responses, sizes: Tensor) -> Leftover:
 
     They are those of least squares where that leaves half of the samples.
     """
-    problem = model.problem
-    white = model.whitened(sizes.square().diag_embed(), model.has_units)
     if tall := _least_squares(model, sizes):
         return tall
+    problem = model.problem
+    white = model.whitened(sizes.square().diag_embed(), model.has_units)
     if _has_face(problem.lift.norm):
         best = _along_path(model, white)
     else:

@@ -18,7 +18,7 @@ type NoiseModel = Literal["correlated", "independent"] | Covariance | Values
 _ROUNDS = 4
 _TOL = 1e-4
 _ROUGH = Calibrated(draws=16)
-"""It sets γ to within about 3%, which Σ̂ does not feel."""
+"""This γ serves only Σ̂, which hardly feels an error of a few percent in it."""
 
 
 def require_noise(noise: NoiseModel) -> None:

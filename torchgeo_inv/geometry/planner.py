@@ -18,7 +18,7 @@ from torchgeo_inv.programs import program_named
 
 _STRONG = 30
 _LARGE = 2**17
-"""From so many entries, draws take seconds to hours, and a formula is as good."""
+"""From so many entries, draws take many seconds, and a formula is as good."""
 
 
 @torch.no_grad()

@@ -35,26 +35,25 @@ def _solve(jacobian: Jacobian, right: Tensor, tol: float, aim: float) -> tuple[T
     """
     solved, error = torch.zeros_like(right), right.new_ones(right.shape[-2])
 
-    def attempt(method: _Method, wanted: Tensor, most: int = len(error)) -> None:
+    def attempt(method: _Method, wanted: Tensor, most: int = len(error), goal: float = aim) -> None:
         """Apply `method` to the `wanted` items, at `most` so many at a time."""
         if wanted.any():
-            goal = tol if method in (_direct, _least_squares) else aim
             for items in wanted.nonzero()[:, 0].split(most):
                 part = jacobian if len(items) == len(error) else jacobian.select(items)
                 solved[..., items, :], error[items] = method(
                     part, right[..., items, :], solved[..., items, :], goal
                 )
 
-    attempt(_direct, Restricted.takes(jacobian.x, 0))
+    attempt(_direct, Restricted.takes(jacobian.x, 0), goal=tol)
     if budget := descent_budget(jacobian.inclusion.program):
         attempt(partial(_iterate, limit=budget, memory=_SHORT_MEMORY, plain=True), error > 0)
     attempt(partial(_iterate, limit=_SHORT_LIMIT, memory=_SHORT_MEMORY), error > 2 * aim)
-    attempt(_direct, (error > 2 * aim) & Restricted.takes(jacobian.x, _LONG_MEMORY))
+    attempt(_direct, (error > 2 * aim) & Restricted.takes(jacobian.x, _LONG_MEMORY), goal=tol)
     size = right[..., 0, :].numel()
     memory = min(_LONG_MEMORY, size, max(20, _HISTORY_ENTRIES // size))
     patient = partial(_iterate, limit=min(_LONG_LIMIT, 2 * size), memory=memory)
     attempt(patient, error > 2 * aim, max(1, room(_HISTORY_ENTRIES, right) // (memory * size)))
-    attempt(_least_squares, ~(error <= 100 * tol))
+    attempt(_least_squares, ~(error <= 100 * tol), goal=tol)
     return solved, error
 
 
