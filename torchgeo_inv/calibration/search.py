@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from torchgeo_inv.calibration.distinct import distinct
 from torchgeo_inv.calibration.freedom import degrees_of_freedom
 from torchgeo_inv.calibration.levels import levelled
 from torchgeo_inv.calibration.unpenalised import Unpenalised
@@ -33,7 +34,8 @@ def estimate_sigma(problem: Problem, best: Solution | None = None) -> Tensor:
     exact = Unpenalised.of(problem)
     if exact and exact.ample.all():
         return exact.sigma
-    sigma = _searched(problem, best)
+    single = distinct(problem)
+    sigma = _searched(problem, best) if single is problem else estimate_sigma(single)
     return exact.sigma.where(exact.ample | exact.rejects(sigma), sigma) if exact else sigma
 
 
@@ -44,7 +46,7 @@ def _searched(problem: Problem, best: Solution | None = None) -> Tensor:
     it, whatever the norm. `best` serves unless it is nearly full or underfits. A signal on short
     columns is hard to fit, so uneven ones are also tried at one length.
     """
-    n = problem.design.n
+    n = problem.rows
     sigma, df = sigma_at(problem, best or best_fit(problem))
     if best is not None and (
         (df > _fullest(problem)).any() or _underfits(problem, best, sigma, df)
@@ -61,19 +63,20 @@ def _underfits(problem: Problem, fit: Solution, sigma: Tensor, df: Tensor) -> bo
 
     Held-out rows cannot vouch for a column that rests on them alone, however clear its effect.
     """
-    n = problem.design.n
+    n = problem.rows
     other, used = sigma_at(problem, _rough_fit(problem, fit.lam * _DEEPER, fit, True))
     clear = _risk(other, used, n) < _MUCH_LESS * _risk(sigma, df, n)
     return bool((clear & (used <= _fullest(problem))).any())
 
 
-def _fullest(problem: Problem, caution: float = 0.0) -> float:
+def _fullest(problem: Problem, caution: float = 0.0) -> Tensor:
     """The most df of a fit that is believed. Least squares is, if it has rows to spare."""
-    n, columns = problem.design.n, problem.design.p + problem.spent
-    return max(FULLEST * n, columns + 1) if columns < n and not caution else FULLEST * n
+    n, columns = problem.rows, problem.design.p + problem.spent
+    most = FULLEST * n
+    return most if caution else most.clamp(min=columns + 1).where(columns < n, most)
 
 
-def _risk(sigma: Tensor, df: Tensor, n: int) -> Tensor:
+def _risk(sigma: Tensor, df: Tensor, n: Tensor) -> Tensor:
     """The error of prediction by generalised cross-validation, over n."""
     return sigma.square() / (n - df).clamp(min=0)
 
@@ -81,7 +84,7 @@ def _risk(sigma: Tensor, df: Tensor, n: int) -> Tensor:
 def sigma_at(problem: Problem, fit: Solution) -> tuple[Tensor, Tensor]:
     """‖y − Xθ̂‖/√(n − df) at this penalised `fit`, and its df."""
     df = degrees_of_freedom(PenalizedProgram, problem, fit)
-    return _residual_norm(problem, fit) / (problem.design.n - df.round()).clamp(min=1).sqrt(), df
+    return _residual_norm(problem, fit) / (problem.rows - df.round()).clamp(min=1).sqrt(), df
 
 
 def _rough_fit(problem: Problem, lam: Tensor, start: Solution | None, brief: bool) -> Solution:
@@ -103,7 +106,7 @@ def best_fit(problem: Problem, caution: float = 0.0) -> Solution:
         depth: Tensor, start: Solution | None, brief: bool
     ) -> tuple[Solution, Tensor, Tensor]:
         """The fit, its df, and its score, which is NaN if it is not to be believed."""
-        n, fit = problem.design.n, _rough_fit(problem, top * _RATIO**depth, start, brief)
+        n, fit = problem.rows, _rough_fit(problem, top * _RATIO**depth, start, brief)
         df = degrees_of_freedom(PenalizedProgram, problem, fit, rough=True)
         score = _residual_norm(problem, fit) / (n - df).clamp(min=1) ** (1 + caution)
         return fit, df, score.where((depth == 0) | ((df <= fullest) & fit.converged), torch.nan)
@@ -137,9 +140,9 @@ class _Walk:
     """
 
     def __init__(self, problem: Problem, top: Tensor, caution: float) -> None:
-        self.n, self.caution, self.live = problem.design.n, caution, top > 0
+        self.n, self.caution, self.live = problem.rows, caution, top > 0
         p = min(problem.design.p, problem.reduced.p)
-        self.patience = _PATIENCE + _PATIENT_SHARE * min(self.n, p)
+        self.patience = _PATIENCE + _PATIENT_SHARE * self.n.clamp(max=p)
         self.most, self.fullest = p + problem.spent - 0.5, _fullest(problem, caution)
         self.depth = self.chosen = self.gained_at = self.held = self.last_df = torch.zeros_like(top)
         self.least = self.record = self.last_score = torch.full_like(top, torch.inf)

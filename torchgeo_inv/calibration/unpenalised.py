@@ -52,20 +52,22 @@ class Unpenalised:
         """
         design, y = problem.design, problem.y
         X, m = (design.left, design.responses) if isinstance(design, Kronecker) else (design, 1)
-        spare = X.n - X.p - problem.spent / m
-        if m * spare < _FEWEST or not _affordable(X, spare):
+        spare = (problem.rows - problem.spent - design.p) / m
+        enough = spare >= _FEWEST / m
+        if not (enough.any() and _affordable(X, float(spare.amin()))):
             return None
         gram = problem.gram().by_design(y)
         if (found := _inverse(gram, X)) is None:
             return None
         half, shares = found
         each = y.expand(*problem.batch_shape, -1).unflatten(-1, (-1, m)).movedim(-1, 0)
-        fair = _copies(X, each) - problem.spent / m <= _COPIED * spare
+        idle = _copies(X, each) - (problem.spent + problem.dropped) / m
+        fair = enough & (idle <= _COPIED * spare)
         # Each pass takes out more of the ridge, and makes one more derivative exact.
         for _ in range(3):
             each = each - X.matvec(apply(half.mT, apply(half, X.rmatvec(each))))
         residual = each.movedim(0, -1).flatten(-2)
-        dof = design.n - problem.spent - (m * shares.sum(-1)).round()
+        dof = (problem.rows - problem.spent - (m * shares.sum(-1)).round()).clamp(min=1)
         sigma = torch.linalg.vector_norm(residual, dim=-1) / dof.sqrt()
         floor = _FLOOR * torch.linalg.vector_norm(y, dim=-1) / design.n**0.5
         # Along nearly dependent columns, the ridge leaves signal in the residual.

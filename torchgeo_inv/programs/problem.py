@@ -38,6 +38,7 @@ class Problem:
             covariance LLᵀ.
         effective: How many rows of one size each design's are worth, `(*designs,)`, if whitening
             has weighted them unequally.
+        dropped: How many rows of each design, `(*designs,)`, are zero in place of a copy.
     """
 
     norm: Norm
@@ -47,6 +48,7 @@ class Problem:
     spent: int = 0
     colour: Tensor | None = None
     effective: Tensor | None = None
+    dropped: Tensor | int = 0
 
     @classmethod
     def checked(cls, norm: Norm, X: Design, y: Values) -> Problem:
@@ -88,6 +90,11 @@ class Problem:
     def batch_shape(self) -> torch.Size:
         """The batch axes of X and y together."""
         return broadcast(X=self.design.batch_shape, y=self.y.shape[:-1])
+
+    @cached_property
+    def rows(self) -> Tensor:
+        """n less those `dropped`, `(*designs,)` or `()`."""
+        return self.y.new_full((), self.design.n) - self.dropped
 
     @cached_property
     def lift(self) -> Lift:

@@ -1,0 +1,73 @@
+"""Rows that repeat in both X and y, as in a bootstrap resample."""
+
+import numpy as np
+import pytest
+import torch
+
+import torchgeo_inv as gi
+from torchgeo_inv.calibration import estimate_sigma
+from torchgeo_inv.programs import Problem
+
+
+def draw(n, p):
+    rng = np.random.default_rng(4)
+    X = rng.standard_normal((n, p))
+    return X, X[:, :3] @ [1, -2, 3.0] + rng.standard_normal(n), rng
+
+
+def sigma(X, y):
+    return estimate_sigma(Problem.checked(gi.L1(), X, y))
+
+
+def least_squares_sigma(X, y):
+    return (np.linalg.lstsq(X, y)[1][0] / (len(X) - X.shape[1])) ** 0.5
+
+
+@pytest.mark.parametrize(
+    ("p", "rows", "lam"),
+    [(50, np.r_[:50, :5], "noise"), (100, np.r_[:50, :50], "noise"), (45, np.r_[:50, :50], 0.1)],
+)
+def test_copies_do_not_pass_for_rows_without_noise(p, rows, lam):
+    X, y, _ = draw(50, p)
+    assert gi.fit(X[rows], y[rows], lam=lam).sigma == pytest.approx(1, rel=0.35)
+
+
+def test_each_resample_of_a_batch_has_the_sigma_of_its_distinct_rows():
+    X, y, rng = draw(50, 60)
+    resamples = np.r_[rng.integers(50, size=(2, 50)), [np.arange(50)]]
+    alone = [float(sigma(X[rows], y[rows])) for rows in map(np.unique, resamples)]
+    assert sigma(X[resamples], y[resamples]).tolist() == pytest.approx(alone, rel=1e-3)
+
+
+def test_a_tall_resample_has_the_sigma_of_least_squares_on_its_distinct_rows():
+    X, y, rng = draw(80, 10)
+    rows = rng.integers(80, size=80)
+    exact = least_squares_sigma(X[np.unique(rows)], y[np.unique(rows)])
+    assert float(sigma(X[rows], y[rows])) == pytest.approx(exact)
+
+
+def test_the_gradient_passes_through_a_resample():
+    X, y = (torch.tensor(v, requires_grad=True) for v in draw(20, 4)[:2])
+    rows = np.r_[:20, :15]
+    found, exact = sigma(X[rows], y[rows]), (y - X @ X.pinverse() @ y).norm() / 16**0.5
+    torch.testing.assert_close(*(torch.autograd.grad(v, (X, y)) for v in (found, exact)))
+
+
+def test_replicates_that_agree_by_chance_all_count():
+    rng = np.random.default_rng(0)
+    X = rng.integers(2, size=(400, 3)).astype(float)
+    y = (X @ [1, -2, 3.0] + rng.standard_normal(400)).round()
+    assert float(sigma(X, y)) == pytest.approx(least_squares_sigma(X, y), rel=0.02)
+
+
+def test_a_few_cells_without_noise_are_fitted_exactly():
+    X, theta = np.eye(4).repeat(10, 0), np.array([1, 2, 3, 4.0])
+    fit = gi.fit(X, X @ theta, lam="noise", intercept=False)
+    np.testing.assert_allclose(fit.coef, theta, atol=1e-5)
+
+
+def test_copies_beside_rows_of_zero_weight():
+    X, y, _ = draw(80, 10)
+    rows, weights = np.r_[:80, :60], np.r_[np.ones(60), np.zeros(20), np.ones(60)]
+    fit = gi.fit(X[rows], y[rows], lam="noise", sample_weight=weights, intercept=False)
+    assert fit.sigma == pytest.approx(least_squares_sigma(X[:60], y[:60]))
