@@ -272,6 +272,17 @@ def test_a_curve_with_large_supports_is_right_to_the_folds_tolerance():
     close(fit.coef, Lasso(fit.lam, tol=1e-13).fit(A, y, weights).coef_, atol=1e-8)
 
 
+def test_an_exact_fit_is_not_slowed_by_a_start_at_a_far_higher_lambda():
+    rng = np.random.default_rng(5)
+    A = rng.standard_normal((45, 49)) * np.logspace(0, 2, 49)
+    b = A @ np.outer(*rng.standard_normal((2, 7))).ravel() + 0.3 * rng.standard_normal(45)
+    # A cold start takes 240 iterations. With steps set from this start, it would be 810.
+    model = gi.Dantzig(gi.SparsePlusLowRank(), 0.0, solver=gi.Splitting(450))
+    design = A.reshape(45, 7, 7)
+    start = model.solve(design, b, lam=0.5 * model.lam_max(design, b))
+    close(A @ model.solve(design, b, start=start).theta.numpy().ravel(), b, atol=1e-4 * b.std())
+
+
 def test_an_outlier_in_one_fold_costs_the_others_no_digits():
     A, folds = X.copy(), KFold(3)
     A[0, 0] = 1e6
