@@ -1,7 +1,7 @@
 """Several responses with correlated noise: whitening, alternation and intervals."""
 
 from torchgeo_inv.alternation.intervals import Debiasing
-from torchgeo_inv.alternation.responses import Responses, Whitened
+from torchgeo_inv.alternation.responses import Responses
 from torchgeo_inv.alternation.result import AltEstSolution, History
 from torchgeo_inv.alternation.rounds import Alternation, Noise, Round
 
@@ -13,5 +13,4 @@ __all__ = [
     "Noise",
     "Responses",
     "Round",
-    "Whitened",
 ]

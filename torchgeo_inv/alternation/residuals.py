@@ -222,10 +222,8 @@ def _unpenalised(model: Responses, white: Whitened, best: Leftover) -> Leftover:
 
 
 def _full(model: Responses) -> Tensor:
-    """Each response's degrees of freedom under least squares, `(m,)`."""
-    problem, m = model.problem, model.m
-    count = problem.design.p / m if model.owner is None else model.owner.bincount(minlength=m)
-    return model.Y.new_full((m,), problem.spent / m) + count
+    """Each response's degrees of freedom under least squares, `(m or 1,)`."""
+    return _by_response(model, model.Y.new_ones(model.problem.design.p), model.problem.spent)
 
 
 def _only(problem: Problem, kept: Tensor) -> Problem:
@@ -255,8 +253,8 @@ def freedom(model: Responses, problem: Problem, solution: Solution) -> Tensor:
         diagonal = (probes * face(probes.expand(-1, *latent.shape))).mean(0)
     diagonal, free = diagonal.flatten(axes), problem.lift.free
     if model.owner is None or problem.lift.atoms is not None:
-        total = diagonal.sum(-1, keepdim=True).round() + (0 if free is None else len(free))
-        return (total + problem.spent) / model.m
+        spent = problem.spent + (0 if free is None else len(free))
+        return _by_response(replace(model, owner=None), diagonal, spent)
     if free is not None:
         diagonal = diagonal.index_fill(-1, free.to(latent.device), 1.0)
     return _by_response(model, diagonal, problem.spent)
