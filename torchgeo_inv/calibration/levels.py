@@ -5,7 +5,7 @@ from dataclasses import replace
 from torchgeo_inv.lifted import Dictionary
 from torchgeo_inv.norms import L1
 from torchgeo_inv.norms.base import or_one
-from torchgeo_inv.operators import Dense, Kronecker, Operator, Scaled
+from torchgeo_inv.operators import Dense, Kronecker, Operator, Scaled, left_factor
 from torchgeo_inv.programs import Problem
 
 _UNEVEN, _EMPTY = 1 / 9, 1e-24
@@ -21,7 +21,7 @@ def levelled(problem: Problem) -> Problem:
     design, norm = problem.design, problem.norm
     if isinstance(norm, Dictionary) and _readable(problem.reduced):
         design, norm = Dense(problem.reduced.dense(problem.y), 1), L1()
-    X = design.left if isinstance(design, Kronecker) else design
+    X = left_factor(design)
     if not norm.rescalable or X.matrix_free:
         return problem
     rows = problem.y.new_ones(X.n)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.norms.base import or_one
-from torchgeo_inv.operators import Kronecker, Operator, apply, first_copies, identity
+from torchgeo_inv.operators import Operator, apply, first_copies, identity, left_factor
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.randomness import gaussian
 
@@ -50,8 +50,8 @@ class Unpenalised:
         On a nearly square design, a dense θ gains nothing along the path until it is almost all in.
         That is worth a slow check.
         """
-        design, y = problem.design, problem.y
-        X, m = (design.left, design.responses) if isinstance(design, Kronecker) else (design, 1)
+        design, X, y = problem.design, left_factor(problem.design), problem.y
+        m = design.n // X.n
         spare = (problem.rows - problem.spent - design.p) / m
         enough = spare >= _FEWEST / m
         if not (enough.any() and _affordable(X, float(spare.amin()))):

@@ -20,7 +20,7 @@ from torchgeo_inv.inference.columns import Columns
 from torchgeo_inv.inference.errors import Weighted
 from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.rows import Rows
-from torchgeo_inv.operators import Kronecker, Operator, rows_of
+from torchgeo_inv.operators import Operator, left_factor, rows_of
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.randomness import gaussian
 
@@ -116,8 +116,7 @@ class Lags:
 
 def _single(problem: Problem) -> tuple[Operator, Tensor]:
     """The design of one response, and the responses on it, `(m, n)`."""
-    design = problem.design
-    design = design.left if isinstance(design, Kronecker) else design
+    design = left_factor(problem.design)
     return design, problem.y.view(design.n, -1).T
 
 

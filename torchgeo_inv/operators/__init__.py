@@ -24,7 +24,7 @@ from torchgeo_inv.operators.copies import first_copies, originals
 from torchgeo_inv.operators.dense import Dense
 from torchgeo_inv.operators.entries import Entries
 from torchgeo_inv.operators.gram import Gram, GramCache, principal
-from torchgeo_inv.operators.kronecker import Kronecker
+from torchgeo_inv.operators.kronecker import Kronecker, left_factor
 from torchgeo_inv.operators.linear_map import LinearMap
 from torchgeo_inv.operators.responses import BlockDesign, SharedDesign
 from torchgeo_inv.operators.sharded import Sharded, Shards
@@ -57,6 +57,7 @@ __all__ = [
     "first_copies",
     "identity",
     "inner_products",
+    "left_factor",
     "lower_products",
     "mix_rows",
     "originals",

@@ -56,3 +56,8 @@ class Kronecker(Operator):
         if matrix is not None:
             rows = rows @ matrix.mT.to(rows.dtype)
         return rows[(None,) * max(0, len(self.batch_shape) + 2 - rows.ndim)].movedim(-1, 0)
+
+
+def left_factor(design: Operator) -> Operator:
+    """The X that several responses share, or else `design` itself."""
+    return design.left if isinstance(design, Kronecker) else design
