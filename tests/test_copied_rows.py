@@ -71,3 +71,18 @@ def test_copies_beside_rows_of_zero_weight():
     rows, weights = np.r_[:80, :60], np.r_[np.ones(60), np.zeros(20), np.ones(60)]
     fit = gi.fit(X[rows], y[rows], lam="noise", sample_weight=weights, intercept=False)
     assert fit.sigma == pytest.approx(least_squares_sigma(X[:60], y[:60]))
+
+
+@pytest.mark.parametrize("p", [30, 48, 80])
+def test_intervals_on_few_distinct_rows_are_those_without_the_copies(p):
+    X, y, _ = draw(50, p)
+    twice, once = gi.infer(np.r_[X, X], np.r_[y, y]), gi.infer(X, y)
+    np.testing.assert_allclose(twice.conf_int(), once.conf_int())
+    assert twice.sigma == pytest.approx(1, rel=0.35)
+
+
+def test_least_squares_by_name_takes_every_row():
+    X, y, _ = draw(50, 30)
+    X, y = np.r_[X, X[:20]], np.r_[y, y[:20]]
+    found = gi.infer(X, y, method="least_squares", intercept=False)
+    assert found.sigma == pytest.approx(least_squares_sigma(X, y))

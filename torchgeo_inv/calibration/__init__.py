@@ -1,5 +1,6 @@
 """λ, the noise level and degrees of freedom."""
 
+from torchgeo_inv.calibration.distinct import copies
 from torchgeo_inv.calibration.freedom import degrees_of_freedom, differenced_freedom, nudged
 from torchgeo_inv.calibration.levels import levelled
 from torchgeo_inv.calibration.noise import noise_level
@@ -18,6 +19,7 @@ __all__ = [
     "Calibrated",
     "Unpenalised",
     "best_fit",
+    "copies",
     "degrees_of_freedom",
     "differenced_freedom",
     "estimate_sigma",

@@ -21,7 +21,7 @@ _FEWEST = 10
 def distinct(problem: Problem) -> Problem:
     """With zeros for the rows that copy an earlier one. It is `problem` itself if none does."""
     design, y = problem.design, problem.y
-    copied = _copied(design, y)
+    copied = copies(design, y)
     if not copied.any():
         return problem
     kept = (~copied).to(y)
@@ -30,7 +30,7 @@ def distinct(problem: Problem) -> Problem:
 
 
 @torch.no_grad()
-def _copied(design: Operator, y: Tensor) -> Tensor:
+def copies(design: Operator, y: Tensor) -> Tensor:
     """The rows that repeat an earlier one, in each design whose repeats all have the same y.
 
     If any has another y they are replicates, which a discrete y can make agree by chance.
