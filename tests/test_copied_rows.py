@@ -86,3 +86,11 @@ def test_least_squares_by_name_takes_every_row():
     X, y = np.r_[X, X[:20]], np.r_[y, y[:20]]
     found = gi.infer(X, y, method="least_squares", intercept=False)
     assert found.sigma == pytest.approx(least_squares_sigma(X, y))
+
+
+def test_several_responses_have_the_covariance_of_their_distinct_samples():
+    X, y, rng = draw(40, 38)
+    Y = np.c_[y, X[:, 5] + rng.standard_normal(40)]
+    twice, once = gi.fit(np.r_[X, X], np.r_[Y, Y], lam="noise"), gi.fit(X, Y, lam="noise")
+    np.testing.assert_allclose(twice.covariance, once.covariance)
+    assert twice.sigma == pytest.approx(1, rel=0.35)

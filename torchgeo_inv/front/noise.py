@@ -6,7 +6,7 @@ from typing import Literal
 from torch import Tensor
 
 from torchgeo_inv.alternation import Alternation, Noise, Responses, Round
-from torchgeo_inv.calibration import Calibrated
+from torchgeo_inv.calibration import Calibrated, copies
 from torchgeo_inv.covariance import Covariance, Diagonal, Shrinkage
 from torchgeo_inv.front.standardize import Standardized
 from torchgeo_inv.programs import PenalizedProgram, Problem, Solution
@@ -81,11 +81,10 @@ class Whitening:
         standardize: bool,
         solver: Solver | None,
     ) -> Whitening:
-        """Estimate Σ from the samples of positive weight. `weights` are by measurement."""
-        used = model
-        if not weights.all():
-            used = model.samples(weights[:: model.m].nonzero()[:, 0])
-        ready = Standardized.of(used.problem, weights[weights > 0], intercept, standardize)
+        """Estimate Σ from distinct samples of positive weight. `weights` are by measurement."""
+        used, weights = _without(model, weights, weights == 0)
+        used, weights = _without(used, weights, copies(used.problem.design, used.problem.y))
+        ready = Standardized.of(used.problem, weights, intercept, standardize)
         given = read_noise(noise, weights, model.m)
         last = alternate(replace(used, problem=ready.problem), given, solver)
         return cls(model, last.noise, last.doubt)
@@ -102,3 +101,11 @@ class Whitening:
         working = self.noise.doubted(self.doubt) / level
         white = model.whitened(working, model.has_units, None if sample is None else sample / level)
         return replace(ready, problem=white.problem, units=ready.units * white.units)
+
+
+def _without(model: Responses, weights: Tensor, idle: Tensor) -> tuple[Responses, Tensor]:
+    """The samples that have a measurement which is not `idle`, and their `weights`."""
+    kept = ~idle.view(-1, model.m).all(1)
+    if kept.all():
+        return model, weights
+    return model.samples(kept.nonzero()[:, 0]), weights[kept.repeat_interleave(model.m)]
