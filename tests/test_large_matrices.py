@@ -6,7 +6,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import torchgeo_inv as gi
-from torchgeo_inv.solvers.splitting import leading, solver
+from torchgeo_inv.solvers.splitting import factored, leading, solver
 
 
 def completion(shape, rank=3, seed=0):
@@ -54,3 +54,79 @@ def test_values_and_gradients_equal_those_by_whole_decompositions(kind, monkeypa
     monkeypatch.setattr(leading, "LARGE", 1000)
     for ours, plain in zip(quick, results(), strict=True):
         assert (ours - plain).norm() < 1e-4 * plain.norm()
+
+
+@pytest.mark.parametrize("rank", [0, 5, 60])
+def test_the_derivative_of_the_prox_equals_its_differences(rank):
+    rng = np.random.default_rng(0)
+    matrices, move, weights = torch.tensor(rng.normal(size=(3, 2, 70, 80)))
+    values = torch.linalg.svdvals(matrices[0])
+    level = values[rank - 1 : rank + 1].mean() if rank else 2 * values[0]
+
+    def loss(t):
+        return (gi.Nuclear().prox(matrices + t * move, level + t) * weights).sum()
+
+    slope = torch.autograd.functional.jacobian(loss, level.new_zeros(()))
+    assert float(slope) == pytest.approx(float(loss(1e-6) - loss(-1e-6)) / 2e-6, abs=1e-5)
+
+
+@pytest.fixture
+def outcomes(monkeypatch):
+    """Small completions go by factors too. It lists whether each met its tolerance, or gave up."""
+    monkeypatch.setattr(factored, "_FEWEST", 0)
+    monkeypatch.setattr(factored, "_DENSEST", 1)
+    found = []
+
+    def complete(*args):
+        result = factored.complete(*args)
+        found.append(result and result[1])
+        return result
+
+    monkeypatch.setattr(solver, "complete", complete)
+    return found
+
+
+def uneven_completion(shape):
+    """With entries that repeat, and a row and a column that are never seen."""
+    X, y = completion(shape, rank=2)
+    kept = torch.cat([((X.rows > 0) & (X.cols > 0)).nonzero()[:, 0], torch.arange(900, 1200)])
+    return gi.Entries(X.rows[kept], X.cols[kept], shape), y[kept]
+
+
+@pytest.mark.parametrize("shape", [(110, 130), (130, 110)])
+def test_factors_reach_the_fixed_point_of_a_proximal_step(shape, outcomes):
+    (X, y), layer, start = uneven_completion(shape), gi.Penalized(gi.Nuclear(), tol=1e-9), None
+    for share in (0.5, 0.2, 1.0, 0.99):
+        start = layer.solve(X, y, share * layer.lam_max(X, y), start=start)
+        moved = (start.theta + X.adjoint(y - X(start.theta))).numpy()
+        left, values, right = np.linalg.svd(moved, full_matrices=False)
+        shrunk = left * (values - len(y) * float(start.lam)).clip(0) @ right
+        assert_allclose(start.theta, shrunk, atol=1e-7)
+    assert outcomes == [True] * 4
+
+
+@pytest.mark.parametrize("kind", [gi.Penalized, gi.Dantzig])
+def test_factors_give_the_values_and_gradients_of_whole_matrices(kind, outcomes, device):
+    X, y = uneven_completion((110, 130))
+    lam = 0.4 * kind(gi.Nuclear()).lam_max(X, y)
+
+    def results(device):
+        inputs = [value.to(device, copy=True).requires_grad_() for value in (y, lam)]
+        theta = kind(gi.Nuclear(), tol=1e-7)(X, *inputs)
+        return theta, *torch.autograd.grad(theta.square().sum(), inputs)
+
+    quick = results(device)
+    factored._DENSEST = 0
+    for ours, plain in zip(quick, results("cpu"), strict=True):
+        assert (ours.cpu() - plain).norm() < 1e-4 * plain.norm()
+    assert outcomes == [True]
+
+
+@pytest.mark.parametrize(("share", "limit", "outcome"), [(0.003, 400, None), (0.3, 6, False)])
+def test_whole_matrices_finish_what_factors_cannot(share, limit, outcome, outcomes, monkeypatch):
+    monkeypatch.setattr(factored, "_LIMIT", limit)
+    (X, y), layer = completion((96, 100)), gi.Penalized(gi.Nuclear(), tol=1e-3)
+    lam = share * layer.lam_max(X, y)
+    slope = X.adjoint(y - X(layer(X, y, lam))) / len(y)
+    assert np.linalg.norm(slope, 2) == pytest.approx(float(lam), rel=5e-3)
+    assert outcomes == [outcome]

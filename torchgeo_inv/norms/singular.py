@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.devices import semidefinite_eigh, tiny
-from torchgeo_inv.implicit import Map, attach, tracked, transforming
+from torchgeo_inv.implicit import Map, Pullback, attach, tracked, transforming
 from torchgeo_inv.norms.base import or_one
 
 _TRIM_FROM = 64
@@ -45,8 +45,16 @@ def shrink(matrix: Tensor, threshold: Map) -> Tensor:
     if not tracked(matrix, level):
         return shrunk
 
+    thin = squared is not None and values.shape[-1] >= _TRIM_FROM and values.numel() > 0
+    pullback = _derivative(left, values, right, level.detach()[..., None], thin)
+    return attach(shrunk, [matrix, level], pullback, vectorised=True)
+
+
+def _derivative(left: Tensor, values: Tensor, right: Tensor, level: Tensor, thin: bool) -> Pullback:
+    """That of `shrink`, in the matrix and in τ. If `thin`, it may look at the rank to save work."""
+    kept = (values - level).clamp(min=0)
     # Divided differences of σ ↦ (σ − τ)₊. Between two values on one side of τ it has a slope.
-    active = (values > level.detach()[..., None]) | (level.detach()[..., None] == 0)
+    active = (values > level) | (level == 0)
     slope = active.to(values.dtype)
     across = active[..., :, None] != active[..., None, :]
     difference = (kept[..., :, None] - kept[..., None, :]) / (
@@ -64,7 +72,22 @@ def shrink(matrix: Tensor, threshold: Map) -> Tensor:
         back = left @ (direct * core + crossed * core.mT) + rotated * outside
         return [back @ right, -(core.diagonal(dim1=-2, dim2=-1) * slope).sum(-1)]
 
-    return attach(shrunk, [matrix, level], pullback, vectorised=True)
+    side = values.shape[-1]
+    r = int((active * torch.arange(1, side + 1, device=values.device)).amax()) if thin else side
+    if 2 * r > side:
+        return pullback
+
+    def thinly(grad: Tensor) -> list[Tensor]:
+        # Between two values below τ all factors are zero, which leaves r rows and r columns.
+        rotated = grad @ right[..., :r, :].mT
+        rows, cols = left[..., :r].mT @ grad @ right.mT, left.mT @ rotated
+        above = direct[..., :r, :] * rows + crossed[..., :r, :] * cols.mT
+        below = (direct[..., :r] * cols + crossed[..., :r] * rows.mT)[..., r:, :]
+        beside = left[..., r:] @ below + rotated * outside[..., :r]
+        back = left[..., :r] @ (above @ right) + beside @ right[..., :r, :]
+        return [back, -(rows.diagonal(dim1=-2, dim2=-1) * slope[..., :r]).sum(-1)]
+
+    return thinly
 
 
 def _by_squares(matrix: Tensor, threshold: Map) -> tuple[Tensor, Tensor, Tensor] | None:

@@ -12,6 +12,7 @@ LARGE = 96
 _PARTS = (16, 5, 2)
 """Each projection that is tried keeps one such part of the shorter side."""
 _LOST = 1e-13
+_FEWEST_SPARE, _SPARE = 3, 8
 
 
 def largest(matrices: Tensor) -> Tensor:
@@ -26,16 +27,23 @@ def total(matrices: Tensor) -> Tensor:
     """Σσⱼ of each matrix. If all have a low rank, a random projection holds them whole."""
     if _plain(matrices):
         tall, size = upright(matrices)
-        for k in (tall.shape[-1] // part for part in _PARTS):
-            image = tall @ gaussian((tall.shape[-1], k), tall)
-            basis, triangle = torch.linalg.qr(image)
-            pivots = triangle.diagonal(dim1=-2, dim2=-1).abs()
-            if (pivots[..., -3] <= _LOST * pivots[..., 0]).all():
-                core = basis.mT @ tall
-                lost = torch.linalg.matrix_norm((basis @ core).sub_(tall))
-                if (lost <= _LOST * torch.linalg.matrix_norm(core)).all():
-                    return singular_values(core).sum(-1) * size
+        if (basis := column_space(tall)) is not None:
+            core = basis.mT @ tall
+            lost = torch.linalg.matrix_norm((basis @ core).sub_(tall))
+            if (lost <= _LOST * torch.linalg.matrix_norm(core)).all():
+                return singular_values(core).sum(-1) * size
     return singular_values(matrices).sum(-1)
+
+
+def column_space(matrices: Tensor) -> Tensor | None:
+    """Orthonormal columns that span each matrix's, with a few to spare; None if a rank is high."""
+    for k in (min(matrices.shape[-2:]) // part for part in _PARTS):
+        basis, triangle = torch.linalg.qr(matrices @ gaussian((matrices.shape[-1], k), matrices))
+        pivots = triangle.diagonal(dim1=-2, dim2=-1).abs()
+        rank = int((pivots > _LOST * pivots[..., :1]).sum(-1).amax())
+        if rank + _FEWEST_SPARE <= k:
+            return basis[..., : rank + _SPARE]
+    return None
 
 
 def _plain(matrices: Tensor) -> bool:

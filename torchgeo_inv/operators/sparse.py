@@ -1,7 +1,6 @@
 """A design stored as a torch or SciPy sparse matrix."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from torchgeo_inv.implicit import tracked
 from torchgeo_inv.operators.base import Items, Operator
+from torchgeo_inv.operators.compressed import Compressed, compress, csr
 from torchgeo_inv.validation import real_tensor, require_size
 
 _THIN = 0.025
@@ -24,7 +24,7 @@ class Sparse(Operator):
         self.dtype, self.given_dtype, self.device = torch.float64, X.dtype, X.device
         if X.layout == torch.sparse_csc and X.ndim == 2 and not X.requires_grad:
             starts, rows, values = X.ccol_indices(), X.row_indices(), X.values()
-            self._by_col = _Compressed(starts, rows, values.double(), self.n)
+            self._by_col = Compressed(starts, rows, values.double(), self.n)
         else:
             X = X.to_sparse_coo() if X.layout != torch.sparse_coo else X
             X = (X.to_dense().to_sparse() if X.dense_dim() else X).coalesce()
@@ -32,14 +32,14 @@ class Sparse(Operator):
             cols = torch.zeros_like(rows)
             for index, size in zip(coordinates, self.shape, strict=True):
                 cols = cols * size + index
-            self._by_col = _compress(cols, rows, X.values().double(), (self.p, self.n))
+            self._by_col = compress(cols, rows, X.values().double(), (self.p, self.n))
         self.values = self._by_col.values
         self.sparse = len(self.values) <= _THIN * self.n * self.p
 
     @cached_property
-    def _by_row(self) -> _Compressed:
+    def _by_row(self) -> Compressed:
         by_col = self._by_col
-        return _compress(by_col.cols, by_col.rows, self.values.detach(), (self.n, self.p))
+        return compress(by_col.cols, by_col.rows, self.values.detach(), (self.n, self.p))
 
     def matvec(self, theta: Tensor) -> Tensor:
         by_col = self._by_col
@@ -70,7 +70,7 @@ class Sparse(Operator):
         """The inner products of the columns `index`, `(k,)`, with each row times that of `rows`."""
         part = self._by_col.select(index)
         values = part.values if rows is None else part.values * rows[part.cols]
-        columns = _csr(part.starts, part.cols, values.detach(), self.n)
+        columns = csr(part.starts, part.cols, values.detach(), self.n)
         return (columns @ columns.mT).to_dense()
 
     def squares(self, weights: Tensor) -> Tensor:
@@ -99,50 +99,7 @@ def from_scipy(X: Any) -> Tensor:
         X.sum_duplicates()
     parts = X.indptr, X.indices[: X.nnz], X.data[: X.nnz]
     starts, rows, values = (real_tensor(v, "X").contiguous() for v in parts)
-    return _csr(starts.to(rows.dtype), rows, values, X.shape[0], check=True).mT
-
-
-class _Compressed:
-    """A matrix of `width` columns by rows, whose entries begin at `starts`."""
-
-    def __init__(self, starts: Tensor, cols: Tensor, values: Tensor, width: int) -> None:
-        self.starts, self.cols, self.values, self.width = starts, cols, values, width
-        self.csr = _csr(starts, cols, values.detach(), width)
-
-    @cached_property
-    def rows(self) -> Tensor:
-        return torch.repeat_interleave(self.starts.diff())
-
-    def multiply(self, vectors: Tensor) -> Tensor:
-        flat = vectors.reshape(-1, self.width).double()
-        product = self.csr @ flat[0] if len(flat) == 1 else (self.csr @ flat.T).T
-        return product.reshape(*vectors.shape[:-1], len(self.csr)).to(vectors.dtype)
-
-    def select(self, index: Tensor) -> _Compressed:
-        """The rows `index`."""
-        first = self.starts[index]
-        counts = self.starts[index + 1] - first
-        starts = torch.nn.functional.pad(counts.cumsum(0, dtype=counts.dtype), (1, 0))
-        shifts = (first - starts[:-1]).repeat_interleave(counts)
-        entries = torch.arange(len(shifts), device=index.device) + shifts
-        return _Compressed(starts, self.cols[entries], self.values[entries], self.width)
-
-
-def _compress(rows: Tensor, cols: Tensor, values: Tensor, size: tuple[int, int]) -> _Compressed:
-    rows, order = rows.sort(stable=True)
-    bounds = torch.arange(size[0] + 1, dtype=rows.dtype, device=rows.device)
-    starts = torch.searchsorted(rows, bounds).to(cols.dtype)
-    return _Compressed(starts, cols[order], values[order], size[1])
-
-
-def _csr(starts: Tensor, cols: Tensor, values: Tensor, width: int, check: bool = False) -> Tensor:
-    with warnings.catch_warnings():
-        # torch 2.11 warns of the checks even when it is told whether to make them.
-        warnings.filterwarnings("ignore", "Sparse (CSR tensor support is in|invariant checks are)")
-        size = len(starts) - 1, width
-        return torch.sparse_csr_tensor(
-            starts, cols, values, size, device=cols.device, check_invariants=check
-        )
+    return csr(starts.to(rows.dtype), rows, values, X.shape[0], check=True).mT
 
 
 def _accumulate(values: Tensor, vectors: Tensor, read: Tensor, write: Tensor, size: int) -> Tensor:

@@ -11,7 +11,8 @@ from torchgeo_inv.programs import Program
 from torchgeo_inv.randomness import gaussian
 
 _SPARE, _MARGIN = 10, 1.3
-_WIDEST, _REACH = 0.5, 1e5
+WIDEST, REACH = 0.5, 1e5
+"""The share of the side up to which a basis saves work, and the most σ₁ over the threshold."""
 
 
 class Leading:
@@ -42,30 +43,41 @@ class Leading:
         matrix = matrix.mT if wide else matrix
         while True:
             image, basis = matrix, None
-            if self.basis.shape[-1] <= _WIDEST * self.side:
+            if self.basis.shape[-1] <= WIDEST * self.side:
                 moved = matrix.mT @ (matrix @ self.basis)
                 basis = torch.linalg.qr(moved.addcmul_(self.basis, self.shift, value=-1)).Q
                 image = matrix @ basis
-            squares, turn = (v.flip(-1) for v in semidefinite_eigh(image.mT @ image))
-            shares = (1 - radius[..., None] * squares.rsqrt()).nan_to_num_(0).clamp_(min=0)
+            values, turn, shares = spectrum(image, radius)
             rank, basis = (
                 int(shares.count_nonzero(-1).amax()),
                 turn if basis is None else basis @ turn,
             )
-            self._resize(basis, squares, rank)
+            self._resize(basis, values, rank)
             if rank < basis.shape[-1] or rank == self.side:
                 break
-        if (squares[..., 0] > (_REACH * radius).square()).any():
+        if (values[..., 0] > REACH * radius).any():
             return None
         left, right = image @ (turn * shares[..., None, :])[..., :rank], basis[..., :rank]
         return (right @ left.mT if wide else left @ right.mT).flatten(-2)
 
-    def _resize(self, basis: Tensor, squares: Tensor, rank: int) -> None:
+    def _resize(self, basis: Tensor, values: Tensor, rank: int) -> None:
         held = basis.shape[-1]
         k = min(self.side, 2 * held if rank == held else int(_MARGIN * rank) + _SPARE)
-        if k <= held:
-            self.basis, self.shift = basis[..., :k], squares[..., k - 1, None, None] / 2
-            return
-        fresh = gaussian((self.side, k - held), basis, held).expand(*basis.shape[:-1], -1)
-        self.basis = torch.cat([basis, fresh - basis @ (basis.mT @ fresh)], -1)
-        self.shift = torch.zeros_like(self.shift)
+        self.basis = padded(basis, k)
+        self.shift = values[..., k - 1, None, None].square() / 2 if k <= held else 0 * self.shift
+
+
+def spectrum(image: Tensor, radius: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The falling singular values, their right vectors, and the share of each above `radius`."""
+    squares, turn = (v.flip(-1) for v in semidefinite_eigh(image.mT @ image))
+    values = squares.clamp_(min=0).sqrt_()
+    return values, turn, (1 - radius[..., None] / values).nan_to_num_(0).clamp_(min=0)
+
+
+def padded(basis: Tensor, k: int) -> Tensor:
+    """The first `k` of the orthonormal columns of `basis`, with random ones added if need be."""
+    side, held = basis.shape[-2:]
+    if k <= held:
+        return basis[..., :k]
+    fresh = gaussian((side, k - held), basis, held).expand(*basis.shape[:-1], -1)
+    return torch.cat([basis, torch.linalg.qr(fresh - basis @ (basis.mT @ fresh)).Q], -1)

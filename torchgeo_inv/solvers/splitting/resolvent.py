@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.devices import median
-from torchgeo_inv.operators import Gram, Kronecker, Operator
+from torchgeo_inv.operators import Gram, Operator, left_factor
 from torchgeo_inv.programs import PenalizedProgram, Program
 from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.solvers.krylov import dot, shifted_lanczos
@@ -25,16 +25,12 @@ def spectrum_is_known(program: Program) -> bool:
     design = program.gram.design
     if design.sharded:
         return design.p <= min(design.n, _FACTORISE_UP_TO)
-    return program.gram.factorised or factorisable(_side(design))
-
-
-def _side(design: Operator) -> Operator:
-    return design.left if isinstance(design, Kronecker) else design
+    return program.gram.factorised or factorisable(left_factor(design))
 
 
 def _worth_forming(gram: Gram, steps: int) -> bool:
     """Whether products, the last `steps` of them in one solve, have cost more than X would."""
-    side = _side(gram.design)
+    side = left_factor(gram.design)
     entries, rank = side.batch_shape.numel() * side.n * side.p, min(side.n, side.p)
     dear = steps == _INNER_LIMIT or gram.cache.lanczos_steps > 4 * rank
     return dear and not side.sharded and rank <= _FACTORISE_UP_TO and entries <= _FORMED
@@ -54,7 +50,7 @@ def descent_budget(program: Program) -> int:
         return 0
     if not spectrum_is_known(program):
         return _DESCENT_STEPS
-    side = _side(design)
+    side = left_factor(design)
     steps = 3 * min(side.n, side.p) // (10 + count * design.responses)
     return steps if steps >= _FEWEST_STEPS and design.p > design.n // 4 else 0
 

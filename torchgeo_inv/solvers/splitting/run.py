@@ -105,11 +105,10 @@ class Run:
     def rebalance(self, kept: Tensor) -> None:
         """Adjust the steps to the motion since the last call, and go on with the items `kept`."""
         x, z, inclusion = self.x, self.z, self.inclusion
-        factor = (
-            torch.ones_like(inclusion.root)
-            if self.marked is None
-            else _imbalance(x, z, *self.marked)
-        )
+        factor = torch.ones_like(inclusion.root)
+        if self.marked is not None:
+            moves = x - self.marked[0], z - x - self.marked[1] + self.marked[0]
+            factor = imbalance(*(move.norm(dim=2, keepdim=True) for move in moves))
         factor = self._bounded(factor)
         self.drift = (self.drift * factor)[:, kept]
         whole = len(kept) == z.shape[1]
@@ -137,10 +136,8 @@ class Run:
         return factor / (gain / _MOST_GAIN).where(gain > 2 * _MOST_GAIN, 1.0).sqrt()
 
 
-def _imbalance(x: Tensor, z: Tensor, old_x: Tensor, old_z: Tensor) -> Tensor:
-    """A factor on each block's root that evens out how far it and its subgradient have moved."""
-    own = (x - old_x).norm(dim=2, keepdim=True)
-    other = (z - x - old_z + old_x).norm(dim=2, keepdim=True)
+def imbalance(own: Tensor, other: Tensor) -> Tensor:
+    """A factor on each block's root that evens out its `own` move and its subgradient's."""
     # The floor and the power damp the change. A small one is not worth Anderson's history.
     floor = 0.005 * (own + other)
     factor = ((own + floor) / (other + floor)).nan_to_num_(1.0).pow_(0.35)

@@ -9,6 +9,7 @@ from torchgeo_inv.programs import DantzigProgram, PenalizedProgram, Point, Progr
 from torchgeo_inv.solvers.base import Solver
 from torchgeo_inv.solvers.descent import descend
 from torchgeo_inv.solvers.krylov import dot
+from torchgeo_inv.solvers.splitting.factored import complete, sparsely_observed
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
 from torchgeo_inv.solvers.splitting.resolvent import curvature, descent_budget
 from torchgeo_inv.solvers.splitting.run import Run
@@ -91,21 +92,13 @@ class Splitting(Solver):
 
     def _solve(self, program: Program, tol: float, start: Point | None, near: bool) -> Point:
         """`near` says that `start` is close enough to set the steps by, and for Newton's method."""
-        if budget := descent_budget(program):
-            assert isinstance(program, PenalizedProgram)
-            with torch.no_grad():
-                first = None if start is None else start.theta
-                theta, residual, taken = descend(
-                    program, first, tol / 2, min(budget, self.max_iter)
-                )
-                start = Point(
-                    theta, residual, torch.full_like(program.lam, taken, dtype=torch.long)
-                )
-                met = (program.judge(theta, residual).error <= tol).all()
-            if met and program.tracked:
-                return start._replace(theta=differentiable_at(program, start, tol))
-            if met:
+        with torch.no_grad():
+            start, met = self._shortcut(program, tol, start) or (start, False)
+        if met:
+            assert start is not None
+            if not program.tracked:
                 return start
+            return start._replace(theta=differentiable_at(program, start, tol))
         with torch.no_grad():
             live = program.live[:, None]
             root, (z, x), iterations, valid = self._iterate(program, live, tol, start, near)
@@ -114,6 +107,20 @@ class Splitting(Solver):
             moving = differentiable(program, root, z, valid, tol) * live
             theta = theta + (moving - moving.detach())
         return Point(theta, dual, iterations)
+
+    def _shortcut(
+        self, program: Program, tol: float, start: Point | None
+    ) -> tuple[Point, bool] | None:
+        """What cheaper steps reach, if any suit `program`, and whether that meets `tol`."""
+        if sparsely_observed(program):
+            return complete(program, start and _within_reach(program, start), tol, self.max_iter)
+        if not (budget := descent_budget(program)):
+            return None
+        assert isinstance(program, PenalizedProgram)
+        first = None if start is None else start.theta
+        theta, residual, taken = descend(program, first, tol / 2, min(budget, self.max_iter))
+        point = Point(theta, residual, torch.full_like(program.lam, taken, dtype=torch.long))
+        return point, bool((program.judge(theta, residual).error <= tol).all())
 
     def _iterate(
         self, program: Program, live: Tensor, tol: float, start: Point | None, near: bool
