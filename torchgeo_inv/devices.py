@@ -8,6 +8,8 @@ _BATCHED_UP_TO = 32
 """The side above which CUDA's `svd`, and `eigh` in torch 2.11, take a batch one at a time."""
 _QUICK_UP_TO, _LOOP_UP_TO = 100, 8
 """Above this side, a batched call can take as long as so many single ones."""
+_PASSES, _PASS = 2, 1e3
+"""Each takes the singular values so far below the last one's. Two leave 1e-12 of σ₁ blurred."""
 
 
 def room(entries: int, like: Tensor) -> int:
@@ -44,12 +46,34 @@ def singular_values(matrices: Tensor) -> Tensor:
     if not (_on_gpu(matrices) and squarable(matrices)):
         return torch.linalg.svdvals(matrices)
     tall, size = upright(matrices)
-    values = (tall @ semidefinite_eigh(tall.mT @ tall)[1]).norm(dim=-2)
+    vectors = semidefinite_eigh(tall.mT @ tall)[1]
+    values = (tall @ vectors).norm(dim=-2)
     # Squaring blurs the values that are far below the largest.
-    blurred = values.where(values < 3e-7 * values[..., -1:], 0.0).sum(-1) > 1e-10 * values.sum(-1)
-    if blurred.any():
-        values[blurred] = torch.linalg.svdvals(tall[blurred])
+    top = values[..., -1:]
+    for _ in range(_PASSES):
+        if (values.where(values < 3e-7 * top, 0.0).sum(-1) <= 1e-10 * values.sum(-1)).all():
+            break
+        top = top / _PASS
+        vectors = sharpened(tall, values, vectors, values.cummax(-1).values < top)[1]
+        values = (tall @ vectors).norm(dim=-2)
     return values * size[..., None]
+
+
+def sharpened(
+    matrix: Tensor, values: Tensor, vectors: Tensor, small: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Singular values and right vectors, with the first and `small` ones found again alone."""
+    image = (matrix @ vectors).mul_(small[..., None, :])
+    gram = image.mT @ image
+    diagonal = gram.diagonal(dim1=-2, dim2=-1)
+    # The rest get a value above all the small ones, and so stay last.
+    trace = diagonal.sum(-1, keepdim=True)
+    diagonal.add_(2 * trace.where(trace > 0, 1.0) * ~small)
+    squares, turn = semidefinite_eigh(gram)
+    return (
+        squares.clamp_(min=0).sqrt_().where(small, values),
+        (vectors @ turn).where(small[..., None, :], vectors),
+    )
 
 
 def squarable(matrices: Tensor) -> bool:

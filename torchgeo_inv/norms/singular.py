@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchgeo_inv.devices import semidefinite_eigh, tiny
+from torchgeo_inv.devices import semidefinite_eigh, sharpened, tiny
 from torchgeo_inv.implicit import Map, Pullback, attach, tracked, transforming
 from torchgeo_inv.norms.base import or_one
 
@@ -113,24 +113,8 @@ def _by_squares(matrix: Tensor, threshold: Map) -> tuple[Tensor, Tensor, Tensor]
         if not (top <= _REACH * reach).all():
             return None
         small = values.cummax(-1).values < top / _STRIDE
-        values, vectors = _sharpened(matrix, values, vectors, small)
+        values, vectors = sharpened(matrix, values, vectors, small)
         top = (values * small).amax(-1, keepdim=True).minimum(top / _STRIDE)
-
-
-def _sharpened(
-    matrix: Tensor, values: Tensor, vectors: Tensor, small: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The decomposition with its first columns, the `small` ones, found again without the rest."""
-    image = (matrix @ vectors).mul_(small[..., None, :])
-    gram = image.mT @ image
-    diagonal = gram.diagonal(dim1=-2, dim2=-1)
-    # The rest get a value above all the small ones, and so stay last.
-    diagonal.add_(2 * or_one(diagonal.sum(-1, keepdim=True)) * ~small)
-    squares, turn = semidefinite_eigh(gram)
-    return (
-        squares.clamp_(min=0).sqrt_().where(small, values),
-        (vectors @ turn).where(small[..., None, :], vectors),
-    )
 
 
 def cone_entries(shape: torch.Size) -> int:
