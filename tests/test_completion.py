@@ -17,6 +17,7 @@ def sample(rng, rate, sigma, shape=(100, 100), rank=3, repeats=1):
     return X, X(truth) + sigma * torch.tensor(rng.standard_normal(X.n)), truth
 
 
+@pytest.mark.simulation
 def test_every_factor_is_found_and_the_largest_entries_are_covered():
     # Long runs give 0.95. Least squares finds the rank in two draws of five, and covers 0.74.
     rng, shares = np.random.default_rng(0), []
@@ -65,6 +66,7 @@ def test_gradient_where_the_factors_are_weak():
     assert all(torch.equal(a, b) for a, b in zip(outputs(y), alone, strict=True))
 
 
+@pytest.mark.simulation
 def test_large_observed_entries_are_no_worse_than_their_observations():
     rng, errors = np.random.default_rng(0), []
     for _ in range(3):
@@ -94,6 +96,7 @@ def test_uneven_noise_does_not_raise_the_robust_rank_of_a_flat_matrix():
     assert np.median(ranks) == 3
 
 
+@pytest.mark.simulation
 def test_the_largest_entries_are_covered_where_a_missed_factor_rivals_the_fit():
     # Long runs give 0.93. An allowance for the mean entry alone gives 0.7.
     rng, shares = np.random.default_rng(0), []
@@ -121,6 +124,7 @@ def table(rng, units, shape=(120, 16)):
     return X, y * units[X.cols], truth * units
 
 
+@pytest.mark.simulation
 @pytest.mark.parametrize("robust", [False, True])
 @pytest.mark.parametrize("turned", [False, True])
 def test_columns_in_their_own_units_are_covered(robust, turned):

@@ -60,6 +60,7 @@ def test_example_recovers_its_truth_and_draws_it(name, run):
     assert Path(f"{name}.png").stat().st_size > 1000
 
 
+@pytest.mark.simulation
 @pytest.mark.parametrize(
     ("name", "ours", "baselines", "share"),
     [
@@ -91,6 +92,7 @@ def test_demo_reads_a_file(run):
     assert {line.split()[0] for line in table[:2]} == {f"gene{j}" for j in theta.nonzero()[:, 0]}
 
 
+@pytest.mark.simulation
 def test_the_correlation_lowers_the_held_out_error(run):
     ours, *others = map(float, re.findall(r"error ([\d.]+)", run("several_responses")))
     assert len(others) == 4 and ours < min(others)

@@ -125,6 +125,7 @@ def test_exact_dimensions_agree_with_simulation(norm, theta, truth):
     assert agrees(simulated, truth)
 
 
+@pytest.mark.simulation
 @pytest.mark.parametrize(("norm", "truth"), [(gi.LInf(), 15), (gi.L1(), 29.5)])
 def test_standard_error_is_the_spread_over_seeds(norm, truth):
     sizes = [

@@ -160,6 +160,7 @@ def test_rule_20_in_the_front_door_and_under_autograd():
         assert (torch.autograd.grad(lam, design)[0] * X).sum().item() == pytest.approx(lam.item())
 
 
+@pytest.mark.simulation
 @pytest.mark.parametrize("name", SIGNALS)
 def test_recovery_turns_at_the_planned_n(name):
     # 40 trials each: a right plan fails one of the three checks about once in 300.
@@ -189,6 +190,7 @@ def test_a_large_recovery_plan_is_precise_from_few_draws(monkeypatch):
     assert abs(plan.value - 1 - stats.binom(9999, 0.5).ppf(0.95)) <= 1 + 3 * plan.stderr
 
 
+@pytest.mark.simulation
 @pytest.mark.parametrize("name", SIGNALS)
 @pytest.mark.parametrize(
     ("program", "method", "error"), [("dantzig", "auto", 0.2), ("penalized", "formula", 0.1)]

@@ -12,6 +12,8 @@ from torch.testing import assert_close
 import torchgeo_inv as gi
 from tests.problems import design, sparse_problem
 
+pytestmark = pytest.mark.simulation
+
 
 def covered(inference, truth, simultaneous=False):
     low, high = inference.conf_int(0.05, simultaneous=simultaneous, draws=500)

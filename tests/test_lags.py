@@ -13,6 +13,7 @@ def series(m, own, n=120, seed=0):
     return Autoregression("", m, own, n).sample(np.random.default_rng(seed))
 
 
+@pytest.mark.simulation
 @pytest.mark.parametrize("m", [40, 90, 150])
 def test_own_lags_are_covered(m):
     X, Y, theta = series(m, (0.8,))

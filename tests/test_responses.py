@@ -64,6 +64,7 @@ def test_a_known_covariance_gives_generalised_least_squares():
     assert_close(inference.stderr, information.inverse().diagonal().sqrt(), rtol=0.1, atol=0)
 
 
+@pytest.mark.simulation
 def test_pooled_intervals_cover_and_are_shorter():
     covered, ratios = [], []
     for seed in range(6):
@@ -86,6 +87,7 @@ def test_few_samples_of_many_responses_get_few_degrees_of_freedom():
     assert stats.t.ppf(0.975, 40) < critical < stats.t.ppf(0.975, 12)
 
 
+@pytest.mark.simulation
 @pytest.mark.parametrize("norm", [gi.GroupL2(3, ndim=2), gi.Nuclear()], ids=repr)
 def test_joint_structures_cover(norm):
     A = shared_problem(40, 3, 50)[0]
@@ -160,6 +162,7 @@ def test_fit_ignores_units_and_rows_of_no_weight(lam, noise):
     close(padded.coef, plain.coef, atol=0.03)
 
 
+@pytest.mark.simulation
 def test_modelling_the_correlation_lowers_the_error():
     errors = np.zeros(2)
     for seed in range(3):
@@ -194,6 +197,7 @@ def shared_regressor(seed, size=2.0, n=30, p=40):
     return gi.BlockDesign([A, A[:, :3], A[:, :2]]), size * A[:, :1] + noise
 
 
+@pytest.mark.simulation
 @pytest.mark.parametrize(
     "noise", ["correlated", 0.14 * np.eye(3) + 0.86], ids=["estimated", "known"]
 )

@@ -38,6 +38,7 @@ def test_confounders_that_drive_one_column():
     assert np.allclose(gi.infer(X[:, order], y).stderr, whole[order])
 
 
+@pytest.mark.simulation
 def test_confounders_too_weak_to_be_found_in_the_design():
     # Ignored, their shrinkage puts the column that they drive 1.4 standard errors too high.
     rng, theta, z = np.random.default_rng(0), 0.3 * (np.arange(500) < 10), []
@@ -61,6 +62,7 @@ def test_two_columns_that_the_same_confounders_drive():
     assert np.abs(z).max() < 4 and (np.abs(z) < 2).mean() > 0.85
 
 
+@pytest.mark.simulation
 @pytest.mark.parametrize(
     "groups", [20, np.arange(200) % 10, [range(i, i + 20) for i in range(0, 181, 10)]]
 )
@@ -182,6 +184,7 @@ def test_independent_columns_of_three_values_are_no_factors():
     assert (with_signs.others < 0).all() and not with_signs.stray.any()
 
 
+@pytest.mark.simulation
 @pytest.mark.parametrize("make", [splines(200, 12, 20), lambda rng: -dummies(200, 12, 20)(rng)])
 def test_neighbours_that_explain_one_another_only_together(make):
     # Long runs give 0.95 or more, and under 0.3 by forward selection alone.
@@ -235,6 +238,7 @@ def inseparable_dummies(rng, factors, levels, n):
     return np.hstack(np.eye(levels)[codes][..., 1:])[:, order], order < levels - 1
 
 
+@pytest.mark.simulation
 def test_shuffled_dummies_that_no_search_separates_allow_for_their_reference_level():
     # Long runs give at least 0.95, and without the allowance 0.58, 0.01 and 0.
     rng, layer = np.random.default_rng(1), gi.Debias(gi.L1())
@@ -276,6 +280,7 @@ def test_levels_that_never_occur_change_nothing():
     assert abs(np.median(ratio) - 1) < 0.02
 
 
+@pytest.mark.simulation
 @pytest.mark.parametrize("own", [False, True])
 def test_a_reference_level_that_differs_in_every_response(own):
     # Long runs give 0.95 or more, and 0.02 to 0.5 if the whitened columns hide the factors.
@@ -292,6 +297,7 @@ def test_a_reference_level_that_differs_in_every_response(own):
     assert np.mean(shares) > 0.7
 
 
+@pytest.mark.simulation
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_a_covariate_whose_slope_differs_in_the_reference_level(shuffled):
     # Long runs give 0.95, and 0.16 if the interactions are not taken for a factor.

@@ -49,6 +49,7 @@ def by_hand(layer, X, y, folds, lam=None):
     return float(torch.cat(errors).detach().square().mean())
 
 
+@pytest.mark.simulation
 @pytest.mark.parametrize("kind", ["gaussian", "ar"])
 def test_twelve_solves_match_a_grid(kind):
     near = 0
