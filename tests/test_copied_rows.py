@@ -6,6 +6,8 @@ import torch
 
 import torchgeo_inv as gi
 from torchgeo_inv.calibration import estimate_sigma
+from torchgeo_inv.front.tuning.criteria import Criterion
+from torchgeo_inv.front.tuning.tasks import Tasks
 from torchgeo_inv.programs import Problem
 
 
@@ -94,3 +96,46 @@ def test_several_responses_have_the_covariance_of_their_distinct_samples():
     twice, once = gi.fit(np.r_[X, X], np.r_[Y, Y], lam="noise"), gi.fit(X, Y, lam="noise")
     np.testing.assert_allclose(twice.covariance, once.covariance)
     assert twice.sigma == pytest.approx(1, rel=0.35)
+
+
+def shuffled(n, count=5):
+    """A fold label for each of n rows, by the seeded shuffle."""
+    labels = np.empty(n, dtype=int)
+    for fold, part in enumerate(np.array_split(np.random.default_rng(0).permutation(n), count)):
+        labels[part] = fold
+    return labels
+
+
+@pytest.mark.parametrize("m", [1, 2])
+def test_copies_share_a_fold(m):
+    X, y, rng = draw(20, 6)
+    Y, rows = np.c_[y, rng.standard_normal(20)][:, :m], np.r_[:20, rng.integers(20, size=15)]
+    found, exact = (gi.fit(X[rows], Y[rows], cv=cv).cv for cv in (5, shuffled(20)[rows]))
+    np.testing.assert_allclose(found.errors, exact.errors)
+
+
+def test_rows_of_zero_weight_do_not_part_the_copies():
+    X, y, _ = draw(20, 6)
+    rows, weights = np.r_[0, :20, :20], np.r_[0, np.ones(40)]
+    X, y = X[rows], y[rows] + (weights == 0)
+    found, exact = (gi.fit(X, y, sample_weight=weights, cv=cv).cv for cv in (5, shuffled(20)[rows]))
+    np.testing.assert_allclose(found.errors, exact.errors)
+
+
+@pytest.mark.parametrize("replicated", [False, True])
+def test_ties_in_y_leave_the_folds_alone(replicated):
+    X, y, _ = draw(40, 4)
+    X, y = (X > 0) * 1.0 if replicated else X, (y > 0) * 1.0
+    np.testing.assert_allclose(*(gi.fit(X, y, cv=cv).cv.errors for cv in (5, shuffled(40))))
+
+
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_tuning_keeps_together_what_every_task_copies(everywhere):
+    X, y, rng = draw(12, 4)
+    rows = np.r_[:12, :12]
+    Y = np.stack([y[rows], rng.standard_normal(24)[rows if everywhere else slice(None)]])
+    labels = shuffled(12)[rows] if everywhere else shuffled(24)
+    layer = gi.Penalized(gi.L1(), 0.1)
+    tasks = Tasks.checked(layer, X[rows], Y)
+    found, exact = (Criterion.of(layer, tasks, cv).loss() for cv in (None, labels))
+    torch.testing.assert_close(found, exact)

@@ -1,6 +1,6 @@
 """λ, the noise level and degrees of freedom."""
 
-from torchgeo_inv.calibration.distinct import copies
+from torchgeo_inv.calibration.distinct import copies, first_samples
 from torchgeo_inv.calibration.freedom import degrees_of_freedom, differenced_freedom, nudged
 from torchgeo_inv.calibration.levels import levelled
 from torchgeo_inv.calibration.noise import noise_level
@@ -23,6 +23,7 @@ __all__ = [
     "degrees_of_freedom",
     "differenced_freedom",
     "estimate_sigma",
+    "first_samples",
     "levelled",
     "noise_level",
     "nudged",

@@ -35,13 +35,39 @@ def copies(design: Operator, y: Tensor) -> Tensor:
 
     If any has another y they are replicates, which a discrete y can make agree by chance.
     """
-    marks = design.matvec(gaussian((2, *[1] * len(design.batch_shape), design.p), y))
-    first = first_copies(marks)
+    return _firsts(_marks(design, y), y) != torch.arange(design.n, device=y.device)
+
+
+@torch.no_grad()
+def first_samples(problem: Problem, m: int, among: Tensor) -> Tensor:
+    """For each of the samples `among`, the first of them that it `copies`, or itself.
+
+    A sample is `m` rows in turn, in all the items of a batch.
+    """
+    y = problem.y.reshape(-1, problem.design.n // m, m)
+    if len(y[0, among, 0].abs().unique()) == len(among):
+        return among
+
+    def mixed(values: Tensor) -> Tensor:
+        samples = values.reshape(-1, *y.shape[1:])
+        return (samples * gaussian((len(samples), 1, m), y)).sum((0, 2))[among]
+
+    marks = torch.stack([*map(mixed, _marks(problem.design, y))])
+    return among[_firsts(marks, mixed(y))]
+
+
+def _marks(design: Operator, like: Tensor) -> Tensor:
+    return design.matvec(gaussian((2, *[1] * len(design.batch_shape), design.p), like))
+
+
+def _firsts(marks: Tensor, y: Tensor) -> Tensor:
+    """The row that each row copies, or itself, from the rows' `marks`, `(2, *designs, n)`."""
+    first, own = first_copies(marks), torch.arange(y.shape[-1], device=y.device)
     # Rows of zero weight are among those `spent` already.
-    repeats = (first != torch.arange(design.n, device=y.device)) & (marks[0] != 0)
-    if not repeats.any():
-        return repeats
-    signed = y * marks[0].sign()
-    same = signed.isclose(signed.gather(-1, first.expand_as(signed)), _SAME, 0)
-    fresh = (repeats & ~same).sum(-1).sum_to_size(design.batch_shape)
-    return repeats & ((fresh == 0) & ((~repeats).sum(-1) >= _FEWEST))[..., None]
+    repeats = (first != own) & (marks[0] != 0)
+    if repeats.any():
+        signed = y * marks[0].sign()
+        same = signed.isclose(signed.gather(-1, first.expand_as(signed)), _SAME, 0)
+        fresh = (repeats & ~same).sum(-1).sum_to_size(marks.shape[1:-1])
+        repeats &= ((fresh == 0) & ((~repeats).sum(-1) >= _FEWEST))[..., None]
+    return first.where(repeats, own)

@@ -63,7 +63,7 @@ def fit(
         sample_weight: `(n,)`. Weights on the rows' squared errors; 0 drops a row. For σ and a λ
             set from it, they are read as inverse variances.
         cv: The number of shuffled folds, a fold label for each row, (train, test) pairs, or a
-            scikit-learn splitter.
+            scikit-learn splitter. Shuffled folds keep the copies of a row together.
         refit: Whether to step back to the structure, as the layers' `refit` does.
         solver: As for the layers.
 
@@ -99,7 +99,7 @@ def fit(
     inflation = float((data.weights > 0).double().mean().rsqrt())
     if validated:
         require_aligned(X, cv=cv)
-        by_row = fold_weights(cv, data.problem.y[::m], data.weights[::m])
+        by_row = fold_weights(cv, data.problem, m, data.weights[::m])
         folds = Standardized.of(
             whole.raw, by_row[0].repeat_interleave(m, 1), intercept, standardize, distinct=True
         )

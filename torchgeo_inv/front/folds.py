@@ -5,9 +5,11 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from torchgeo_inv.calibration import first_samples
+from torchgeo_inv.programs import Problem
 from torchgeo_inv.validation import require_size
 
 
@@ -23,23 +25,30 @@ type Folds = int | Splitter | Iterable[tuple[ArrayLike, ArrayLike]] | ArrayLike 
 _USUAL = 5
 
 
-def fold_weights(cv: Folds, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Each fold's weights on its training rows and on its test rows, both `(folds, n)`."""
+def fold_weights(cv: Folds, problem: Problem, m: int, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Each fold's weights on its training samples and on its test samples, both `(folds, n)`.
+
+    A sample is `m` rows of `problem`, and has one of the `weights`.
+    """
+    # A stratified splitter reads the first response of the first task.
+    y = problem.y[(0,) * (problem.y.ndim - 1)][::m]
     n, cv = len(y), _USUAL if cv is None else cv
     if hasattr(cv, "to_pylist"):
         cv = np.asarray(cv)  # Arrow's own scalars cannot be sorted.
     if getattr(cv, "shape", ())[1:] == (1,):
         cv = cv[:, 0] if isinstance(cv, Tensor) else np.asarray(cv)[:, 0]
     if isinstance(cv, int | np.integer):
-        used = weights.cpu().numpy().nonzero()[0]
+        used = weights.nonzero()[:, 0]
         if cv < 2 or len(used) < 2:
             raise ValueError(
                 f"cross-validation needs at least 2 folds and 2 samples, but cv={cv} and "
                 f"n={len(used)}; with one sample, give lam as a number"
             )
         require_size(min(int(cv), len(used)) * n, "the folds' weights")
-        parts = np.array_split(np.random.default_rng(0).permutation(used), min(cv, len(used)))
-        splits: list[Any] = [(np.setdiff1d(used, part, assume_unique=True), part) for part in parts]
+        # A fit that has seen a copy of a held-out sample would be rewarded for fitting its noise.
+        splits = _shuffled(
+            int(cv), used.cpu().numpy(), first_samples(problem, m, used).cpu().numpy()
+        )
     elif isinstance(cv, Iterable) and not isinstance(cv, str):
         splits = cv.tolist() if isinstance(cv, Tensor) else list(cv)
     elif hasattr(cv, "split") and not isinstance(cv, str):
@@ -70,6 +79,13 @@ def fold_weights(cv: Folds, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]
             "cv must leave weighted rows to train on in each fold, and some to test on"
         )
     return train, test
+
+
+def _shuffled(count: int, used: NDArray[Any], groups: NDArray[Any]) -> list[Any]:
+    """Up to `count` splits of the samples `used`, which keep each of their `groups` whole."""
+    order = np.random.default_rng(0).permutation(np.unique(groups))
+    held = (np.isin(groups, part) for part in np.array_split(order, min(count, len(order))))
+    return [(used[~test], used[test]) for test in held]
 
 
 def _counts(rows: ArrayLike, n: int) -> Any:

@@ -122,10 +122,9 @@ def _holdout(layer: Dantzig | Penalized | AltEst, tasks: Tasks, given: Holdout) 
 
 def _folds(layer: Dantzig | Penalized | AltEst, tasks: Tasks, cv: Folds) -> Criterion:
     problem = tasks.problem
-    # A stratified splitter reads the first response of the first task.
-    first = problem.y[(0,) * len(problem.batch_shape)][:: tasks.m]
+    weights = problem.y.new_ones(problem.design.n // tasks.m)
     try:
-        train, test = fold_weights(cv, first, torch.ones_like(first))
+        train, test = fold_weights(cv, problem, tasks.m, weights)
     except (TypeError, ValueError) as error:
         raise type(error)(
             f"{error}. In place of folds, cv may be gi.Holdout(X, y) or gi.SURE()"
