@@ -138,6 +138,35 @@ def test_an_empty_batch():
     assert gi.Dantzig(gi.L1(), 0.1)(X, Y.expand(0, -1)).shape == (0, 20)
 
 
+@pytest.mark.parametrize("designs", [(), (0,)])
+@pytest.mark.parametrize("norm", [gi.L1(ndim=2), gi.Nuclear(), gi.LInf(ndim=2)], ids=repr)
+def test_an_empty_batch_needs_no_lam(norm, designs):
+    A, b = torch.ones(*designs, 8, 2, 4, 5), torch.ones(0, 8, 2)
+    for layer in (gi.Dantzig(norm), gi.Penalized(norm)):
+        solution = layer.solve(A[..., 0, :, :], b[..., 0])
+        assert (solution.theta.shape, solution.lam.shape) == ((0, 4, 5), (0,))
+    solution = gi.AltEst(norm).solve(A, b)
+    assert (solution.theta.shape, solution.covariance.shape) == ((0, 4, 5), (0, 2, 2))
+
+
+@pytest.mark.parametrize("lam", [None, 0.1])
+def test_no_responses_give_no_intervals(lam):
+    assert gi.Debias(gi.L1(), lam)(X, Y.expand(0, -1)).conf_int()[0].shape == (0, 20)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: gi.Dantzig(gi.L1()).path(X, Y.expand(0, -1)),
+        lambda: gi.Debias(gi.L1())(X.expand(0, -1, -1), Y),
+        lambda: gi.AltEst(gi.L1()).infer(torch.ones(8, 2, 5), torch.ones(0, 8, 2)),
+    ],
+)
+def test_an_empty_batch_is_named_where_it_is_refused(call):
+    with pytest.raises(ValueError, match="empty batch"):
+        call()
+
+
 @pytest.mark.parametrize(
     ("norm", "solver"),
     [

@@ -155,6 +155,12 @@ def at_least(value: int, least: int, name: str) -> int:
     return int(value)
 
 
+def require_items(batch: torch.Size, subject: str) -> None:
+    """Raise if `batch` is empty. `subject` says what holds it, with its verb."""
+    if not batch.numel():
+        raise ValueError(f"{subject} an empty batch, of shape {tuple(batch)}")
+
+
 def sizes(shape: int | Sequence[int], name: str) -> torch.Size:
     """Return `shape`, checked to have positive lengths."""
     return torch.Size([at_least(size, 1, name) for size in np.atleast_1d(shape).tolist()])

@@ -101,6 +101,8 @@ def best_fit(problem: Problem, caution: float = 0.0) -> Solution:
     procedure.
     """
     top, fullest = problem.lam_max(), _fullest(problem, caution)
+    if not top.numel():
+        return solve(PenalizedProgram, problem, top)
 
     def judge(
         depth: Tensor, start: Solution | None, brief: bool

@@ -42,6 +42,8 @@ def relaxed_pilot(problem: Problem, norm: L1, robust: bool) -> Pilot:
 def relaxed_fit(problem: Problem, norm: L1) -> tuple[Tensor, Tensor]:
     """θ̂, `(*batch, p)`, and df of the default ℓ1 pilot. Each design serves all its responses."""
     design, batch = problem.design, problem.batch_shape
+    if not batch.numel():
+        return problem.y.new_zeros(*batch, design.p), problem.y.new_zeros(batch)
     y = problem.y.expand(*batch, -1).reshape(-1, design.n)
     weights = None if norm.weights is None else norm.weights.to(y).flatten()
     owner = torch.arange(design.batch_shape.numel(), device=y.device).view(design.batch_shape)

@@ -29,6 +29,7 @@ from torchgeo_inv.norms import L1, Nuclear
 from torchgeo_inv.operators import Entries, apply
 from torchgeo_inv.programs import Problem, program_named
 from torchgeo_inv.solvers import Solver, require_options
+from torchgeo_inv.validation import require_items
 
 type Method = Literal["auto", "adjusted", "least_squares", "geometric"] | Geometric
 type Kin = Callable[[torch.Size, Tensor], list[Levels]]
@@ -139,8 +140,7 @@ class Procedure:
         targets = Targets.read(coords, labels, problem.y)
         index = targets.index
 
-        if not problem.batch_shape.numel():
-            raise ValueError(f"X and y hold an empty batch, of shape {tuple(problem.batch_shape)}")
+        require_items(design.batch_shape, "X holds")
         found = self._rows(problem, route, index, labels, kin)
         return Scores(found, targets, route, fingerprint(design, problem.y))
 

@@ -1,5 +1,6 @@
 """Alternating estimation of θ and the noise's covariance, as a module."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -25,7 +26,14 @@ from torchgeo_inv.norms import Norm, hold
 from torchgeo_inv.operators import Design
 from torchgeo_inv.programs import ConvergenceError, Problem, Solution, program_named
 from torchgeo_inv.solvers import Solver, refit, require_options, solve
-from torchgeo_inv.validation import Values, at_least, covariance_matrix, first_index, real_tensor
+from torchgeo_inv.validation import (
+    Values,
+    at_least,
+    covariance_matrix,
+    first_index,
+    real_tensor,
+    require_items,
+)
 
 _ROUNDS, _ROUNDS_TO_REST = 5, 200
 
@@ -186,6 +194,7 @@ class AltEst(Layer):
             raise ValueError("intervals use all samples in each step: leave resample out")
         model = Responses.checked(self.norm, X, Y)
         problem, procedure = model.problem, Procedure(method, robust, progress=progress)
+        require_items(problem.batch_shape, "X and Y hold")
 
         def last(part: Responses) -> Round:
             return self._alternate(part, None, self.strict, guarded=True)[0][-1]
@@ -210,6 +219,9 @@ class AltEst(Layer):
         plan = Alternation(
             self.covariance, self.plain, self.rounds, self.rtol, self.resample, rescale, guarded
         )
+        if not model.problem.batch_shape.numel():
+            # There are no fits to judge, and the plain rounds give results of the same shapes.
+            plan = replace(plan, plain=True, guarded=False)
 
         def step(problem: Problem, start: Solution | None) -> Solution:
             # The whitened program divides by n·m, where γ's divides by n.

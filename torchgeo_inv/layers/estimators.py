@@ -19,7 +19,7 @@ from torchgeo_inv.programs import (
     Solution,
 )
 from torchgeo_inv.solvers import Solver, Unrolled, refit, require_options, solve, trace_path
-from torchgeo_inv.validation import Values, nonnegative
+from torchgeo_inv.validation import Values, nonnegative, require_items
 
 
 class Estimator(Layer):
@@ -135,6 +135,7 @@ class Estimator(Layer):
         """
         problem = Problem.checked(self.norm, X, y)
         end = nonnegative(0.0 if lam_min is None else lam_min, "lam_min")
+        require_items(problem.batch_shape, "X and y hold")
         path = trace_path(self.program, problem, end, strict=lam_min is not None)
         return Path(path.lams.to(problem.dtype), path.thetas.to(problem.dtype))
 

@@ -19,7 +19,7 @@ from torchgeo_inv.operators import (
 )
 from torchgeo_inv.programs import Problem, Solution
 from torchgeo_inv.solvers import solve
-from torchgeo_inv.validation import Values
+from torchgeo_inv.validation import Values, require_items
 
 Layer = Dantzig | Penalized | AltEst | Debias
 
@@ -50,8 +50,7 @@ class Tasks:
             problem = Problem.checked(layer.norm, X, y)
             m = problem.design.responses
         batch = broadcast(data=problem.batch_shape, layer=own)
-        if not batch.numel():
-            raise ValueError(f"X and y hold an empty batch, of shape {tuple(batch)}")
+        require_items(batch, "X and y hold")
         return cls(replace(problem, y=problem.y.expand(*batch, -1)), m)
 
     def leading(self, values: Tensor) -> Tensor:
