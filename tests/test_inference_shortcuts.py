@@ -12,7 +12,9 @@ from tests.problems import sparse_problem
 from torchgeo_inv.inference import admm, selector
 from torchgeo_inv.inference.factors import coded
 from torchgeo_inv.inference.filter import Filter
-from torchgeo_inv.operators import Span
+from torchgeo_inv.inference.shared import shared_selection
+from torchgeo_inv.operators import Dense, Span
+from torchgeo_inv.solvers.greedy import forward_residuals
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "ar"])
@@ -81,3 +83,29 @@ def test_linked_genotypes_spare_their_neighbours_the_search_for_hubs(monkeypatch
     )
     gi.infer(X, rng.standard_normal(200), coords=range(5))
     assert 5 < len(searched) < 120
+
+
+@pytest.mark.parametrize("reference", [0, 1])
+def test_levels_that_share_their_projections_select_as_they_would_alone(reference):
+    rng = np.random.default_rng(0)
+    dummies = np.eye(40)[np.r_[:40, rng.integers(40, size=30)]][:, reference:]
+    X = np.c_[dummies, rng.standard_normal((70, 10))]
+    X = (X - X.mean(0)) / np.linalg.norm(X - X.mean(0), axis=0)
+    levels = torch.tensor(rng.permutation(40 - reference))
+    given = levels.where(levels != levels[:, None], -1)
+    design = Dense(torch.tensor(X), 1)
+    found, alone = (f(design, levels, given, 0.1, 3) for f in (shared_selection, forward_residuals))
+    assert_close(found.residual, alone.residual)
+    assert_close(found.nearest, alone.nearest)
+    for j, chosen, residual in zip(levels, found.chosen.numpy(), found.residual, strict=True):
+        others = X[:, chosen[chosen >= 0]]
+        exact = X[:, j] - others @ np.linalg.lstsq(others, X[:, j])[0]
+        np.testing.assert_allclose(residual, exact, atol=1e-10)
+
+
+def test_a_level_among_many_has_the_interval_that_it_has_alone():
+    rng = np.random.default_rng(0)
+    X = np.c_[np.eye(70)[np.r_[:70, :70]][:, 1:], rng.standard_normal((140, 70))]
+    y, coords = X[:, -1] + rng.standard_normal(140), [0, 40, 100]
+    every, few = (np.array(gi.infer(X, y, coords=v).conf_int()) for v in (None, coords))
+    np.testing.assert_allclose(every[:, coords], few)

@@ -11,12 +11,14 @@ from torchgeo_inv.inference.factors import united
 from torchgeo_inv.inference.hubs import families
 from torchgeo_inv.inference.mates import mates
 from torchgeo_inv.inference.progress import tracked
+from torchgeo_inv.inference.shared import shared_selection
 from torchgeo_inv.inference.windows import partners
 from torchgeo_inv.norms import Norm
-from torchgeo_inv.operators import Operator
+from torchgeo_inv.operators import Dense, Operator
 from torchgeo_inv.solvers.greedy import ANY, Selection, forward_residuals
 
 _BLOCK = 2**20
+_MANY = 64
 _CLEAR = 1.2
 """The share of the usual z-score that ties a group's column to a main effect."""
 
@@ -63,13 +65,24 @@ class Selector:
         """
         design, n, most = self.design, self.n, max(1, self.n // 4)
         given = united(known, partners(design, index, known, n), mates(design, index, norm, n))
-        found = self(index, given, 1, most)
+        found = self._beside(index, given, most)
         kin, residual = families(design, n, index, given, found, self, among), found.residual
         if len(items := (kin >= 0).any(1).nonzero()[:, 0]):
             given = united(given, kin)
-            again = self(index[items], given[items], 1, most)
+            again = self._beside(index[items], given[items], most)
             residual = residual.index_copy(0, items, again.residual)
         return residual, (given < 0).all(1), found.nearest[:, 0]
+
+    def _beside(self, targets: Tensor, given: Tensor, most: int) -> Selection:
+        """The usual selection, in which many targets with many `given` columns share their work."""
+        many = (given >= 0).sum(1) > _MANY
+        if not isinstance(self.design, Dense) or many.sum() <= _MANY:
+            return self(targets, given, 1, most)
+        parts = [shared_selection(self.design, targets[many], given[many], self.threshold(), most)]
+        if not many.all():
+            parts.append(self(targets[~many], given[~many], 1, most))
+        order = (~many).byte().argsort(stable=True).argsort()
+        return Selection(*(field[order] for field in Selection.joined(parts)))
 
     def by_group(
         self, index: Tensor, known: Tensor, norm: Norm | None, shares: Tensor
