@@ -12,8 +12,10 @@ from tests.problems import sparse_problem
 from torchgeo_inv.inference import admm, selector
 from torchgeo_inv.inference.factors import coded
 from torchgeo_inv.inference.filter import Filter
+from torchgeo_inv.inference.fits import relaxed_fit
 from torchgeo_inv.inference.shared import shared_selection
 from torchgeo_inv.operators import Dense, Span
+from torchgeo_inv.programs import Problem
 from torchgeo_inv.solvers.greedy import forward_residuals
 
 
@@ -109,3 +111,20 @@ def test_a_level_among_many_has_the_interval_that_it_has_alone():
     y, coords = X[:, -1] + rng.standard_normal(140), [0, 40, 100]
     every, few = (np.array(gi.infer(X, y, coords=v).conf_int()) for v in (None, coords))
     np.testing.assert_allclose(every[:, coords], few)
+
+
+@pytest.mark.parametrize(("n", "p"), [(24, 30), (30, 12)])
+def test_pilots_that_are_fitted_together_are_those_of_each_design(n, p):
+    rng = np.random.default_rng(0)
+    X, weights = rng.standard_normal((3, n, p)), np.r_[0, rng.uniform(1, 2, p - 1)]
+    X[0, :2] *= 50
+    X[1, :, 3] = X[1, :, 2]
+    y = torch.tensor(X[..., :3] @ [3, -2, 1.0] + rng.standard_normal((3, n)))
+    X, norm = torch.tensor(X, requires_grad=True), gi.L1(weights)
+
+    def results(items):
+        theta, df = relaxed_fit(Problem.checked(norm, X[items], y[items]), norm)
+        return theta, df, torch.autograd.grad(theta.square().sum(), X)[0][items]
+
+    alone = [torch.stack(field) for field in zip(*map(results, range(3)), strict=True)]
+    assert_close(list(results(slice(None))), alone)

@@ -1,5 +1,9 @@
-"""Rounds of over-relaxed ADMM steps for a Lasso on unit columns U, for many responses at once."""
+"""Rounds of over-relaxed ADMM steps for a Lasso on unit columns U, for many responses at once.
 
+They share one U, `(p, n)`, or each has its own, `(b, p, n)`.
+"""
+
+import copy
 from functools import reduce
 from typing import NamedTuple
 
@@ -8,7 +12,7 @@ from torch import Tensor
 
 from torchgeo_inv.devices import room
 from torchgeo_inv.implicit import tracked
-from torchgeo_inv.inference.columns import Columns, median_eigenvalue
+from torchgeo_inv.inference.columns import Columns
 from torchgeo_inv.operators import identity
 
 _STEPS = 4
@@ -43,27 +47,37 @@ class Steps:
     """The steps on one factorisation of `columns`.
 
     Attributes:
-        size: ρ, the weight of the proximal term.
+        unit: U.
+        size: ρ, the weight of the proximal term, `(1,)` or `(b, 1)`.
     """
 
     def __init__(self, columns: Columns) -> None:
         p, n, unit = columns.p, columns.n, columns.unit
-        self.size = _bulk(columns.spectrum) * min(1, n / p)
-        self._screens = p >= _WIDE * n and n * p >= room(_LARGE, unit)
-        factor = torch.linalg.cholesky(columns.gram + self.size * identity(min(n, p), unit))
+        self.size = columns.bulk[..., None] * min(1, n / p)
+        self._screens = unit.ndim == 2 and p >= _WIDE * n and n * p >= room(_LARGE, unit)
+        shift = self.size[..., None] * identity(min(n, p), unit)
+        factor = torch.linalg.cholesky(columns.gram + shift)
         # The factors of (UᵀU + ρI)⁻¹Uᵀ, transposed, from the smaller of the two Gram matrices.
         if self._screens:
             self._ridge = [torch.cholesky_inverse(factor), unit.T.contiguous()]
         else:
-            solved = torch.cholesky_solve(unit.T if n <= p else unit, factor)
-            self._ridge = [(solved if n <= p else solved.T).contiguous()]
-        self._unit = unit.contiguous() if self._screens else unit
+            solved = torch.cholesky_solve(unit.mT if n <= p else unit, factor)
+            self._ridge = [(solved if n <= p else solved.mT).contiguous()]
+        self.unit = unit.contiguous() if self._screens else unit
+
+    def take(self, items: Tensor) -> Steps:
+        """Those of the responses `items`, which rise."""
+        if self.unit.ndim == 2 or len(items) == len(self.unit):
+            return self
+        part, fields = copy.copy(self), (self.unit, self.size, *self._ridge)
+        part.unit, part.size, *part._ridge = (v.index_select(0, items) for v in fields)
+        return part
 
     def ridge(self, y: Tensor, center: Tensor | None = None) -> Tensor:
         """The θ that minimises ‖y − Uθ‖² + ρ‖θ − `center`‖², `(b, p)`."""
         if center is None:
-            return reduce(torch.mm, self._ridge, y)
-        return center + self.ridge(torch.addmm(y, center, self._unit, alpha=-1))
+            return reduce(_times, self._ridge, y)
+        return center + self.ridge(_added(y, center, self.unit, -1))
 
     def __call__(self, y: Tensor, point: Tensor, image: Tensor, high: Tensor) -> Round:
         """A round from `point`, with its `image` as in `Round`, under the thresholds `high`."""
@@ -72,12 +86,12 @@ class Steps:
         low = -high.detach()
         for _ in range(_STEPS):
             dual = _clipped(point, low, high)
-            misfit = torch.addmm(y, point.add(dual, alpha=-2), self._unit, alpha=-1)
-            pull = reduce(torch.mm, self._ridge[:-1], misfit)
+            misfit = _added(y, point.add(dual, alpha=-2), self.unit, -1)
+            pull = reduce(_times, self._ridge[:-1], misfit)
             before, point = point, point.add(dual, alpha=-_OVERSHOOT)
-            point.addmm_(pull, self._ridge[-1], alpha=_OVERSHOOT)
+            point = _added(point, pull, self._ridge[-1], _OVERSHOOT)
         fit = (point - before).div_(_OVERSHOOT).add_(before - dual)
-        return Round(before, point, dual, torch.addmm(y, fit, self._unit, alpha=-1), y[:, :0])
+        return Round(before, point, dual, _added(y, fit, self.unit, -1), y[:, :0])
 
     def rescaled(self, last: Round, high: Tensor, growth: Tensor) -> tuple[Tensor, Tensor]:
         """The point and image that keep their θ when `high` grows by the share `growth`."""
@@ -85,7 +99,7 @@ class Steps:
         if image.numel():
             theta = last.point - dual
             index = theta.any(0).nonzero()[:, 0]
-            image = image.addcmul(growth, image - theta[:, index] @ self._unit[index])
+            image = image.addcmul(growth, image - theta[:, index] @ self.unit[index])
         return last.point.addcmul(growth, dual), image
 
     def _screened(self, y: Tensor, point: Tensor, image: Tensor, high: Tensor) -> Round | None:
@@ -95,7 +109,7 @@ class Steps:
         """
         near = (point.abs() > _NEAR * high).any(0)
         while len(index := near.nonzero()[:, 0]) <= _FEW * len(near):
-            image = image if image.numel() else point @ self._unit
+            image = image if image.numel() else point @ self.unit
             thetas, pulls, end = self._steps_on(index, y, point, image, high)
             points = [point]
             for fit in (pulls @ self._ridge[-1]).index_add_(2, index, thetas):
@@ -111,7 +125,7 @@ class Steps:
         self, index: Tensor, y: Tensor, point: Tensor, image: Tensor, high: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Each step's θ on `index`, and its residual over ρ; and the last point's image."""
-        own, point, high = self._unit.index_select(0, index), point[:, index], high[:, index]
+        own, point, high = self.unit.index_select(0, index), point[:, index], high[:, index]
         low, thetas, pulls = -high.detach(), [], []
         for _ in range(_STEPS):
             thetas.append(point - _clipped(point, low, high))
@@ -119,7 +133,9 @@ class Steps:
             misfit = (y + image).sub(fitted, alpha=2)
             pulls.append(misfit @ self._ridge[0])
             point = point.lerp(torch.addmm(thetas[-1], pulls[-1], own.T), _OVERSHOOT)
-            image = image.lerp((fitted + misfit).sub(pulls[-1], alpha=self.size), _OVERSHOOT)
+            image = image.lerp(
+                (fitted + misfit).addcmul(pulls[-1], self.size, value=-1), _OVERSHOOT
+            )
         return torch.stack(thetas), torch.stack(pulls), image
 
 
@@ -132,7 +148,13 @@ def _clipped(point: Tensor, low: Tensor, high: Tensor) -> Tensor:
     return (point * (1 - side.abs())).addcmul(side, high)
 
 
-@torch.no_grad()
-def _bulk(values: Tensor) -> float:
-    """The median non-zero eigenvalue, rounded so that it is locally constant in X."""
-    return float(2 ** ((2 * median_eigenvalue(values).log2()).round() / 2))
+def _times(vectors: Tensor, matrix: Tensor) -> Tensor:
+    """`(b, i)` times one `matrix`, `(i, j)`, or each times its own."""
+    return vectors @ matrix if matrix.ndim == 2 else (vectors[:, None] @ matrix)[:, 0]
+
+
+def _added(base: Tensor, vectors: Tensor, matrix: Tensor, alpha: float) -> Tensor:
+    """`base` plus `alpha` times that."""
+    if matrix.ndim == 2:
+        return torch.addmm(base, vectors, matrix, alpha=alpha)
+    return base.add(_times(vectors, matrix), alpha=alpha)

@@ -20,7 +20,7 @@ _UNEVEN, _TRIM = 50, 4
 """Multiples of the median: of a dwarfing row's square, and of a trimmed eigenvalue."""
 
 
-def median_eigenvalue(values: Tensor) -> Tensor:
+def _median_eigenvalue(values: Tensor) -> Tensor:
     """That of the rising `values` which are not rounding error, or 1 if there are none."""
     return values[values > 1e-13 * values[-1]].median().nan_to_num(1.0)
 
@@ -56,10 +56,20 @@ class Columns:
         """Those of all designs, with their batch axes in front. They have a `span` and no more."""
         return Columns(_read(problem)) if problem.design.batch_shape else Columns.each(problem)[0]
 
+    @staticmethod
+    def stacked(parts: list[Columns]) -> Columns:
+        """Several as one, with an axis in front. They have a `gram`, a `bulk` and a `span`."""
+        unit, length = (
+            torch.stack(v) for v in zip(*((c.unit, c.length) for c in parts), strict=True)
+        )
+        columns = Columns(unit * length[..., None])
+        columns.bulk = torch.stack([part.bulk for part in parts])
+        return columns
+
     @cached_property
     def gram(self) -> Tensor:
         """The inner products of the unit columns, or of their rows if those are no more."""
-        return inner_products(self.unit.T if self.n <= self.p else self.unit)
+        return inner_products(self.unit.mT if self.n <= self.p else self.unit)
 
     @cached_property
     def spectrum(self) -> Tensor:
@@ -69,13 +79,18 @@ class Columns:
         """
         return torch.linalg.eigvalsh(self.gram)[-self.effective :]
 
+    @cached_property
+    def bulk(self) -> Tensor:
+        """The median non-zero eigenvalue, rounded so that it is locally constant in X."""
+        return 2 ** ((2 * _median_eigenvalue(self.spectrum.detach()).log2()).round() / 2)
+
     @torch.no_grad()
     def levelling(self) -> Map | None:
         """If some rows dwarf the others, a map on `(k, n)` that trims the leading directions."""
         if self._even:
             return None
         values, vectors = torch.linalg.eigh(self.gram)
-        cap = _TRIM * median_eigenvalue(values)
+        cap = _TRIM * _median_eigenvalue(values)
         values, top = values[values > cap], vectors[:, values > cap]
         top = top if self.n <= self.p else self.unit.T @ top * values.rsqrt()
         return lambda rows: rows - rows @ top * (1 - (cap / values).sqrt()) @ top.T

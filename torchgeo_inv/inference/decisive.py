@@ -23,7 +23,7 @@ def decisive(unit: Tensor, y: Tensor, candidates: Tensor) -> tuple[Tensor, Tenso
     formula counts a jump as degrees of freedom: its height, times the density of the data at it.
 
     Args:
-        unit: The columns, `(p, n)`, of unit length or zero.
+        unit: The columns, `(p, n)` or each response's own, `(b, p, n)`, of unit length or zero.
         y: The responses, `(b, n)`.
         candidates: The columns that a fit has selected for each, a mask `(b, p)`.
 
@@ -31,19 +31,20 @@ def decisive(unit: Tensor, y: Tensor, candidates: Tensor) -> tuple[Tensor, Tenso
         The mask of the decisive ones, and each column's degrees of freedom per unit of the
         penalty that it would be freed of, `(b, p)`.
     """
-    p, n = unit.shape
+    p, n = unit.shape[-2:]
     count = candidates.sum(1)
     cost = y.new_zeros(candidates.shape)
     if not count.any():
         return candidates, cost
     threshold = 2 * math.log(max(p, 100))
-    result, coarse = torch.zeros_like(candidates), unit.T.float()
+    result, coarse = torch.zeros_like(candidates), unit.mT.float()
     # Items of like size share a block, so that little of it is padding.
     size = max(1, room(WORKSPACE // 16, y) // (max(p, n) * int(count.amax())))
     scratch = coarse.new_empty(2, min(size, len(y)) * int(count.amax()), p)
     for items in count.argsort()[int((count == 0).sum()) :].split(size):
         on, index = candidates[items].to(y).topk(int(count[items].amax()))
-        chosen = unit[index] * on[..., None]
+        every = coarse if unit.ndim == 2 else coarse[items]
+        chosen = unit.expand(len(y), p, n)[items[:, None], index] * on[..., None]
         factor = torch.linalg.cholesky(chosen @ chosen.mT + torch.diag_embed(1 - on + 1e-10))
         whiten = torch.linalg.solve_triangular(factor, identity(on.shape[1], y), upper=False)
         basis = whiten @ chosen
@@ -56,13 +57,13 @@ def decisive(unit: Tensor, y: Tensor, candidates: Tensor) -> tuple[Tensor, Tenso
         scale = (rss + loadings.square().sum(1)).rsqrt()
         stake = (lost @ loadings * scale[..., None]).float()
         overlap, share = scratch[:, : on.numel()].unflatten(1, on.shape)
-        torch.mm(basis.flatten(0, 1).float(), coarse, out=overlap.flatten(0, 1))
+        torch.matmul(basis.float(), every, out=overlap)
         torch.bmm(lost.float(), overlap, out=share)
         left = (1 - overlap.square_().sum(1)).clamp(min=1e-5)
         left.masked_fill_(candidates[items], math.inf)
         # The gain of column k once j is gone.
         length = torch.addcmul(left[:, None], share, share, out=overlap)
-        inner = share.mul_(stake).add_(((residual * scale).float() @ coarse)[:, None])
+        inner = share.mul_(stake).add_((residual * scale).float()[:, None] @ every)
         best, rival = inner.square_().div_(length).max(2)
         own, noise, spare = stake[..., 0].abs(), rss * scale.square(), n - count[items, None]
         margin = (own.square() - best) / noise

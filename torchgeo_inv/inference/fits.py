@@ -12,6 +12,7 @@ from torchgeo_inv.calibration import (
     differenced_freedom,
     nudged,
 )
+from torchgeo_inv.devices import room
 from torchgeo_inv.inference.columns import Columns, trimmed
 from torchgeo_inv.inference.pilot import Pilot
 from torchgeo_inv.inference.relaxed import RelaxedLasso
@@ -26,6 +27,8 @@ _FEWEST = 6
 _LARGE = 4
 """A coefficient of this many σ is freed even beside close relatives, lest it be lost."""
 _PROBES = 8
+_TOGETHER = 2**18
+"""The entries of the designs that are fitted at once."""
 
 
 def relaxed_pilot(problem: Problem, norm: L1, robust: bool) -> Pilot:
@@ -49,45 +52,61 @@ def relaxed_fit(problem: Problem, norm: L1) -> tuple[Tensor, Tensor]:
     owner = torch.arange(design.batch_shape.numel(), device=y.device).view(design.batch_shape)
     order = owner.expand(batch).flatten().argsort(stable=True)
     groups = y[order].unflatten(0, (owner.numel(), -1))
+    each = Columns.each(problem)
+    # A small design with one response is all overhead, unless it takes its steps beside others.
+    size = max(1, room(_TOGETHER, y) // (design.n * design.p)) if len(each) == len(y) else 1
     fits = [
-        _one_design(columns, responses, weights, problem.spent)
-        for columns, responses in zip(Columns.each(problem), groups, strict=True)
+        fit
+        for first in range(0, len(each), size)
+        for fit in _fits(
+            each[first : first + size], groups[first : first + size], weights, problem.spent
+        )
     ]
     theta, df = (torch.cat(field)[order.argsort()] for field in zip(*fits, strict=True))
     return theta.view(*batch, design.p), df.view(batch) + problem.spent
 
 
-def _one_design(
-    columns: Columns, y: Tensor, weights: Tensor | None, spent: int
+def _fits(
+    each: list[Columns], y: Tensor, weights: Tensor | None, spent: int
+) -> list[tuple[Tensor, Tensor]]:
+    """θ̂ and df on `each` design. y is `(designs, b, n)`, where one of the first two is 1."""
+    rows, p = each[0].n - spent, each[0].p
+    if rows < _FEWEST:
+        theta, df = y.new_zeros(*y.shape[:2], p), y.new_full(y.shape[:2], torch.inf)
+    else:
+        lasso = RelaxedLasso(Columns.stacked(each) if len(each) > 1 else each[0], weights, spent)
+        free = [_decisive_when_level(*own, weights, spent) for own in zip(each, y, strict=True)]
+        theta, df = (v.unflatten(0, y.shape[:2]) for v in lasso(y.flatten(0, 1), torch.cat(free)))
+    return [_mended(*own, weights, spent) for own in zip(each, y, theta, df, strict=True)]
+
+
+def _mended(
+    columns: Columns, y: Tensor, theta: Tensor, df: Tensor, weights: Tensor | None, spent: int
 ) -> tuple[Tensor, Tensor]:
-    lasso = RelaxedLasso(columns, weights, spent)
-    few = lasso.rows < _FEWEST
-    theta, df = y.new_zeros(len(y), columns.p), y.new_zeros(len(y))
-    if not few:
-        theta, df = lasso(y, _decisive_when_level(columns, y, weights, spent))
-    # With very few rows, or a dense θ on columns that are all alike, λ and σ̂ pull each other down
-    # to a fit that leaves no residual. A search along the path cannot fall that far.
-    full = ((df > FULLEST * lasso.rows) | few).nonzero()[:, 0]
+    """`theta` and `df`, with a search along the path in place of each fit that is too full.
+
+    With very few rows, or a dense θ on columns that are all alike, λ and σ̂ pull each other down to
+    a fit that leaves no residual. That search cannot fall so far.
+    """
+    full = (df > FULLEST * (columns.n - spent)).nonzero()[:, 0]
     if not len(full):
         return theta, df
-    norm = L1(None if weights is None else weights / lasso.length)
-    problem = replace(Problem.checked(norm, lasso.unit.T, y[full]), spent=spent)
+    norm = L1(None if weights is None else weights / columns.length)
+    problem = replace(Problem.checked(norm, columns.unit.T, y[full]), spent=spent)
     fit = Fitter().tuned(problem)
-    used = degrees_of_freedom(PenalizedProgram, problem, fit)
-    return theta.index_copy(0, full, fit.theta / lasso.length), df.index_copy(0, full, used - spent)
+    used = degrees_of_freedom(PenalizedProgram, problem, fit) - spent
+    return theta.index_copy(0, full, fit.theta / columns.length), df.index_copy(0, full, used)
 
 
 @torch.no_grad()
-def _decisive_when_level(
-    columns: Columns, y: Tensor, weights: Tensor | None, spent: int
-) -> Tensor | None:
+def _decisive_when_level(columns: Columns, y: Tensor, weights: Tensor | None, spent: int) -> Tensor:
     """The columns to free, `(b, p)`, if some rows are so large that a Lasso sees only them.
 
     Those rows may be too few to find the support, and ADMM would take steps in proportion to their
     size. With the columns that all rows show free, neither matters.
     """
     if (level := columns.levelling()) is None:
-        return None
+        return y.new_zeros((len(y), columns.p), dtype=torch.bool)
     even = Columns(level(columns.unit) * columns.length[:, None])
     fit = RelaxedLasso(even, weights, spent).released(level(y))
     return fit.free | (fit.theta.abs() > _LARGE * fit.sigma)

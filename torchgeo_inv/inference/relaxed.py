@@ -7,6 +7,7 @@ The de-biasing formula asks for a fit and its degrees of freedom, not for an opt
 responses take a few dozen ADMM steps together on one factorisation, and autograd follows them.
 """
 
+import copy
 from functools import partial
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from torch import Tensor
 from torchgeo_inv.inference.admm import Steps
 from torchgeo_inv.inference.columns import Columns
 from torchgeo_inv.inference.decisive import decisive
-from torchgeo_inv.operators import first_copies
+from torchgeo_inv.operators import Span, first_copies
 from torchgeo_inv.programs import ConvergenceError
 from torchgeo_inv.randomness import gaussian
 
@@ -69,23 +70,24 @@ class _State(NamedTuple):
 
 
 class RelaxedLasso:
-    """The fit for one design, `columns`, that has already lost `spent` degrees of freedom.
+    """The fit on `columns` that have already lost `spent` degrees of freedom.
 
-    Without `weights`, `(p,)`, each column is penalised by its length, so units do not matter.
+    They are those of one design, or `stacked` with a design for each response. Without `weights`,
+    `(p,)`, each column is penalised by its length, so units do not matter.
     """
 
     def __init__(self, columns: Columns, weights: Tensor | None, spent: int) -> None:
-        p, n, unit, gram = columns.p, columns.n, columns.unit, columns.gram
-        self.unit, self.length, self.gram, self.rows = unit, columns.length, gram, n - spent
+        p, n, unit = columns.p, columns.n, columns.unit
+        self.length, self.gram, self.rows = columns.length, columns.gram.detach(), n - spent
         self.steps = Steps(columns)
-        self.step = self.steps.size
         cost = torch.ones_like(self.length) if weights is None else weights / self.length
-        noise = gaussian((64, n), unit) @ unit.T
-        level = (noise.abs() / cost.where(cost > 0, torch.inf)).amax(1).mean()
-        self.penalty = _SHARE * level * cost / self.step
+        noise = (gaussian((64, n), unit) @ unit.mT).movedim(-2, 0)
+        level = (noise.abs() / cost.where(cost > 0, torch.inf)).amax(-1, True).mean(0)
+        self.penalty = _SHARE * level * cost / self.steps.size
         # ADMM selects all m copies of a column, and they count as one.
         first = first_copies(noise[:3])
-        self.worth = (noise[0] != 0).to(noise) / first.bincount()[first]
+        copies = torch.zeros_like(first).scatter_add(-1, first, torch.ones_like(first))
+        self.worth = (noise[0] != 0).to(noise) / copies.gather(-1, first)
         # A step moves a coefficient by about n/p of its way, so a small step proves less.
         self.pace = min(1.0, 2.5 * n / p)
         self.span = columns.span if self.rows >= p + _SPARE else None
@@ -106,24 +108,35 @@ class RelaxedLasso:
         sigma = 0.3 * torch.linalg.vector_norm(y, dim=1, keepdim=True) / y.shape[1] ** 0.5
         start = self.steps.ridge(y)
         unpenalised, search = (self.penalty == 0).expand_as(start), y.new_zeros(len(y))
-        free = unpenalised if free is None else free
+        free = unpenalised if free is None else free | unpenalised
         state = _State(start, torch.zeros_like(start), sigma, torch.zeros_like(y), free, search)
         state = self._release(y, state, 1.0)
         # Near the limit of recovery, shrinkage swells σ̂ and leaves many columns on the threshold,
         # where the fit is erratic. A lower λ may get all of them clear of it, and counts only then.
         stuck = (state.search > _STUCK * self.rows).nonzero()[:, 0]
         if len(stuck):
-            bold = self._release(y[stuck], state.take(stuck), _BOLD)
+            bold = self._take(stuck)._release(y[stuck], state.take(stuck), _BOLD)
             clear = (bold.search < _CLEAR * state.search[stuck]).nonzero()[:, 0]
             state = state.put(stuck[clear], bold.take(clear))
         return state
+
+    def _take(self, items: Tensor) -> RelaxedLasso:
+        """That of the responses `items`, which rise."""
+        if (steps := self.steps.take(items)) is self.steps:
+            return self
+        part, keep = copy.copy(self), partial(torch.index_select, dim=0, index=items)
+        fields = self.length, self.gram, self.penalty, self.worth
+        part.length, part.gram, part.penalty, part.worth = map(keep, fields)
+        part.steps, part.span = steps, self.span and Span(*map(keep, vars(self.span).values()))
+        return part
 
     def _release(self, y: Tensor, state: _State, share: float) -> _State:
         """Free the decisive columns, at `share` of λ. That sharpens the fit, and can make more."""
         items = torch.arange(len(y), device=y.device)
         for _ in range(_PASSES):
-            part = self._settle(y[items], state.take(items), share, _ROUGH)
-            freed, search = self._decisive(y[items], part)
+            own = self._take(items)
+            part = own._settle(y[items], state.take(items), share, _ROUGH)
+            freed, search = own._decisive(y[items], part)
             theta, dual = part.theta + part.dual * freed, part.dual * ~freed
             part = part._replace(theta=theta, dual=dual, free=part.free | freed, search=search)
             state, items = state.put(items, part), items[freed.any(1) & part.shrunken()]
@@ -137,8 +150,9 @@ class RelaxedLasso:
         free = state.free
         candidates = (state.theta.abs() > _CANDIDATE * state.sigma) | free
         hopeful = state.shrunken() & (candidates.sum(1) < self.rows)
-        chosen, cost = decisive(self.unit, y, candidates & hopeful[:, None])
-        chosen, cost = chosen & ~free, _CASCADE * cost * self.penalty * (self.step * state.sigma)
+        chosen, cost = decisive(self.steps.unit, y, candidates & hopeful[:, None])
+        chosen = chosen & ~free
+        cost = _CASCADE * cost * self.penalty * (self.steps.size * state.sigma)
         alone = ~self._crowded(state.theta, chosen | (cost > _NEGLIGIBLE))
         return chosen & alone, (cost * alone).sum(1)
 
@@ -151,23 +165,29 @@ class RelaxedLasso:
         size = theta.abs()
         least = size.where(chosen, torch.inf).amin(1, keepdim=True)
         values, index = size.topk(max(1, int((size > _RIVAL * least).sum(1).amax())))
-        columns = self.unit[index]
+        each = torch.arange(len(index), device=index.device)[:, None]
+        columns = self.steps.unit.expand(len(index), -1, -1)[each, index]
         usual = self._usual(index)[:, :, None]
         close = (columns @ columns.mT).square() > usual + _CLOSE * (1 - usual)
         close.diagonal(dim1=1, dim2=2).fill_(False)
+        # An item's answer must not depend on how far the others pad its list.
+        listed = values > _RIVAL * least
+        close &= listed[:, None] & listed[:, :, None]
         rivalled = (close & (values[:, None] > _RIVAL * values[:, :, None])).any(2)
         return torch.zeros_like(chosen).scatter(1, index, rivalled)
 
     def _usual(self, index: Tensor) -> Tensor:
         """The mean squared correlation of the columns `index` with all columns."""
-        (p, n), (used, place) = self.unit.shape, index.unique(return_inverse=True)
+        (p, n), (used, place) = self.steps.unit.shape[-2:], index.unique(return_inverse=True)
         if n > p:
-            return self.gram[used].square().mean(1)[place]
-        own = self.unit[used]
-        return (own @ self.gram * own).sum(1)[place] / p
+            usual = self.gram[..., used, :].square().mean(-1)
+        else:
+            own = self.steps.unit[..., used, :]
+            usual = (own @ self.gram * own).sum(-1) / p
+        return usual.expand(len(index), -1).gather(1, place)
 
     def _df(self, theta: Tensor) -> Tensor:
-        return (theta != 0).to(theta) @ self.worth
+        return ((theta != 0) * self.worth).sum(1)
 
     def _ceiling(self, y: Tensor) -> Tensor:
         """Least squares' σ̂, where there is one: unlike the Lasso's, it never includes signal."""
@@ -179,21 +199,21 @@ class RelaxedLasso:
     def _settle(self, y: Tensor, state: _State, share: float, tol: float) -> _State:
         """Iterate each item until its fit and its λ = share·penalty·σ̂ are both at rest."""
         penalty = share * self.penalty * ~state.free
-        items, done = torch.arange(len(y), device=y.device), []
+        own, items, done = self, torch.arange(len(y), device=y.device), []
         point, sigma, previous = state.theta + state.dual, state.sigma, state.residual
         gain, trend, image = torch.ones_like(sigma), torch.zeros_like(sigma), y[:, :0]
         floor, ceiling = _EXACT * y.detach().norm(dim=1), self._ceiling(y)
         tol *= self.pace
         for _ in range(_ROUNDS):
             high = penalty * sigma
-            last = self.steps(y, point, image, high)
+            last = own.steps(y, point, image, high)
             theta, dual, residual = last.before - last.dual, last.dual, last.residual
             size = torch.linalg.vector_norm(residual, dim=1)
-            room = (self.rows - self._df(theta)).clamp(min=0.2 * self.rows).clamp(min=1)
+            room = (self.rows - own._df(theta)).clamp(min=0.2 * self.rows).clamp(min=1)
             change = (size / room.sqrt()).minimum(ceiling)[:, None] - sigma
             with torch.no_grad():
                 moving = (residual - previous).norm(dim=1) > tol * size
-                moving |= self.step * last.move.abs().amax(1) > 2.5 * tol * sigma[:, 0]
+                moving |= own.steps.size[..., 0] * last.move.abs().amax(1) > 2.5 * tol * sigma[:, 0]
                 moving &= size > floor
                 # σ̂ jumps with the support, and would cycle if each reversal did not damp it.
                 gain, trend = gain.where(change * trend >= 0, gain * 0.7), change.sign()
@@ -207,10 +227,11 @@ class RelaxedLasso:
                 theta, dual, sigma, residual = (field.index_select(0, order) for field in joined)
                 return state._replace(theta=theta, dual=dual, sigma=sigma, residual=residual)
             step = gain * change / sigma.where(sigma > 0, 1.0)
-            point, image = self.steps.rescaled(last, high, step)
+            point, image = own.steps.rescaled(last, high, step)
             sigma, previous = sigma * (1 + step), residual
             if len(rest):
-                keep = partial(torch.index_select, dim=0, index=moving.nonzero()[:, 0])
+                going = moving.nonzero()[:, 0]
+                own, keep = own._take(going), partial(torch.index_select, dim=0, index=going)
                 items, y, floor, ceiling = map(keep, (items, y, floor, ceiling))
                 point, image, sigma, previous = map(keep, (point, image, sigma, previous))
                 gain, trend, penalty = map(keep, (gain, trend, penalty))
