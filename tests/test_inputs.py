@@ -149,6 +149,11 @@ def test_an_empty_batch_needs_no_lam(norm, designs):
     assert (solution.theta.shape, solution.covariance.shape) == ((0, 4, 5), (0, 2, 2))
 
 
+def test_an_empty_gamma_gives_no_matrices():
+    A, b = X[:, :18].reshape(-1, 2, 3, 3), X[:, 18:]
+    assert gi.AltEst(gi.Nuclear())(A, b, torch.ones(0)).shape == (0, 3, 3)
+
+
 @pytest.mark.parametrize("lam", [None, 0.1])
 def test_no_responses_give_no_intervals(lam):
     assert gi.Debias(gi.L1(), lam)(X, Y.expand(0, -1)).conf_int()[0].shape == (0, 20)

@@ -48,7 +48,7 @@ class Nuclear(Norm):
         """The projector on the tangent space, at θ, of the matrices with θ's rank."""
         left, values, right = torch.linalg.svd(theta.detach(), full_matrices=False)
         kept = values > _RANK_TOL * values[..., :1]
-        rank = max(1, int(kept.sum(-1).amax()))
+        rank = max(1, int(kept.reshape(-1, kept.shape[-1]).any(0).sum()))
         inverse = values.reciprocal().where(kept, 0.0)[..., None, :rank]
         # θV/σ equals U, and moves with θ as the column space does, even at repeated values.
         columns = _orthonormal(theta @ right[..., :rank, :].mT * inverse)
