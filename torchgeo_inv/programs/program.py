@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.implicit import tracked
-from torchgeo_inv.norms import Norm
+from torchgeo_inv.norms import Norm, Nuclear, Spectral
 from torchgeo_inv.operators import Gram
 
 _SHARE = 1e-2
@@ -83,8 +83,9 @@ class Program(ABC):
 
         X shows through b. A b that is not made from X must itself ask, for X to get a gradient.
         """
-        data = tracked(self.b, self.lam)
-        return data or (torch.is_grad_enabled() and tracked(self.dual_norm(self.b[:1])))
+        # These two hold no tensor, and asking them would take a decomposition.
+        asked = torch.is_grad_enabled() and type(self.norm) not in (Nuclear, Spectral)
+        return tracked(self.b, self.lam) or (asked and tracked(self.dual_norm(self.b[:1])))
 
     @cached_property
     @torch.no_grad()
