@@ -289,3 +289,16 @@ def test_an_outlier_in_one_fold_costs_the_others_no_digits():
     fit = gi.fit(A, Y, cv=folds)
     model = make_pipeline(StandardScaler(), Lasso(fit.cv.lams[-1], tol=1e-12, max_iter=100_000))
     close(fit.cv.errors[-1], np.mean((cross_val_predict(model, A, Y, cv=folds) - Y) ** 2), 1e-5)
+
+
+def test_a_dense_model_that_no_fold_determines_is_fitted_as_well_as_by_least_squares():
+    rng = np.random.default_rng(3)
+    X, theta = rng.normal(size=(60, 50)), rng.normal(size=50)
+    y = X @ theta + 0.1 * rng.normal(size=60)
+    exact = np.linalg.lstsq(X - X.mean(0), y - y.mean())[0]
+    fit = gi.fit(X, y)
+    assert np.linalg.norm(fit.coef - theta) < 1.5 * np.linalg.norm(exact - theta)
+    assert fit.lam < fit.cv.lams[fit.cv.errors.argmin()]
+    # Folds that are given may stand for groups of dependent rows, so they have the last word.
+    given = gi.fit(X, y, cv=np.arange(60) % 5)
+    assert given.lam == given.cv.lams[given.cv.errors.argmin()]

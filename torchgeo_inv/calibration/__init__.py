@@ -11,6 +11,7 @@ from torchgeo_inv.calibration.search import (
     estimate_sigma,
     sigma_at,
 )
+from torchgeo_inv.calibration.square import deepened
 from torchgeo_inv.calibration.unpenalised import AMPLE, Unpenalised
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Unpenalised",
     "best_fit",
     "copies",
+    "deepened",
     "degrees_of_freedom",
     "differenced_freedom",
     "estimate_sigma",

@@ -55,7 +55,7 @@ def _searched(problem: Problem, best: Solution | None = None) -> Tensor:
     if (level := levelled(problem)) is problem:
         return sigma
     other, used = sigma_at(level, best_fit(level))
-    return other.where(_risk(other, used, n) < _risk(sigma, df, n), sigma)
+    return other.where(risk(other, used, n) < risk(sigma, df, n), sigma)
 
 
 def _underfits(problem: Problem, fit: Solution, sigma: Tensor, df: Tensor) -> bool:
@@ -64,8 +64,8 @@ def _underfits(problem: Problem, fit: Solution, sigma: Tensor, df: Tensor) -> bo
     Held-out rows cannot vouch for a column that rests on them alone, however clear its effect.
     """
     n = problem.rows
-    other, used = sigma_at(problem, _rough_fit(problem, fit.lam * _DEEPER, fit, True))
-    clear = _risk(other, used, n) < _MUCH_LESS * _risk(sigma, df, n)
+    other, used = sigma_at(problem, rough_fit(problem, fit.lam * _DEEPER, fit, True))
+    clear = risk(other, used, n) < _MUCH_LESS * risk(sigma, df, n)
     return bool((clear & (used <= _fullest(problem))).any())
 
 
@@ -76,7 +76,7 @@ def _fullest(problem: Problem, caution: float = 0.0) -> Tensor:
     return most if caution else most.clamp(min=columns + 1).where(columns < n, most)
 
 
-def _risk(sigma: Tensor, df: Tensor, n: Tensor) -> Tensor:
+def risk(sigma: Tensor, df: Tensor, n: Tensor) -> Tensor:
     """The error of prediction by generalised cross-validation, over n."""
     return sigma.square() / (n - df).clamp(min=0)
 
@@ -87,7 +87,8 @@ def sigma_at(problem: Problem, fit: Solution) -> tuple[Tensor, Tensor]:
     return _residual_norm(problem, fit) / (problem.rows - df.round()).clamp(min=1).sqrt(), df
 
 
-def _rough_fit(problem: Problem, lam: Tensor, start: Solution | None, brief: bool) -> Solution:
+def rough_fit(problem: Problem, lam: Tensor, start: Solution | None, brief: bool) -> Solution:
+    """A penalised fit that is only compared with others."""
     return solve(
         PenalizedProgram, problem, lam, tol=_TOL, strict=False, start=start, rough=True, brief=brief
     )
@@ -108,7 +109,7 @@ def best_fit(problem: Problem, caution: float = 0.0) -> Solution:
         depth: Tensor, start: Solution | None, brief: bool
     ) -> tuple[Solution, Tensor, Tensor]:
         """The fit, its df, and its score, which is NaN if it is not to be believed."""
-        n, fit = problem.rows, _rough_fit(problem, top * _RATIO**depth, start, brief)
+        n, fit = problem.rows, rough_fit(problem, top * _RATIO**depth, start, brief)
         df = degrees_of_freedom(PenalizedProgram, problem, fit, rough=True)
         score = _residual_norm(problem, fit) / (n - df).clamp(min=1) ** (1 + caution)
         return fit, df, score.where((depth == 0) | ((df <= fullest) & fit.converged), torch.nan)

@@ -6,11 +6,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from torchgeo_inv.calibration import Calibrated, estimate_sigma
+from torchgeo_inv.calibration import Calibrated, deepened, estimate_sigma
 from torchgeo_inv.front.crossval import Curve, cross_validate
 from torchgeo_inv.front.data import Dataset
 from torchgeo_inv.front.fitted import Fit, block_widths
-from torchgeo_inv.front.folds import Folds, fold_weights
+from torchgeo_inv.front.folds import Folds, counted, fold_weights
 from torchgeo_inv.front.frames import noise_in_order, require_aligned
 from torchgeo_inv.front.held_out import held_out
 from torchgeo_inv.front.noise import NoiseModel, Whitening, require_noise
@@ -134,6 +134,9 @@ def fit(
         # Cross-validation has already found the penalised fit that predicts best.
         found = validated and kind is PenalizedProgram and not refit
         sigma = float(estimate_sigma(problem, solution if found else None)) / inflation
+    if curve is not None and chosen is not None and counted(cv) and not refit:
+        lower = deepened(problem, chosen, float(sigma) * inflation, float(curve.errors.min()))
+        solution = solution if lower is None else solve(kind, problem, lower, solver=solver)
     if solution is None:
         level = float(sigma) * inflation * rule.level(problem)
         solution = solve(kind, problem, level, solver=solver)

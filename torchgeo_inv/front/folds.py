@@ -25,6 +25,11 @@ type Folds = int | Splitter | Iterable[tuple[ArrayLike, ArrayLike]] | ArrayLike 
 _USUAL = 5
 
 
+def counted(cv: Folds) -> bool:
+    """Whether `cv` gives only the number of folds, and so says nothing of how rows depend."""
+    return cv is None or isinstance(cv, int | np.integer)
+
+
 def fold_weights(cv: Folds, problem: Problem, m: int, weights: Tensor) -> tuple[Tensor, Tensor]:
     """Each fold's weights on its training samples and on its test samples, both `(folds, n)`.
 
