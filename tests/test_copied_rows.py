@@ -68,6 +68,19 @@ def test_a_few_cells_without_noise_are_fitted_exactly():
     np.testing.assert_allclose(fit.coef, theta, atol=1e-5)
 
 
+@pytest.mark.parametrize("lam", ["cv", "noise"])
+def test_many_cells_whose_rounded_responses_agree_are_fitted_exactly(lam):
+    X, y = np.eye(14)[:, 1:].repeat(5, 0), (np.arange(14.0) * 3 % 14).repeat(5)
+    np.testing.assert_allclose(gi.fit(X, y, lam=lam).predict(X), y, atol=0.01)
+
+
+def test_an_item_on_a_shared_design_decides_on_its_copies_alone():
+    X, y, _ = draw(30, 40)
+    X, Y = np.r_[X, X], np.tile(y, (2, 2))
+    Y[1, -1] += 1
+    assert float(sigma(X, Y)[0]) == pytest.approx(float(sigma(X[:30], y)), rel=1e-3)
+
+
 def test_copies_beside_rows_of_zero_weight():
     X, y, _ = draw(80, 10)
     rows, weights = np.r_[:80, :60], np.r_[np.ones(60), np.zeros(20), np.ones(60)]

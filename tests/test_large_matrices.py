@@ -29,6 +29,11 @@ def test_both_norms_equal_those_of_the_svd(rank, tail, scale):
         assert_allclose(gi.Nuclear().dual(given), values[:, 0], rtol=1e-12)
 
 
+@torch.no_grad()
+def test_an_empty_batch_has_no_norms():
+    assert gi.Nuclear()(torch.zeros(0, 100, 100, dtype=torch.float64)).shape == (0,)
+
+
 @pytest.mark.parametrize("shape", [(96, 120), (120, 96)])
 def test_the_answer_is_a_fixed_point_of_soft_impute(shape, monkeypatch):
     monkeypatch.setattr(solver, "_ALONE_FROM", 0)
@@ -127,6 +132,7 @@ def test_whole_matrices_finish_what_factors_cannot(share, limit, outcome, outcom
     monkeypatch.setattr(factored, "_LIMIT", limit)
     (X, y), layer = completion((96, 100)), gi.Penalized(gi.Nuclear(), tol=1e-3)
     lam = share * layer.lam_max(X, y)
-    slope = X.adjoint(y - X(layer(X, y, lam))) / len(y)
+    solution = layer.solve(X, y, lam)
+    slope = X.adjoint(y - X(solution.theta)) / len(y)
     assert np.linalg.norm(slope, 2) == pytest.approx(float(lam), rel=5e-3)
     assert outcomes == [outcome]

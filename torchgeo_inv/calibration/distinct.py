@@ -4,6 +4,7 @@ A copy brings no new noise. A fit that passes through the original leaves it no 
 counting it as a row to spare draws σ̂ towards zero.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -13,9 +14,9 @@ from torchgeo_inv.operators import Operator, Scaled, first_copies
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.randomness import gaussian
 
-_SAME = 1e-12
-_FEWEST = 10
-"""So few distinct rows are likelier to be the cells of an experiment without noise."""
+_SAME, _APART = 1e-12, 1e-5
+_READ, _FEWEST = 8, 10
+"""The columns that are read, and the values that one must take for X to be more than levels."""
 
 
 def distinct(problem: Problem) -> Problem:
@@ -31,11 +32,14 @@ def distinct(problem: Problem) -> Problem:
 
 @torch.no_grad()
 def copies(design: Operator, y: Tensor) -> Tensor:
-    """The rows that repeat an earlier one, in each design whose repeats all have the same y.
+    """The rows that repeat an earlier one, in each item whose repeats all have the same y.
 
-    If any has another y they are replicates, which a discrete y can make agree by chance.
+    If any has another y they are replicates. So are the rows in the cells of an experiment, whose y
+    agree if they are rounded or have no noise.
     """
-    return _firsts(_marks(design, y), y) != torch.arange(design.n, device=y.device)
+    return _firsts(_marks(design, y), y, lambda: _graded(design, y)) != torch.arange(
+        design.n, device=y.device
+    )
 
 
 @torch.no_grad()
@@ -53,21 +57,33 @@ def first_samples(problem: Problem, m: int, among: Tensor) -> Tensor:
         return (samples * gaussian((len(samples), 1, m), y)).sum((0, 2))[among]
 
     marks = torch.stack([*map(mixed, _marks(problem.design, y))])
-    return among[_firsts(marks, mixed(y))]
+    return among[_firsts(marks, mixed(y), lambda: _graded(problem.design, y).all())]
 
 
 def _marks(design: Operator, like: Tensor) -> Tensor:
     return design.matvec(gaussian((2, *[1] * len(design.batch_shape), design.p), like))
 
 
-def _firsts(marks: Tensor, y: Tensor) -> Tensor:
+def _graded(design: Operator, like: Tensor) -> Tensor:
+    """Which designs have a column that takes many values, among a few that are spread over them."""
+    index = torch.linspace(0, design.p - 1, _READ, dtype=like.dtype, device=like.device).long()
+    probes = like.new_zeros(_READ, design.p).scatter_(1, index[:, None], 1.0)
+    columns = design.matvec(probes[:, *[None] * len(design.batch_shape)])
+    gaps = columns[..., :: design.responses].sort().values.diff()
+    return (1 + (gaps > _APART * gaps.sum(-1, keepdim=True)).sum(-1) >= _FEWEST).any(0)
+
+
+def _firsts(marks: Tensor, y: Tensor, graded: Callable[[], Tensor]) -> Tensor:
     """The row that each row copies, or itself, from the rows' `marks`, `(2, *designs, n)`."""
     first, own = first_copies(marks), torch.arange(y.shape[-1], device=y.device)
     # Rows of zero weight are among those `spent` already.
     repeats = (first != own) & (marks[0] != 0)
-    if repeats.any():
-        signed = y * marks[0].sign()
-        same = signed.isclose(signed.gather(-1, first.expand_as(signed)), _SAME, 0)
-        fresh = (repeats & ~same).sum(-1).sum_to_size(marks.shape[1:-1])
-        repeats &= ((fresh == 0) & ((~repeats).sum(-1) >= _FEWEST))[..., None]
-    return first.where(repeats, own)
+    if not repeats.any():
+        return own.expand_as(first)
+    signed = y * marks[0].sign()
+    same = signed.isclose(signed.gather(-1, first.expand_as(signed)), _SAME, 0)
+    if not (agree := (same | ~repeats).all(-1)).any():
+        return own.expand_as(first)
+    # Items that are all alike go on sharing their design.
+    copied = graded() if agree.all() else graded() & agree
+    return first.where(repeats & copied[..., None], own)

@@ -47,4 +47,5 @@ def column_space(matrices: Tensor) -> Tensor | None:
 
 
 def _plain(matrices: Tensor) -> bool:
-    return min(matrices.shape[-2:]) >= LARGE and squarable(matrices) and not transforming()
+    large = min(matrices.shape[-2:]) >= LARGE and matrices.numel() > 0
+    return large and squarable(matrices) and not transforming()

@@ -35,7 +35,7 @@ class Splitting(Solver):
     `prox_jacobian`. The gradient is implicit, so its memory does not depend on the iterations.
 
     Args:
-        max_iter: The most iterations on one set of columns.
+        max_iter: The most iterations of each kind, on one set of columns.
 
     Example:
         >>> layer = gi.Dantzig(gi.KSupport(2), 0.5, solver=gi.Splitting(max_iter=500))
@@ -81,7 +81,7 @@ class Splitting(Solver):
                     return point
                 chosen |= wanted(program, point)
             # At a tiny λ, too few columns can make a far harder program than all of them.
-            if (~met & (found.iterations == self.max_iter)).any():
+            if (~met & (found.iterations >= self.max_iter)).any():
                 point = Point(point.theta * met[:, None], point.dual * met[:, None], spent)
                 near = False
                 break
@@ -93,12 +93,15 @@ class Splitting(Solver):
     def _solve(self, program: Program, tol: float, start: Point | None, near: bool) -> Point:
         """`near` says that `start` is close enough to set the steps by, and for Newton's method."""
         with torch.no_grad():
-            start, met = self._shortcut(program, tol, start) or (start, False)
-        if met:
-            assert start is not None
-            if not program.tracked:
+            reached = self._shortcut(program, tol, start)
+        spent: Tensor | int = 0
+        if reached is not None:
+            start, met = reached
+            if met and program.tracked:
+                return start._replace(theta=differentiable_at(program, start, tol))
+            if met:
                 return start
-            return start._replace(theta=differentiable_at(program, start, tol))
+            spent = start.iterations
         with torch.no_grad():
             live = program.live[:, None]
             root, (z, x), iterations, valid = self._iterate(program, live, tol, start, near)
@@ -106,7 +109,7 @@ class Splitting(Solver):
         if program.tracked:
             moving = differentiable(program, root, z, valid, tol) * live
             theta = theta + (moving - moving.detach())
-        return Point(theta, dual, iterations)
+        return Point(theta, dual, spent + iterations)
 
     def _shortcut(
         self, program: Program, tol: float, start: Point | None
