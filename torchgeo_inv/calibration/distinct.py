@@ -4,7 +4,6 @@ A copy brings no new noise. A fit that passes through the original leaves it no 
 counting it as a row to spare draws σ̂ towards zero.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -37,9 +36,7 @@ def copies(design: Operator, y: Tensor) -> Tensor:
     If any has another y they are replicates. So are the rows in the cells of an experiment, whose y
     agree if they are rounded or have no noise.
     """
-    return _firsts(_marks(design, y), y, lambda: _graded(design, y)) != torch.arange(
-        design.n, device=y.device
-    )
+    return _firsts(_marks(design, y), y, design) != torch.arange(design.n, device=y.device)
 
 
 @torch.no_grad()
@@ -57,7 +54,7 @@ def first_samples(problem: Problem, m: int, among: Tensor) -> Tensor:
         return (samples * gaussian((len(samples), 1, m), y)).sum((0, 2))[among]
 
     marks = torch.stack([*map(mixed, _marks(problem.design, y))])
-    return among[_firsts(marks, mixed(y), lambda: _graded(problem.design, y).all())]
+    return among[_firsts(marks, mixed(y), problem.design)]
 
 
 def _marks(design: Operator, like: Tensor) -> Tensor:
@@ -69,11 +66,11 @@ def _graded(design: Operator, like: Tensor) -> Tensor:
     index = torch.linspace(0, design.p - 1, _READ, dtype=like.dtype, device=like.device).long()
     probes = like.new_zeros(_READ, design.p).scatter_(1, index[:, None], 1.0)
     columns = design.matvec(probes[:, *[None] * len(design.batch_shape)])
-    gaps = columns[..., :: design.responses].sort().values.diff()
+    gaps = columns.unflatten(-1, (-1, design.responses)).sum(-1).sort().values.diff()
     return (1 + (gaps > _APART * gaps.sum(-1, keepdim=True)).sum(-1) >= _FEWEST).any(0)
 
 
-def _firsts(marks: Tensor, y: Tensor, graded: Callable[[], Tensor]) -> Tensor:
+def _firsts(marks: Tensor, y: Tensor, design: Operator) -> Tensor:
     """The row that each row copies, or itself, from the rows' `marks`, `(2, *designs, n)`."""
     first, own = first_copies(marks), torch.arange(y.shape[-1], device=y.device)
     # Rows of zero weight are among those `spent` already.
@@ -84,6 +81,7 @@ def _firsts(marks: Tensor, y: Tensor, graded: Callable[[], Tensor]) -> Tensor:
     same = signed.isclose(signed.gather(-1, first.expand_as(signed)), _SAME, 0)
     if not (agree := (same | ~repeats).all(-1)).any():
         return own.expand_as(first)
+    graded = _graded(design, y) if marks.ndim > 2 else _graded(design, y).all()
     # Items that are all alike go on sharing their design.
-    copied = graded() if agree.all() else graded() & agree
+    copied = graded if agree.all() else graded & agree
     return first.where(repeats & copied[..., None], own)

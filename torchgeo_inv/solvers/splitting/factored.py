@@ -118,7 +118,7 @@ class _Run:
             return False
         seen, root, x = self.seen, self.resolvent.inclusion.root, self._sample(self.x)
         slopes = seen.subgradients(root, x)
-        least = spectrum(self._product(slopes), root.flatten())[0][:, 0]
+        least = spectrum(self._product(slopes), 0 * self.sizes)[0][:, 0]
         if (slack := tol - seen.error(root, x, self.sizes, least)) < _SLACK * tol:
             return False
         most = least * (1 + 0.9 * slack)
