@@ -1,6 +1,6 @@
 """A pytest plugin that repeats each test's first call of the library on another device.
 
-`scripts/test -p tests.replay --replay-on cuda` thus takes every route that the tests reach there.
+Run it with `scripts/test -p tests.replay`. It skips matrix-free, sharded and SciPy designs.
 Values and gradients must be near the CPU's. The bound is loose, since a search can branch on
 rounding.
 """

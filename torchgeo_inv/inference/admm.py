@@ -14,6 +14,7 @@ from torchgeo_inv.devices import room
 from torchgeo_inv.implicit import tracked
 from torchgeo_inv.inference.columns import Columns
 from torchgeo_inv.operators import identity
+from torchgeo_inv.operators.dense import multiply
 
 _STEPS = 4
 _OVERSHOOT = 1.7
@@ -76,7 +77,7 @@ class Steps:
     def ridge(self, y: Tensor, center: Tensor | None = None) -> Tensor:
         """The θ that minimises ‖y − Uθ‖² + ρ‖θ − `center`‖², `(b, p)`."""
         if center is None:
-            return reduce(_times, self._ridge, y)
+            return reduce(multiply, self._ridge, y)
         return center + self.ridge(_added(y, center, self.unit, -1))
 
     def __call__(self, y: Tensor, point: Tensor, image: Tensor, high: Tensor) -> Round:
@@ -87,7 +88,7 @@ class Steps:
         for _ in range(_STEPS):
             dual = _clipped(point, low, high)
             misfit = _added(y, point.add(dual, alpha=-2), self.unit, -1)
-            pull = reduce(_times, self._ridge[:-1], misfit)
+            pull = reduce(multiply, self._ridge[:-1], misfit)
             before, point = point, point.add(dual, alpha=-_OVERSHOOT)
             point = _added(point, pull, self._ridge[-1], _OVERSHOOT)
         fit = (point - before).div_(_OVERSHOOT).add_(before - dual)
@@ -148,13 +149,8 @@ def _clipped(point: Tensor, low: Tensor, high: Tensor) -> Tensor:
     return (point * (1 - side.abs())).addcmul(side, high)
 
 
-def _times(vectors: Tensor, matrix: Tensor) -> Tensor:
-    """`(b, i)` times one `matrix`, `(i, j)`, or each times its own."""
-    return vectors @ matrix if matrix.ndim == 2 else (vectors[:, None] @ matrix)[:, 0]
-
-
 def _added(base: Tensor, vectors: Tensor, matrix: Tensor, alpha: float) -> Tensor:
-    """`base` plus `alpha` times that."""
+    """`base` plus `alpha` times `vectors`, `(b, i)`, times one `matrix` or each its own."""
     if matrix.ndim == 2:
         return torch.addmm(base, vectors, matrix, alpha=alpha)
-    return base.add(_times(vectors, matrix), alpha=alpha)
+    return base.add(multiply(vectors, matrix), alpha=alpha)
