@@ -103,6 +103,14 @@ def nonnegative(values: Values, name: str) -> Tensor:
     return tensor
 
 
+def one_lam(lam: Values) -> Tensor:
+    """The λ of a front door, which takes no batch."""
+    value = nonnegative(lam, "lam")
+    if value.ndim:
+        raise ValueError(f"lam must be one number, but has shape {tuple(value.shape)}")
+    return value
+
+
 def covariance_matrix(
     values: Values, name: str, m: int | None = None, *, singular: bool = False
 ) -> Tensor:

@@ -4,27 +4,23 @@ from dataclasses import replace
 from typing import Literal
 
 import torch
-from torch import Tensor
 
 from torchgeo_inv.calibration import Calibrated, deepened, estimate_sigma
-from torchgeo_inv.front.crossval import Curve, cross_validate
+from torchgeo_inv.front.crossval import Curve
 from torchgeo_inv.front.data import Dataset
 from torchgeo_inv.front.fitted import Fit, block_widths
-from torchgeo_inv.front.folds import Folds, counted, fold_weights
-from torchgeo_inv.front.frames import noise_in_order, require_aligned
-from torchgeo_inv.front.held_out import held_out
-from torchgeo_inv.front.noise import NoiseModel, Whitening, require_noise
-from torchgeo_inv.front.outliers import Outliers
+from torchgeo_inv.front.folds import Folds, counted
+from torchgeo_inv.front.frames import require_aligned
+from torchgeo_inv.front.noise import NoiseModel, require_noise
 from torchgeo_inv.front.postponed import PostponedSigma
-from torchgeo_inv.front.standardize import Standardized
-from torchgeo_inv.front.table import Table
+from torchgeo_inv.front.prepared import Prepared
 from torchgeo_inv.norms import L1, Norm
-from torchgeo_inv.operators import Design, Entries, Kronecker
+from torchgeo_inv.operators import Design, Kronecker
 from torchgeo_inv.precision import full_precision
-from torchgeo_inv.programs import PenalizedProgram, program_named
+from torchgeo_inv.programs import PenalizedProgram, Solution, program_named
 from torchgeo_inv.solvers import Solver, require_options, solve
 from torchgeo_inv.solvers import refit as refit_on_face
-from torchgeo_inv.validation import Values, nonnegative
+from torchgeo_inv.validation import Values, one_lam
 
 
 @torch.no_grad()
@@ -80,74 +76,40 @@ def fit(
     require_noise(noise)
     require_options(solver, None)
     data = Dataset.read(X, y, L1() if norm is None else norm, sample_weight)
-    if table := standardize and Table.of(data, intercept):
-        data = table(data)
-    whole = Standardized.of(data.problem, data.weights, intercept, standardize, distinct=True)
     validated = isinstance(lam, str) and lam == "cv"
-    if outliers := validated and Outliers.of(whole, data.weights, intercept):
-        whole, intercept = outliers.tamed, False
-    m, whitening = data.problem.design.responses, None
-    if data.responses is not None:
-        noise = noise_in_order(noise, data.targets)
-        whitening = Whitening.of(
-            data.responses, data.weights, noise, intercept, standardize, solver
-        )
-        whole = whitening(whole)
-    problem, curve = whole.problem, None
+    ready = Prepared.of(
+        data, noise, solver, intercept=intercept, standardize=standardize, validated=validated
+    )
+    problem, whitening, curve = ready.whole.problem, ready.whitening, None
     rule = lam if isinstance(lam, Calibrated) else Calibrated()
-    # Rows of zero weight count in n, and so inflate the other rows by this much.
-    inflation = float((data.weights > 0).double().mean().rsqrt())
     if validated:
         require_aligned(X, cv=cv)
-        by_row = fold_weights(cv, data.problem, m, data.weights[::m])
-        folds = Standardized.of(
-            whole.raw, by_row[0].repeat_interleave(m, 1), intercept, standardize, distinct=True
-        )
-        # Each response's errors count in units of its own noise.
-        precision = (
-            data.weights.new_ones(m) if whitening is None else 1 / whitening.shape.diagonal()
-        )
-        test = (by_row[1][..., None] * precision).flatten(1)
-        folds = folds if whitening is None else whitening(folds)
-        errors_of = (outliers.held_out if outliers else held_out)(folds, test)
-        lams, errors = cross_validate(kind, folds, errors_of, problem.lam_max(), solver, refit)
-        # A weighted mean would have the scale of the quietest response, and not that of σ².
-        errors = errors * precision.mean()
+        lams, errors = ready.cross_validated(kind, cv, solver, refit)
         curve, lam = Curve(data.output(lams), data.output(errors)), float(lams[errors.argmin()])
-    chosen = None if isinstance(lam, str | Calibrated) else nonnegative(lam, "lam")
-    if chosen is not None and chosen.ndim:
-        raise ValueError(f"lam must be one number, but has shape {tuple(chosen.shape)}")
+    chosen = None if isinstance(lam, str | Calibrated) else one_lam(lam)
     solution = None if chosen is None else solve(kind, problem, chosen, solver=solver)
     sigma: float | PostponedSigma
     if rule.sigma is not None:
         sigma, problem = float(rule.sigma), replace(problem, colour=None)
-    elif whitening is not None and problem.colour is not None:
-        sigma = float(whitening.noise.covariance.diagonal().mean().sqrt())
-    elif outliers:
-        # Held-out entries do not mind a sparse part that absorbs the noise.
-        sigma = float(outliers.sigma) / inflation
     elif not (solution is None or validated or whitening) and (
-        later := PostponedSigma.of(problem, data.problem.design, inflation)
+        later := PostponedSigma.of(problem, data.problem.design, ready.inflation)
     ):
         sigma = later
     else:
         # Cross-validation has already found the penalised fit that predicts best.
         found = validated and kind is PenalizedProgram and not refit
-        sigma = float(estimate_sigma(problem, solution if found else None)) / inflation
-    if curve is not None and chosen is not None and counted(cv) and not refit:
-        lower = deepened(problem, chosen, float(sigma) * inflation, float(curve.errors.min()))
+        sigma = _sigma(ready, solution if found else None)
+    if curve is not None and chosen is not None and counted(cv):
+        level, error = float(sigma) * ready.inflation, float(curve.errors.min())
+        lower = deepened(problem, chosen, level, error, refit)
         solution = solution if lower is None else solve(kind, problem, lower, solver=solver)
     if solution is None:
-        level = float(sigma) * inflation * rule.level(problem)
-        solution = solve(kind, problem, level, solver=solver)
-    theta, latent = refit_on_face(problem, solution) if refit else (solution.theta, solution.latent)
-    coef, constant = whole.coefficients(theta)
-    if outliers:
-        coef, latent, constant = outliers.restore(coef, latent)
-    if table:
-        coef, constant = table.restore(coef, constant)
+        calibrated = float(sigma) * ready.inflation * rule.level(problem)
+        solution = solve(kind, problem, calibrated, solver=solver)
+    fitted = refit_on_face(problem, solution) if refit else (solution.theta, solution.latent)
+    coef, latent, constant = ready.restore(*fitted)
     return Fit(
-        coef=data.output(_without_unseen_lines(coef, data)),
+        coef=data.output(coef),
         intercept=data.output(constant) if constant.ndim else float(constant),
         lam=float(solution.lam),
         sigma=sigma,
@@ -161,10 +123,10 @@ def fit(
     )
 
 
-def _without_unseen_lines(coef: Tensor, data: Dataset) -> Tensor:
-    """NaN in each row and column of a completed matrix that has no observation."""
-    design = data.problem.design
-    if not isinstance(design, Entries):
-        return coef
-    seen = design.adjoint(data.weights) > 0
-    return coef.where(seen.any(0) & seen.any(1, keepdim=True), torch.nan)
+def _sigma(ready: Prepared, best: Solution | None) -> float:
+    """σ̂. `best` is the penalised fit that predicts best, if it is known."""
+    if ready.whitening and ready.whole.problem.colour is not None:
+        return float(ready.whitening.noise.covariance.diagonal().mean().sqrt())
+    # Held-out entries do not mind a sparse part that absorbs the noise.
+    sigma = ready.outliers.sigma if ready.outliers else estimate_sigma(ready.whole.problem, best)
+    return float(sigma) / ready.inflation

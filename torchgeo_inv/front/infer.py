@@ -29,7 +29,7 @@ from torchgeo_inv.norms import L1, Norm
 from torchgeo_inv.operators import Design, Kronecker, rows_of
 from torchgeo_inv.precision import full_precision
 from torchgeo_inv.programs import Problem
-from torchgeo_inv.validation import Values, nonnegative
+from torchgeo_inv.validation import Values, one_lam
 
 
 @torch.no_grad()
@@ -161,7 +161,4 @@ def _labels(data: Dataset, names: Any) -> Labels:
 def _lam(lam: float | Calibrated | None, problem: Problem) -> Tensor | None:
     if lam is None or isinstance(lam, Calibrated):
         return None if lam is None else lam(problem)
-    value = nonnegative(lam, "lam")
-    if value.ndim:
-        raise ValueError(f"lam must be one number, but has shape {tuple(value.shape)}")
-    return value
+    return one_lam(lam)
