@@ -10,7 +10,8 @@ from torch import Tensor
 from torchgeo_inv.devices import median
 from torchgeo_inv.front.data import Dataset
 from torchgeo_inv.inference.lowrank import rough_fits
-from torchgeo_inv.inference.units import centred, fit_in_units, line_means, span, uneven_axis
+from torchgeo_inv.inference.matrices import Completed, fit_matrix
+from torchgeo_inv.inference.units import centred, fit_in_units, gains, line_means, span, uneven_axis
 from torchgeo_inv.norms import Nuclear
 from torchgeo_inv.operators import Entries
 from torchgeo_inv.programs import ConvergenceError
@@ -71,7 +72,7 @@ def _units(design: Entries, y: Tensor) -> tuple[Tensor, int] | None:
         spreads = median((lines - middles).abs())[:, 0]
         logs = spreads.log().where(spreads > 0, torch.nan)
         if span(centred(logs)) > _WIDE:
-            units = _levels(design, y - design(middles.movedim(1, axis).expand_as(cells)))
+            units = _levels(design, y, design(middles.movedim(1, axis).expand_as(cells)))
             left = centred(logs - units.select(axis, 0).log())
             if units.diff(dim=1 - axis).any() and left.norm() < centred(logs).norm():
                 return units, axis
@@ -80,10 +81,25 @@ def _units(design: Entries, y: Tensor) -> tuple[Tensor, int] | None:
     return far[0] if far else None
 
 
-def _levels(design: Entries, y: Tensor) -> Tensor:
+def _levels(design: Entries, y: Tensor, middles: Tensor) -> Tensor:
+    moved = y - middles
     with suppress(ValueError, ConvergenceError):
         # A rough fit that misses a factor can look uneven. One that looks even saves the search.
-        rough = rough_fits(design, y, _RANK, True)[-1]
-        if uneven_axis(design, y, rough, rough.residual(design, y)) is not None:
-            return fit_in_units(design, y, _RANK, True)[1]
+        rough = rough_fits(design, moved, _RANK, True)[-1]
+        if uneven_axis(design, moved, rough, rough.residual(design, moved)) is not None:
+            scaled, units, _ = fit_in_units(design, moved, _RANK, True)
+            if (units != 1).any() and not any(
+                _explained(design, v, scaled, units) for v in (y - y.mean(), y)
+            ):
+                return units
     return y.new_ones(design.shape)
+
+
+def _explained(design: Entries, y: Tensor, scaled: Completed, units: Tensor) -> bool:
+    """Whether y is fitted as well without `units`.
+
+    The middles add a factor, which a thin sample may find only with the help of false units.
+    """
+    with suppress(ValueError, ConvergenceError):
+        return not gains(scaled, design(units), fit_matrix(design, y, _RANK, True)[0])
+    return False

@@ -44,11 +44,16 @@ def fit_in_units(
     with suppress(ValueError, ConvergenceError):
         if (units := _units(design, y, limit, fit)) is not None:
             scaled, rest = fit_matrix(design, y / design(units), limit, robust)
-            if scaled.spectrum.surprise() + design(units).log().sum() < fit.spectrum.surprise():
+            if gains(scaled, design(units), fit):
                 return scaled, units, rest()
     if wary != robust:
         fit, remainder = fit_matrix(design, y, limit, robust)
     return fit, y.new_ones(design.shape), remainder()
+
+
+def gains(scaled: Completed, units: Tensor, plain: Completed) -> bool:
+    """Whether the fit to y over its `units`, `(n,)`, is likelier than a `plain` one."""
+    return bool(scaled.spectrum.surprise() + units.log().sum() < plain.spectrum.surprise())
 
 
 @torch.no_grad()
