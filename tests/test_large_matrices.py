@@ -136,3 +136,10 @@ def test_whole_matrices_finish_what_factors_cannot(share, limit, outcome, outcom
     slope = X.adjoint(y - X(solution.theta)) / len(y)
     assert np.linalg.norm(slope, 2) == pytest.approx(float(lam), rel=5e-3)
     assert outcomes == [outcome]
+
+
+def test_a_prox_of_rank_zero_passes_a_stack_of_gradients():
+    matrix = torch.eye(64, dtype=torch.float64).requires_grad_()
+    shrunk = gi.Nuclear().prox(matrix, matrix.new_tensor(2.0))
+    stack = matrix.new_ones(2, 64, 64)
+    assert not torch.autograd.grad(shrunk, matrix, stack, is_grads_batched=True)[0].any()

@@ -76,6 +76,7 @@ def _derivative(left: Tensor, values: Tensor, right: Tensor, level: Tensor, thin
     r = int((active * torch.arange(1, side + 1, device=values.device)).amax()) if thin else side
     if 2 * r > side:
         return pullback
+    r = max(r, 1)  # A slice from 0 is an alias, which a stack of gradients cannot pass.
 
     def thinly(grad: Tensor) -> list[Tensor]:
         # Between two values below τ all factors are zero, which leaves r rows and r columns.
