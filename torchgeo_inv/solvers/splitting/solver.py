@@ -10,6 +10,7 @@ from torchgeo_inv.solvers.base import Solver
 from torchgeo_inv.solvers.descent import descend
 from torchgeo_inv.solvers.krylov import dot
 from torchgeo_inv.solvers.splitting.factored import complete, sparsely_observed
+from torchgeo_inv.solvers.splitting.huber import entrywise, separate
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
 from torchgeo_inv.solvers.splitting.resolvent import curvature, descent_budget
 from torchgeo_inv.solvers.splitting.run import Run
@@ -117,7 +118,7 @@ class Splitting(Solver):
         """What cheaper steps reach, if any suit `program`, and whether that meets `tol`."""
         if sparsely_observed(program):
             return complete(program, start and _within_reach(program, start), tol, self.max_iter)
-        if not (budget := descent_budget(program)):
+        if entrywise(program) or not (budget := descent_budget(program)):
             return None
         assert isinstance(program, PenalizedProgram)
         first = None if start is None else start.theta
@@ -132,9 +133,11 @@ class Splitting(Solver):
 
         Items that are not `live` have λ ≥ λ_max, and so the answer zero.
         """
+        start = start and _within_reach(program, start)
+        if entrywise(program):
+            return separate(program, start, tol, self.max_iter)
         inclusion = Inclusion.balanced(program, curvature(program))
         if start is not None:
-            start = _within_reach(program, start)
             inclusion = inclusion.matched(start) if near else _suited(inclusion, start)
         run = Run(
             inclusion,
