@@ -25,9 +25,8 @@ class Assignment(Form):
 
     def __init__(self, program: Program) -> None:
         self.m = m = program.shape[0]
-        gram = self._centred(self._centred(program.gram.formed(program.b)).mT)
-        super().__init__(program, gram, self._centred(program.b), m)
-        eye, self.h = identity(m, gram), torch.zeros_like(self.b)
+        super().__init__(program, self._centred(program.b), m)
+        eye, self.h = identity(m, self.b), torch.zeros_like(self.b)
         self.lines = torch.cat([eye.repeat_interleave(m, 1), eye[1:].repeat(1, m)])
         self.rest = torch.linalg.qr(self.lines.T)[0]
         self.first_price = torch.ones_like(self.h)
@@ -35,14 +34,11 @@ class Assignment(Form):
             self.q = pad(self.q, (0, 2 * m - 1))
             self.h = torch.cat([self.h, -self.b, self.lam], 1)
             self.first_price = pad(self.first_price.repeat(1, 2), (0, 1), value=m)
-            cover = pad(self.lines, (0, 0, 1, 0)).expand(len(gram), -1, -1)
+            cover = pad(self.lines, (0, 0, 1, 0)).expand(len(self.gram), -1, -1)
             self.cover = torch.cat([self.gram, cover], 1)
 
     def _centred(self, v: Tensor) -> Tensor:
         return centred(v.unflatten(-1, (self.m, self.m))).flatten(-2)
-
-    def theta(self, x: Tensor) -> Tensor:
-        return self._centred(x[:, : self.p])
 
     def on_residual(self, y: Tensor) -> Tensor:
         return self._centred(y[:, self.p : -1])
@@ -92,7 +88,7 @@ class StiffAssignment(Assignment):
     factor comes from a QR factorisation of the constraints, which does not square their condition.
     """
 
-    refinements = 4
+    refinements, give = 4, 0.0
 
     def __init__(self, program: Program) -> None:
         super().__init__(program)

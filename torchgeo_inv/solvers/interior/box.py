@@ -22,8 +22,7 @@ class Box(Form):
     """x is (θ, s) or (θ, s, u)."""
 
     def __init__(self, program: Program) -> None:
-        super().__init__(program, program.gram.formed(program.b), program.b, 1)
-        self._room = self.gram.new_empty(2 * len(self.b) * (self.p + 1) ** 2)
+        super().__init__(program, program.b, 1)
         self.h = torch.zeros_like(self.b).repeat(1, 2)
         if self.linear:
             self.q = pad(self.q, (0, self.p))
@@ -31,6 +30,10 @@ class Box(Form):
         self.first_price = torch.ones_like(self.h)
         # The budget's is the sum of two others.
         self.first_price[:, 2 * self.p :], self.first_price[:, 4 * self.p :] = 3, 6
+
+    @cached_property
+    def _room(self) -> Tensor:
+        return self.gram.new_empty(2 * len(self.b) * (self.p + 1) ** 2)
 
     @cached_property
     def single(self) -> Tensor:
@@ -68,7 +71,7 @@ class Box(Form):
         over, under, budget = rest
         loose, lean = (over + under).reciprocal(), over - under
         share = (budget.reciprocal() + loose.sum(1, keepdim=True)).reciprocal()
-        tilt, pull = self.times_gram(lean * loose) * share.sqrt(), 4 * over * under * loose
+        tilt, pull = lean * loose * share.sqrt(), 4 * over * under * loose
 
         solve_head = self._head(top, bottom, ridge, (pull.sqrt(), tilt))
 
@@ -90,7 +93,7 @@ class Box(Form):
         ridge: Tensor | float,
         terms: tuple[Tensor, Tensor] | None,
     ) -> Map:
-        """A solver for the rows of θ and s. With `terms` (d, t), Gd²G + ttᵀ stands in place of G.
+        """A solver for the rows of θ and s. With `terms` (d, t), G(d² + ttᵀ)G stands in place of G.
 
         It serves until the next is made, since fresh memory would cost a quarter of the time.
         """
@@ -101,7 +104,7 @@ class Box(Form):
             matrix[:, :p, :p] = gram.mT
         else:
             torch.mul(gram, terms[0].to(gram)[:, :, None], out=rows[:, :p])
-            rows[:, p] = terms[1]
+            rows[:, p] = self.times_gram(terms[1])
             lower_products(rows.mT, matrix[:, :p, :p])
         matrix[:, p, :p] = bottom - top
         matrix[:, p, p] = (top + bottom).sum(1)

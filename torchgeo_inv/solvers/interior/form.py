@@ -26,6 +26,8 @@ class Form(ABC):
         h: The right-hand sides.
         first_price: The prices of the constraints at the start.
         refinements: The rounds of iterative refinement that even an early step needs.
+        give: How far a constraint yields in a step, for each unit by which its price rises. It
+            caps the weights, which at λ = 0 would grow until rounding swamps the dual equations.
         rough: Whether factorisations are still in float32, where they keep enough digits.
     """
 
@@ -33,13 +35,12 @@ class Form(ABC):
     h: Tensor
     first_price: Tensor
     refinements = 0
+    give = 1e-11
 
-    def __init__(self, program: Program, gram: Tensor, b: Tensor, height: int) -> None:
+    def __init__(self, program: Program, b: Tensor, height: int) -> None:
         self.p, self.height, self.rough = b.shape[1], height, b.shape[1] >= _SINGLE_FROM
         self.linear = isinstance(program, DantzigProgram)
-        size = gram.diagonal(dim1=1, dim2=2).mean(1, keepdim=True)
-        self.curvature = or_one(size)
-        self.gram = gram / self.curvature[:, :, None]
+        self.gram, self.curvature = self._scaled_gram(program)
         reach, width = program.dual_norm(b)[:, None], self.p / height
         self.live = below_top(program.lam[:, None], reach)
         self.reach = or_one(reach) / width
@@ -49,6 +50,16 @@ class Form(ABC):
         else:
             # At λ = 0 nothing would hold s down. This much changes no certified digit.
             self.q = torch.cat([-self.b, (height * self.lam).clamp(min=1e-11 * self.p)], 1)
+
+    def _scaled_gram(self, program: Program) -> tuple[Tensor, Tensor]:
+        """G over its mean diagonal entry, and that mean, `(b or 1, 1)`."""
+        gram = self._centred(self._centred(program.gram.formed(program.b).mT).mT)
+        size = or_one(gram.diagonal(dim1=1, dim2=2).mean(1, keepdim=True))
+        return gram / size[:, :, None], size
+
+    def _centred(self, v: Tensor) -> Tensor:
+        """The part of `(..., p)` that the norm sees."""
+        return v
 
     @abstractmethod
     def apply(self, x: Tensor) -> Tensor:
@@ -81,7 +92,7 @@ class Form(ABC):
         return lambda right: cholesky_solve(matrix, right.to(matrix)[:, :, None])[:, :, 0].to(right)
 
     def times_gram(self, v: Tensor) -> Tensor:
-        return v @ self.gram[0] if len(self.gram) == 1 else (v[:, None] @ self.gram)[:, 0]
+        return times(v, self.gram)
 
     def curve(self, x: Tensor) -> Tensor:
         """Px."""
@@ -91,7 +102,7 @@ class Form(ABC):
 
     def theta(self, x: Tensor) -> Tensor:
         """The part of x that is θ."""
-        return x[:, : self.p]
+        return self._centred(x[:, : self.p])
 
     def point(self, x: Tensor, price: Tensor) -> tuple[Tensor, Tensor]:
         """θ and the dual point in the program's units."""
@@ -109,3 +120,8 @@ class Form(ABC):
             return [self.theta(move), -self.height * move[:, -1]]
         bend = self.theta(move) * self.reach * (self.p / self.height)
         return [-self.on_residual(change), change[:, -1], bend]
+
+
+def times(v: Tensor, matrices: Tensor) -> Tensor:
+    """Rows `(b, i)` times `(b or 1, i, j)`."""
+    return v @ matrices[0] if len(matrices) == 1 else (v[:, None] @ matrices)[:, 0]

@@ -13,11 +13,12 @@ from torchgeo_inv.solvers.conic import Conic
 from torchgeo_inv.solvers.interior.assignment import Assignment, StiffAssignment
 from torchgeo_inv.solvers.interior.box import Box
 from torchgeo_inv.solvers.interior.form import Form
+from torchgeo_inv.solvers.interior.wide import Wide, WideAssignment, WideBox, is_wide
 from torchgeo_inv.solvers.splitting import Splitting
 from torchgeo_inv.validation import at_least
 
 MOST_UNKNOWNS = 4096
-_BATCH_ENTRIES = 2**22
+_BATCH_ENTRIES, _WIDE_ARRAYS = 2**22, 3
 _GOAL = 1e-10
 _NEAR, _ROUGH = 1e-6, 1e-5
 _SLACK, _FREE, _RIDGE = 1e-3, 1e6, 1e-7
@@ -31,8 +32,9 @@ type _Kind = type[Box] | type[Assignment]
 
 
 class InteriorPoint(Solver):
-    """Mehrotra's predictor-corrector method: the default for `LInf` and `Birkhoff`, to p = 4,096.
+    """Mehrotra's predictor-corrector method: the default for `LInf` and `Birkhoff`.
 
+    It takes p up to 4,096, and more if p ≥ 2.5n + 200 and n·p ≤ 4,096².
     An item too ill-conditioned for it is handed to `Splitting`, or for `Birkhoff` to `Conic`.
 
     Args:
@@ -55,19 +57,40 @@ class InteriorPoint(Solver):
         """Whether it takes `norm`."""
         return isinstance(norm, LInf | CentredPermutations)
 
+    @staticmethod
+    def holds(program: Program) -> bool:
+        """Whether the arrays of a step, p × p or else n × p, are small enough."""
+        design = program.gram.design
+        return (design.n if is_wide(program) else design.p) * design.p <= MOST_UNKNOWNS**2
+
     def forward(self, program: Program, tol: float, start: Point | None) -> Point:
-        count, p = program.b.shape
+        p = program.b.shape[1]
         if not self.fits(program.norm):
             raise TypeError("InteriorPoint needs gi.LInf or gi.Birkhoff as the norm")
-        if p > MOST_UNKNOWNS:
-            raise ValueError(f"InteriorPoint takes p ≤ {MOST_UNKNOWNS}, not {p}: leave solver out")
-        most = max(1, room(_BATCH_ENTRIES, program.b) // p**2)
+        if not self.holds(program):
+            raise ValueError(
+                f"InteriorPoint takes p ≤ {MOST_UNKNOWNS}, not {p}, unless n is far smaller: "
+                "leave solver out"
+            )
+        box = isinstance(program.norm, LInf)
+        kinds: list[_Kind] = [WideBox if box else WideAssignment] if is_wide(program) else []
+        if p <= MOST_UNKNOWNS:
+            kinds.append(Box if box else Assignment)
+            if not box and isinstance(program, DantzigProgram):
+                kinds.append(StiffAssignment)
+        return self._in_parts(kinds, program, tol)
+
+    def _in_parts(self, kinds: list[_Kind], program: Program, tol: float) -> Point:
+        count, p = program.b.shape
+        side = _WIDE_ARRAYS * program.gram.design.n if issubclass(kinds[0], Wide) else p
+        most = max(1, room(_BATCH_ENTRIES, program.b) // (side * p))
         parts = torch.arange(count, device=program.b.device).split(most)
-        kind = Box if isinstance(program.norm, LInf) else Assignment
-        points = [self._solve(kind, program.select(items), tol) for items in parts]
+        points = [self._solve(kinds, program.select(items), tol) for items in parts]
         return Point(*(torch.cat(field) for field in zip(*points, strict=True)))
 
-    def _solve(self, kind: _Kind, program: Program, tol: float) -> Point:
+    def _solve(self, kinds: list[_Kind], program: Program, tol: float) -> Point:
+        """In the first of `kinds`. Items that are lost there go on to the next."""
+        kind, *others = kinds
         with torch.no_grad():
             form = kind(program)
             x, slack, price, iterations, error = _mehrotra(program, form, self.max_iter)
@@ -79,8 +102,8 @@ class InteriorPoint(Solver):
         lost = ((error > tol) & (self.max_iter >= _FULL_RUN)).nonzero()[:, 0]
         if not len(lost):
             return point
-        if kind is Assignment and form.linear:
-            return point.updated(lost, self._solve(StiffAssignment, program.select(lost), tol))
+        if others:
+            return point.updated(lost, self._in_parts(others, program.select(lost), tol))
         other = Conic() if program.norm.conic_only else Splitting()
         return point.updated(lost, other(program.select(lost), tol, None))
 
@@ -117,15 +140,17 @@ def _mehrotra(program: Program, form: Form, limit: int) -> tuple[Tensor, ...]:
 def _step(form: Form, x: Tensor, slack: Tensor, price: Tensor, refine: bool) -> tuple[Tensor, ...]:
     """The next x, slacks and prices: a predictor, and then correctors."""
     primal, dual = form.apply(x) + slack - form.h, form.q + form.curve(x) + form.adjoint(price)
-    weight, product, pair = price / slack, slack * price, torch.stack([slack, price])
+    soft = slack.add(price, alpha=form.give)
+    weight, product, pair = price / soft, slack * price, torch.stack([slack, price])
     solve, mean = form.factorise(weight), product.mean(1, keepdim=True)
 
     def direction(target: Tensor) -> tuple[Tensor, Tensor]:
         """The change in x, and in slacks and prices, that lowers their products by `target`."""
-        pull = weight * primal - target / slack
+        pull = weight * primal - target / soft
         move = solve(-dual - form.adjoint(pull))
         image = form.apply(move)
-        return move, torch.stack([-primal - image, weight * image + pull])
+        rise = pull.addcmul_(weight, image)
+        return move, torch.stack([form.give * rise - primal - image, rise])
 
     def reach(change: Tensor, share: float = 0.999) -> Tensor:
         """The primal and the dual length, at most 1, that go `share` of the way to a bound."""
@@ -155,7 +180,7 @@ def _step(form: Form, x: Tensor, slack: Tensor, price: Tensor, refine: bool) -> 
         # Refinement recovers what forming the normal equations lost.
         fix = solve(-form.q - form.curve(x + move) - form.adjoint(price + change[1]))
         image = form.apply(fix)
-        move, change = move + fix, change + torch.stack([-image, weight * image])
+        move, change = move + fix, change + torch.stack([form.give * weight - 1, weight]) * image
         lengths = reach(change)
     return x + lengths[0] * move, *pair.addcmul(lengths, change)
 
