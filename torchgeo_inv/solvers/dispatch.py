@@ -20,14 +20,14 @@ from torchgeo_inv.solvers.active_set import ActiveSet
 from torchgeo_inv.solvers.base import Solver
 from torchgeo_inv.solvers.conic import Conic
 from torchgeo_inv.solvers.homotopy import Homotopy
-from torchgeo_inv.solvers.interior import MOST_UNKNOWNS, InteriorPoint
+from torchgeo_inv.solvers.interior import InteriorPoint, is_wide
 from torchgeo_inv.solvers.splitting import MOST_ITERATIONS, Splitting
 from torchgeo_inv.validation import first_index
 
 _HOMOTOPY, _active_set = Homotopy(), cache(ActiveSet)
 _BRIEF = 1000
 _FEW, _LARGE, _MANY = 256, 1024, 4096
-_BLOCK_SHARE = 1.5
+_BLOCK_SHARE, _SHALLOW = 1.5, 0.1
 
 
 def default_solver(
@@ -43,8 +43,10 @@ def default_solver(
         # Splitting shares one factorisation and takes a warm start, but is slow to finish an LP.
         p, penalised = program.b.shape[1], isinstance(program, PenalizedProgram)
         quick = (tol >= 1e-3 or p > _LARGE) if penalised else (tol >= 1e-3 and p > _LARGE)
-        return Splitting(most) if quick or p > MOST_UNKNOWNS else InteriorPoint()
-    if InteriorPoint.fits(norm) and program.b.shape[1] <= MOST_UNKNOWNS:
+        if quick and tol < 1e-3 and is_wide(program):
+            quick = bool((program.lam >= _SHALLOW * program.lam_max).all())
+        return Splitting(most) if quick or not InteriorPoint.holds(program) else InteriorPoint()
+    if InteriorPoint.fits(norm) and InteriorPoint.holds(program):
         return InteriorPoint()
     return Conic() if norm.conic_only else Splitting(most)
 

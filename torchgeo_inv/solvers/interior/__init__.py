@@ -1,5 +1,6 @@
 """A primal-dual interior-point method for the ℓ∞ norm and the permutations' gauge."""
 
-from torchgeo_inv.solvers.interior.solver import MOST_UNKNOWNS, InteriorPoint
+from torchgeo_inv.solvers.interior.solver import InteriorPoint
+from torchgeo_inv.solvers.interior.wide import is_wide
 
-__all__ = ["MOST_UNKNOWNS", "InteriorPoint"]
+__all__ = ["InteriorPoint", "is_wide"]

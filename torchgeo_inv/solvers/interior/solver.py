@@ -17,7 +17,7 @@ from torchgeo_inv.solvers.interior.wide import Wide, WideAssignment, WideBox, is
 from torchgeo_inv.solvers.splitting import Splitting
 from torchgeo_inv.validation import at_least
 
-MOST_UNKNOWNS = 4096
+_MOST_UNKNOWNS = 4096
 _BATCH_ENTRIES, _WIDE_ARRAYS = 2**22, 3
 _GOAL = 1e-10
 _NEAR, _ROUGH = 1e-6, 1e-5
@@ -61,7 +61,7 @@ class InteriorPoint(Solver):
     def holds(program: Program) -> bool:
         """Whether the arrays of a step, p × p or else n × p, are small enough."""
         design = program.gram.design
-        return (design.n if is_wide(program) else design.p) * design.p <= MOST_UNKNOWNS**2
+        return (design.n if is_wide(program) else design.p) * design.p <= _MOST_UNKNOWNS**2
 
     def forward(self, program: Program, tol: float, start: Point | None) -> Point:
         p = program.b.shape[1]
@@ -69,12 +69,12 @@ class InteriorPoint(Solver):
             raise TypeError("InteriorPoint needs gi.LInf or gi.Birkhoff as the norm")
         if not self.holds(program):
             raise ValueError(
-                f"InteriorPoint takes p ≤ {MOST_UNKNOWNS}, not {p}, unless n is far smaller: "
+                f"InteriorPoint takes p ≤ {_MOST_UNKNOWNS}, not {p}, unless n is far smaller: "
                 "leave solver out"
             )
         box = isinstance(program.norm, LInf)
         kinds: list[_Kind] = [WideBox if box else WideAssignment] if is_wide(program) else []
-        if p <= MOST_UNKNOWNS:
+        if p <= _MOST_UNKNOWNS:
             kinds.append(Box if box else Assignment)
             if not box and isinstance(program, DantzigProgram):
                 kinds.append(StiffAssignment)
