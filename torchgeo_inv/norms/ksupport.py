@@ -134,22 +134,21 @@ def _bracket(
     """How many entries lie above u, how many above ρu, and a level just below u.
 
     Φ(u) − Φ(ρu) rises with u and is concave between the kinks of Φ, so Newton's method climbs to
-    its root from the last kink below it. This tests all kinks at once.
+    its root from the last kink below it. The kinks that u passes are tested first, and then, on
+    the piece that this leaves, those that ρu passes.
     """
-    rank = torch.arange(1, sizes.shape[-1] + 1, device=sizes.device)
-    heights = sums[..., 1:] + (k - rank) * sizes
-    # For each kink, the point at the same height on the rising side of Φ, and on the falling side.
-    large = torch.searchsorted(-heights[..., : k - 1], -heights)
-    upper = (heights - sums.gather(-1, large)) / (k - large)
-    capped = k + torch.searchsorted(heights[..., k:].contiguous(), heights)
-    lower = ((sums.gather(-1, capped) - heights) / (capped - k)).where(capped > k, torch.inf)
-    lower = torch.cat([lower[..., :k], sizes[..., k:]], -1)
-    total = squares.gather(-1, large) + (k - large) * upper.square()
-    below = radius * upper <= lower * total.sqrt()
-    below |= upper <= sizes[..., k - 1 : k]
-    inner = radius * upper[..., k:] < sizes[..., k:] * total[..., k:].sqrt()
-    return (
-        (~below[..., : k - 1]).sum(-1, keepdim=True),
-        k + inner.sum(-1, keepdim=True),
-        (upper * below).amax(-1, keepdim=True),
-    )
+    spare = torch.arange(k - 1, k - 1 - sizes.shape[-1], -1, device=sizes.device)
+    heights = sums[..., 1:].addcmul(spare, sizes)
+    top, rest = sizes[..., :k], sizes[..., k:]
+    rising, falling = (v.contiguous() for v in heights.tensor_split([k], -1))
+    # For each of the k largest, the point at the same height on the falling side of Φ.
+    beyond = torch.searchsorted(falling, rising)
+    lower = (sums[..., k:].gather(-1, beyond) - rising) / beyond
+    total = squares[..., 1:].addcmul(spare[:k], top.square())
+    above = (radius * top > lower * total.sqrt()) & (beyond > 0) & (top > top[..., -1:])
+    large = above.sum(-1, keepdim=True)
+    places = k - large
+    upper = (falling - sums.gather(-1, large)) / places
+    inner = radius * upper < rest * (squares.gather(-1, large) + places * upper.square()).sqrt()
+    level = (upper * inner).amax(-1, keepdim=True).maximum(sizes.gather(-1, large))
+    return large, k + inner.sum(-1, keepdim=True), level
