@@ -1,5 +1,6 @@
 """λ, the noise level and degrees of freedom."""
 
+from torchgeo_inv.calibration.deeper import deepened
 from torchgeo_inv.calibration.distinct import copies, first_samples
 from torchgeo_inv.calibration.freedom import degrees_of_freedom, differenced_freedom, nudged
 from torchgeo_inv.calibration.levels import levelled
@@ -11,7 +12,6 @@ from torchgeo_inv.calibration.search import (
     estimate_sigma,
     sigma_at,
 )
-from torchgeo_inv.calibration.square import deepened
 from torchgeo_inv.calibration.unpenalised import AMPLE, Unpenalised
 
 __all__ = [

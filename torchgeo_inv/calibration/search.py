@@ -15,6 +15,8 @@ from torchgeo_inv.solvers import solve
 FULLEST = 0.8
 """The share of the rows that a fit may use up and still be believed about the noise."""
 
+_LAST, _FEWEST = 0.96, 3
+"""A fit that is clearly better may use up this share, if it leaves so many rows."""
 _RATIO = 0.8
 _STRIDE, _LEAP, _DEEPEST = 2, 4, 80
 _GAIN, _LEVEL = 0.99, 1.02
@@ -76,6 +78,15 @@ def _fullest(problem: Problem, caution: float = 0.0) -> Tensor:
     return most if caution else most.clamp(min=columns + 1).where(columns < n, most)
 
 
+def _last(problem: Problem, caution: float) -> Tensor:
+    """The most df of a fit that is scored.
+
+    Near the limit of recovery, θ's own face takes up nearly all the rows, however small the noise.
+    """
+    n, fullest = problem.rows, _fullest(problem, caution)
+    return fullest if caution else (_LAST * n).minimum(n - _FEWEST).maximum(fullest)
+
+
 def risk(sigma: Tensor, df: Tensor, n: Tensor) -> Tensor:
     """The error of prediction by generalised cross-validation, over n."""
     return sigma.square() / (n - df).clamp(min=0)
@@ -101,7 +112,7 @@ def best_fit(problem: Problem, caution: float = 0.0) -> Solution:
     parabola points. Its k is locally constant in the data, so the gradient is that of the whole
     procedure.
     """
-    top, fullest = problem.lam_max(), _fullest(problem, caution)
+    top, last = problem.lam_max(), _last(problem, caution)
     if not top.numel():
         return solve(PenalizedProgram, problem, top)
 
@@ -112,7 +123,7 @@ def best_fit(problem: Problem, caution: float = 0.0) -> Solution:
         n, fit = problem.rows, rough_fit(problem, top * _RATIO**depth, start, brief)
         df = degrees_of_freedom(PenalizedProgram, problem, fit, rough=True)
         score = _residual_norm(problem, fit) / (n - df).clamp(min=1) ** (1 + caution)
-        return fit, df, score.where((depth == 0) | ((df <= fullest) & fit.converged), torch.nan)
+        return fit, df, score.where((depth == 0) | ((df <= last) & fit.converged), torch.nan)
 
     with torch.no_grad():
         walk, fit, near = _Walk(problem, top, caution), None, None
@@ -125,8 +136,8 @@ def best_fit(problem: Problem, caution: float = 0.0) -> Solution:
         chosen = walk.chosen
         depth = chosen + _step(torch.stack(walk.trail, -1), chosen)
         if (depth != chosen).any():
-            near, _, score = judge(depth, near, False)
-            chosen = depth.where(score < walk.least, chosen)
+            near, df, score = judge(depth, near, False)
+            chosen = depth.where(walk.doubted(df, score) < walk.least, chosen)
     return solve(PenalizedProgram, problem, top * _RATIO**chosen, start=near)
 
 
@@ -147,14 +158,20 @@ class _Walk:
         p = min(problem.design.p, problem.reduced.p)
         self.patience = _PATIENCE + _PATIENT_SHARE * self.n.clamp(max=p)
         self.most, self.fullest = p + problem.spent - 0.5, _fullest(problem, caution)
+        self.last = _last(problem, caution)
         self.depth = self.chosen = self.gained_at = self.held = self.last_df = torch.zeros_like(top)
         self.least = self.record = self.last_score = torch.full_like(top, torch.inf)
         self.stride = torch.full_like(top, _STRIDE)
         self.searching = self.descending = torch.ones_like(self.live)
         self.trail: list[Tensor] = []
 
+    def doubted(self, df: Tensor, score: Tensor) -> Tensor:
+        """`score`, raised by what a nearly full fit could owe to chance."""
+        return score * (df.sqrt() / (self.n - df)).exp().where(df > self.fullest, 1.0)
+
     def note(self, df: Tensor, score: Tensor) -> Tensor:
         """Take in the fit at `depth`, and say where it is the best so far."""
+        score = self.doubted(df, score)
         depth, gained = self.depth, self.searching & (score < _GAIN * self.record)
         self.record, self.held = score.where(gained, self.record), df.where(gained, self.held)
         self.gained_at = depth.where(gained, self.gained_at)
@@ -162,6 +179,7 @@ class _Walk:
         clear = (self.least / score).log() > _CLEAR + 2 * df.sqrt() / (self.n - df)
         better = gained & (self.descending | clear)
         self.least, self.chosen = score.where(better, self.least), depth.where(better, self.chosen)
+        score = score.where(better | (df <= self.fullest), torch.nan)
         self.trail.append(torch.stack([depth, score.log()]).where(self.searching, torch.nan))
         return better
 
@@ -179,7 +197,7 @@ class _Walk:
         # Fitting noise alone would have raised the score.
         small |= (df < self.most) & (score < _LEVEL * self.record)
         onwards = self.descending | (small & (depth < self.gained_at + _LONGEST))
-        room = (score > 0) & (df + 1 <= self.fullest) & (depth < _DEEPEST) & self.live
+        room = (score > 0) & (df + 1 <= self.last) & (depth < _DEEPEST) & self.live
         self.searching = self.searching & onwards & room
         leap = slope.clamp(0, 1).where(self.descending | (df - self.last_df > 1.5), 1.0)
         self.stride, self.last_score, self.last_df = _STRIDE + (_LEAP * leap).floor(), plain, df

@@ -99,10 +99,12 @@ def fit(
         # Cross-validation has already found the penalised fit that predicts best.
         found = validated and kind is PenalizedProgram and not refit
         sigma = _sigma(ready, solution if found else None)
-    if curve is not None and chosen is not None and counted(cv):
+    if curve is not None and chosen is not None and counted(cv) and not ready.outliers:
         level, error = float(sigma) * ready.inflation, float(curve.errors.min())
-        lower = deepened(problem, chosen, level, error, refit)
-        solution = solution if lower is None else solve(kind, problem, lower, solver=solver)
+        if near := deepened(problem, chosen, level, error, refit):
+            start = near if kind is PenalizedProgram else None
+            lower = solve(kind, problem, near.lam, solver=solver, strict=False, start=start)
+            solution = lower if lower.converged else solution
     if solution is None:
         calibrated = float(sigma) * ready.inflation * rule.level(problem)
         solution = solve(kind, problem, calibrated, solver=solver)

@@ -8,7 +8,9 @@ responses take a few dozen ADMM steps together on one factorisation, and autogra
 """
 
 import copy
+import math
 from functools import partial
+from statistics import NormalDist
 from typing import NamedTuple
 
 import torch
@@ -34,6 +36,9 @@ _PASSES = 4
 _CASCADE = 1.4
 """Freeing one column can tip others over the threshold, which adds to its jump. By simulation."""
 _STUCK, _BOLD, _CLEAR = 0.025, 0.7, 0.25
+_BUSY, _FILLED = 0.2, 0.62
+"""The share of the rows from which a fit is tried again, and that which noise then fills."""
+_HALVED, _RARE = math.log(2), math.log(1e3)
 _NEGLIGIBLE = 0.02
 _CLOSE = 0.2
 _RIVAL = 0.4
@@ -118,7 +123,33 @@ class RelaxedLasso:
             bold = self._take(stuck)._release(y[stuck], state.take(stuck), _BOLD)
             clear = (bold.search < _CLEAR * state.search[stuck]).nonzero()[:, 0]
             state = state.put(stuck[clear], bold.take(clear))
-        return state
+        return self._uncovered(y, state)
+
+    def _uncovered(self, y: Tensor, state: _State) -> _State:
+        """`state`, or where a nearly full fit leads to far less noise, that one.
+
+        Many coefficients of one size hide one another, and pass for noise until most are in.
+        """
+        p, free = state.theta.shape[1], state.free.sum(1)
+        busy = (self._df(state.theta) - free > _BUSY * (self.rows - free)).nonzero()[:, 0]
+        if not len(busy) or (share := _filling(self.rows, p)) > _BOLD:
+            return state
+        bold = self._take(busy)._release(y[busy], state.take(busy), share)
+        if not len(more := (bold.free.sum(1) > free[busy]).nonzero()[:, 0]):
+            return state
+        own, busy = self._take(busy[more]), busy[more]
+        bold = own._release(y[busy], bold.take(more), 1.0)
+        gain, k = (own._spread(state.take(busy)) / own._spread(bold)).log(), bold.free.sum(1).to(y)
+        # Among so many sets of k columns, one may fit a few rows by chance.
+        sets = math.lgamma(p + 1) - (k + 1).lgamma() - (p - k + 1).lgamma()
+        left = self.rows - own._df(bold.theta)
+        clear = (gain > _HALVED) & (left >= _SPARE) & ((self.rows - k) * gain > sets + _RARE)
+        return state.put(busy[clear], bold.take(clear.nonzero()[:, 0]))
+
+    def _spread(self, state: _State) -> Tensor:
+        """What the intervals' lengths are proportional to."""
+        left = (self.rows - self._df(state.theta) - state.search).clamp(min=0)
+        return torch.linalg.vector_norm(state.residual, dim=1) / left
 
     def _take(self, items: Tensor) -> RelaxedLasso:
         """That of the responses `items`, which rise."""
@@ -239,3 +270,9 @@ class RelaxedLasso:
             f"the pilot fit of response {int(items[0])} did not settle. Give lam, for instance "
             "gi.Calibrated(), to take the exact Lasso as the pilot"
         )
+
+
+def _filling(rows: int, p: int) -> float:
+    """The share of λ at which a fit to noise on independent columns is `_FILLED`."""
+    threshold = -NormalDist().inv_cdf(_FILLED * min(1, rows / p) / 2)
+    return threshold * math.sqrt((1 - _FILLED) / (2 * math.log(p + 1))) / (0.9 * _SHARE)

@@ -1,0 +1,65 @@
+"""Defaults with little noise, and barely more measurements than recovery needs."""
+
+import numpy as np
+import pytest
+import torch
+
+import torchgeo_inv as gi
+
+SIGMA = 1e-3
+
+
+def draw(n, p, s, seed):
+    rng = np.random.default_rng(seed)
+    X, theta = rng.normal(size=(n, p)), np.r_[rng.choice([-1.0, 1.0], s), np.zeros(p - s)]
+    return X, X @ theta + SIGMA * rng.normal(size=n), theta
+
+
+@pytest.mark.parametrize("refit", [False, True])
+def test_fit_recovers_what_all_rows_determine_and_no_fold_does(refit):
+    X, y, theta = draw(62, 120, 20, 0)
+    fit = gi.fit(X, y, refit=refit)
+    assert fit.cv.errors.min() > 0.1
+    assert np.linalg.norm(fit.coef - theta) < 10 * SIGMA
+
+
+def test_sigma_is_found_where_the_fit_takes_up_over_four_fifths_of_the_rows():
+    X, y, theta = draw(145, 150, 90, 0)
+    found = gi.Penalized(gi.L1())(X, y)
+    assert np.linalg.norm(found.numpy() - theta) < 100 * SIGMA
+
+
+def test_intervals_are_nearly_as_short_as_with_the_support_known():
+    X, y, theta = draw(62, 120, 20, 0)
+    low, high = gi.infer(X, y).conf_int()
+    known = 2 * 1.96 * SIGMA * np.linalg.inv(X[:, :20].T @ X[:, :20]).diagonal() ** 0.5
+    assert np.median((high - low)[:20] / known) < 1.6
+    assert ((low < theta) & (theta < high)).mean() > 0.88
+
+
+def test_a_batch_item_is_uncovered_as_it_is_alone_and_keeps_its_gradient():
+    X, y, _ = map(torch.tensor, draw(62, 120, 20, 0))
+    noise = torch.randn(62, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    Y, layer = torch.stack([noise, y]).requires_grad_(), gi.Debias(gi.L1())
+    both = layer(X, Y)
+    torch.testing.assert_close(both.stderr[1], layer(X, y).stderr, rtol=1e-3, atol=0)
+    both.estimate[1, 0].backward()
+    # An unbiased estimate of θ₀ answers one for one to a change along its column.
+    assert float(Y.grad[1] @ X[:, 0]) == pytest.approx(1, abs=0.05)
+
+
+def test_a_few_rows_are_not_taken_for_exact_by_chance():
+    rng = np.random.default_rng(1)
+    X, theta = rng.normal(size=(12, 20)), np.full(20, 3.0)
+    inf = gi.Debias(gi.L1())(X, X @ theta + rng.normal(size=(60, 12)))
+    assert inf.stderr.amin() > 1
+
+
+@pytest.mark.parametrize("offset", [0, 3])
+def test_a_thinly_observed_matrix_is_not_taken_for_a_table_with_units(offset):
+    rng = np.random.default_rng(2)
+    truth = offset + rng.normal(size=(40, 2)) @ rng.normal(size=(2, 40))
+    seen = rng.random(truth.shape) < 0.36
+    Y = np.where(seen, truth + 0.01 * rng.normal(size=truth.shape), np.nan)
+    fit = gi.fit(Y, norm=gi.Nuclear(), lam=3e-5)
+    assert np.mean((fit.coef + fit.intercept - truth) ** 2) ** 0.5 < 0.04
