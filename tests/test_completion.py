@@ -214,6 +214,14 @@ def test_fit_centres_a_column_that_lies_far_from_the_others():
     assert errors.square().mean().sqrt() < 0.3 and fit.sigma < 0.4
 
 
+def test_a_row_with_a_large_factor_has_no_origin_of_its_own():
+    rng = np.random.default_rng(0)
+    Y = np.outer(np.r_[30, rng.uniform(0.5, 1.5, 39)], rng.exponential(size=12))
+    Y = np.where(rng.random(Y.shape) < 0.7, rng.normal(Y, 0.03), np.nan)
+    fits = [gi.fit(Y, norm=gi.Nuclear(), lam=0.003, standardize=on) for on in (True, False)]
+    np.testing.assert_array_equal(fits[0].coef, fits[1].coef)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_an_outlier_gives_its_row_no_unit(seed):
     X, y, _ = sample(np.random.default_rng(seed), 0.75, 0.3, (40, 12), 2)

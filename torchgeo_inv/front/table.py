@@ -18,8 +18,8 @@ from torchgeo_inv.programs import ConvergenceError
 
 _WIDE = math.log(8)
 """The range of the lines' log spreads from which units matter to an estimate."""
-_FAR = 20
-"""The typical spreads by which a line with an origin of its own stands apart."""
+_FAR, _APART = 20, 5
+"""By so many typical spreads, and so many of its own, a line with its own origin stands apart."""
 _RANK = 8
 """At a higher rank, chance does not set the lines' spreads so far apart."""
 _LIGHT = 0.05
@@ -76,7 +76,10 @@ def _units(design: Entries, y: Tensor) -> tuple[Tensor, int] | None:
             left = centred(logs - units.select(axis, 0).log())
             if units.diff(dim=1 - axis).any() and left.norm() < centred(logs).norm():
                 return units, axis
-        if ((middles - middles.nanmedian()).abs() > _FAR * logs.nanmedian().exp()).any():
+        # A large factor moves a line's middle too, but spreads its entries as far.
+        own = (lines - middles).abs().nanmean(1).where(lines.isfinite().sum(1) > 2, torch.inf)
+        reach = (_FAR * logs.nanmedian().exp()).maximum(_APART * own)
+        if ((middles - middles.nanmedian()).abs()[:, 0] > reach).any():
             far.append((torch.ones_like(cells), axis))
     return far[0] if far else None
 
