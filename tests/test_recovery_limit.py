@@ -29,6 +29,16 @@ def test_sigma_is_found_where_the_fit_takes_up_over_four_fifths_of_the_rows():
     assert np.linalg.norm(found.numpy() - theta) < 100 * SIGMA
 
 
+def test_the_noise_of_several_responses_is_found_on_one_design():
+    X, _, theta = draw(53, 60, 18, 0)
+    rng = np.random.default_rng(1)
+    truth = np.stack([rng.permutation(theta) for _ in range(4)], 1)
+    found = gi.AltEst(gi.L1(ndim=2), rounds=2).solve(
+        gi.SharedDesign(X), X @ truth + SIGMA * rng.normal(size=(53, 4))
+    )
+    assert (found.covariance.diagonal().sqrt() / SIGMA).log().abs().max() < np.log(2)
+
+
 def test_intervals_are_nearly_as_short_as_with_the_support_known():
     X, y, theta = draw(62, 120, 20, 0)
     low, high = gi.infer(X, y).conf_int()

@@ -19,8 +19,10 @@ from torchgeo_inv.calibration import (
     degrees_of_freedom,
     noise_level,
 )
+from torchgeo_inv.inference.fits import relaxed_fit
 from torchgeo_inv.norms import L1, Norm
 from torchgeo_inv.norms.base import or_one
+from torchgeo_inv.operators import WORKSPACE, Kronecker
 from torchgeo_inv.programs import PenalizedProgram, Problem, Solution
 from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.solvers import refit, solve
@@ -35,6 +37,7 @@ _FEWEST, _FLOOR = 3, 1e-6
 _ROUGH = 1e-6, 60
 _PLATEAU = 8
 """The columns that an ℓ1 fit must add in vain before its path is left."""
+_UNEXPLAINED, _MUCH_LESS = 0.2, 0.4
 _TOL, _EXACT = 1e-4, 1e-3
 
 
@@ -122,7 +125,7 @@ def pilot(model: Responses, sizes: Tensor) -> Leftover:
     else:
         best = Leftover.of(model, *best_predictor(model, white))
     if isinstance(problem.norm, L1):
-        best = _unpenalised(model, white, best)
+        best = _relaxed(model, _unpenalised(model, white, best))
     if model.owner is not None and not isinstance(problem.norm, L1):
         # A norm that ties the responses together cannot follow one that is unlike the rest.
         other = replace(model, problem=replace(problem, norm=L1(ndim=len(problem.design.shape))))
@@ -219,6 +222,24 @@ def _unpenalised(model: Responses, white: Whitened, best: Leftover) -> Leftover:
     fit = solve(PenalizedProgram, problem, _FLOOR * problem.lam_max(), tol=_TOL, strict=False)
     left = Leftover.of(model, white.restore(fit.theta), freedom(model, problem, fit))
     return left.where(hopeful, best)
+
+
+def _relaxed(model: Responses, best: Leftover) -> Leftover:
+    """On one wide design, inference's pilot for the responses that it leaves far smaller.
+
+    Near the limit of recovery, the path's score is flat until its fit is nearly full.
+    """
+    problem, design = model.problem, model.problem.design
+    unexplained = best.size > _UNEXPLAINED * model.Y.norm(dim=-2)
+    if not (isinstance(design, Kronecker) and (_full(model) + _FEWEST > model.n).all()):
+        return best
+    if model.n * design.left.p > WORKSPACE or not unexplained.any():
+        return best
+    Y = model.Y.expand(*problem.batch_shape, -1, -1).movedim(-1, 0)
+    each = Problem(L1(), design.left, Y, spent=problem.spent // model.m)
+    theta, df = relaxed_fit(each, L1())
+    left = Leftover.made_up((Y - design.left.matvec(theta)).movedim(0, -1), df.movedim(0, -1))
+    return left.where((left.size < _MUCH_LESS * best.size) & left.clearly_below(best), best)
 
 
 def _full(model: Responses) -> Tensor:
