@@ -369,6 +369,7 @@ HARD = [
     _treatment(10, 0.3, 0.3),
     _treatment(20, 0.2, 0.15),
     Setting("independent, s = 40", independent(), sparse(40)),
+    Setting("independent, s = 50", independent(), sparse(50)),
     Setting("AR(0.5), s = 100 of ±0.1", autoregressive(0.5), sparse(100, 0.1)),
     Setting("independent 50 × 500, s = 4", independent(50), sparse(4)),
     Setting("independent 71 × 4,088, s = 3", independent(71, (4088,)), sparse(3), designs=50),

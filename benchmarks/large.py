@@ -141,6 +141,13 @@ def _ratings(users: int, items: int, count: int) -> Any:
     return np.where(rng.random(rates.shape) < rates * count / rates.sum(), values, np.nan)
 
 
+def _spoiled(height: int, width: int) -> Any:
+    """A noisy matrix of rank 2, with gross errors in one entry of twenty."""
+    rng = np.random.default_rng(SEEDS[0])
+    clean = rng.normal(rng.normal(size=(height, 2)) @ rng.normal(size=(2, width)), 0.1)
+    return clean + 10 * rng.normal(size=clean.shape) * (rng.random(clean.shape) < 0.05)
+
+
 def door_rows() -> None:
     """Print the table. The floor is one Gram matrix, on the shorter side, with its eigenvalues."""
     header("The front doors on large inputs", "call", "time", "over the floor")
@@ -155,6 +162,10 @@ def door_rows() -> None:
         name = f"`gi.{door.__name__}`, 10 responses on 60 columns each, n = 1,000"
         calls.append((f"{name}, one θ", flat, partial(door, X, Y)))
         calls.append((f"{name}, `BlockDesign`", flat, partial(door, blocks, Y)))
+    for shape in ((250, 250), (2000, 16)):
+        spoiled = _spoiled(*shape)
+        call = partial(gi.fit, spoiled, norm=gi.SparsePlusLowRank())
+        calls.append((f"`gi.fit`, robust PCA of {shape[0]:,} × {shape[1]}", spoiled, call))
     table = _ratings(943, 1682, 110_000)
     name = f"{np.isfinite(table).sum():,} ratings in 943 × 1682"
     calls.append((f"`gi.fit`, {name}", table, partial(gi.fit, table, norm=gi.Nuclear())))
