@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchgeo_inv.devices import room
+from torchgeo_inv.devices import median, room
 from torchgeo_inv.implicit import Map, attach
 from torchgeo_inv.norms import LInf, Norm
 from torchgeo_inv.norms.permutations import CentredPermutations
@@ -22,6 +22,7 @@ _BATCH_ENTRIES, _WIDE_ARRAYS = 2**22, 3
 _GOAL = 1e-10
 _NEAR, _ROUGH = 1e-6, 1e-5
 _SLACK, _FREE, _RIDGE = 1e-3, 1e6, 1e-7
+_FLATTEST = 1e-8
 _FULL_RUN = 100
 _CORRECTORS, _UNKNOWNS_EACH = 4, 200
 """A corrector costs p² and a step p³, so a larger problem affords more of them."""
@@ -185,7 +186,17 @@ def _step(form: Form, x: Tensor, slack: Tensor, price: Tensor, refine: bool) -> 
     return x + lengths[0] * move, *pair.addcmul(lengths, change)
 
 
-def _adjoint_state(form: Form, weight: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+def _typical_curvature(program: Program, form: Form) -> Tensor:
+    """That of the median column, over the mean one that sets the units of `form`."""
+    design = program.gram.design
+    sizes = program.gram.own(design.squares(program.b.new_ones(design.n)), 1) / design.n
+    share = median(sizes.where(sizes > 0, torch.nan)) / form.curvature
+    return share.nan_to_num(1.0).clamp(_FLATTEST, 1)
+
+
+def _adjoint_state(
+    program: Program, form: Form, weight: Tensor, right: Tensor
+) -> tuple[Tensor, Tensor]:
     """How x and the prices answer to a force `right` on x.
 
     Slack constraints are all but removed, so nothing resists a force along a direction in which θ
@@ -199,16 +210,18 @@ def _adjoint_state(form: Form, weight: Tensor, right: Tensor) -> tuple[Tensor, T
             move, change = move + fix, change + weight * form.apply(fix)
         return move, change, fix
 
-    weight = weight.where(weight > _SLACK, weight / _FREE)
+    unit = 1.0 if form.linear else _typical_curvature(program, form)
+    weight = weight.where(weight > _SLACK * unit, weight / _FREE)
     move, change, fix = refined(form.factorise(weight), right, weight)
     # Along a free direction each round of refinement adds as much again.
     size, last, force = (v[:, : form.p].norm(dim=1, keepdim=True) for v in (move, fix, right))
-    free = ~((size <= _FREE * force) & (last <= _SLACK * size.maximum(force)))
+    usual = force / unit
+    free = ~((size <= _FREE * usual) & (last <= _SLACK * size.maximum(usual)))
     if not free.any():
         return move, change
     # The ridge must stand out from the rounding of the largest weights, yet not from a curvature.
-    ridge = (_SLACK if form.linear else _RIDGE) * free.to(right)
-    weight = weight.clamp(max=_FREE).where(free, weight)
+    ridge = (_SLACK if form.linear else _RIDGE) * unit * free.to(right)
+    weight = weight.clamp(max=_FREE * unit).where(free, weight)
     solve = form.factorise(weight, ridge)
 
     def held(v: Tensor) -> Tensor:
@@ -233,7 +246,7 @@ def _differentiable(
         form = kind(program)
         form.rough, right = False, torch.zeros_like(form.q)
         right[:, : form.p] = form.theta(grad) * form.live
-        return form.gradients(*_adjoint_state(form, weight, right))
+        return form.gradients(*_adjoint_state(program, form, weight, right))
 
     # An item that was given up has no finite solve, and must not spoil the others' gradients.
     return attach(
