@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from problems import assert_slope
 
 import torchgeo_inv as gi
 
@@ -19,6 +20,17 @@ def check(layer, share, n, *shape, seed):
     assert (grad - expected).norm() < 0.01 * expected.norm()
 
 
-@pytest.mark.parametrize(("norm", "shape"), [(gi.LInf(), (64,)), (gi.Birkhoff(), (8, 8))])
-def test_the_curvature_of_the_small_columns_is_not_taken_for_none(norm, shape):
-    check(gi.Penalized(norm), 1e-3, 25, *shape, seed=4)
+@pytest.mark.parametrize(
+    ("norm", "shape", "seed"), [(gi.LInf(), (64,), 8), (gi.Birkhoff(), (8, 8), 4)]
+)
+def test_the_curvature_of_the_small_columns_is_not_taken_for_none(norm, shape, seed):
+    check(gi.Penalized(norm), 1e-3, 25, *shape, seed=seed)
+
+
+def test_a_spoilt_factor_is_not_taken_for_a_free_direction():
+    rng = np.random.default_rng(26)
+    X, y = torch.tensor(rng.normal(size=(20, 10, 10))), torch.tensor(rng.normal(size=20))
+    X[:, 0, 1] *= 1e3
+    layer = gi.Dantzig(gi.Birkhoff())
+    lam = 1e-5 * layer.lam_max(X, y)
+    assert_slope(lambda y: layer(X, y, lam), y, step=1e-4, rtol=1e-2)

@@ -211,7 +211,7 @@ def _adjoint_state(
         return move, change, fix
 
     unit = 1.0 if form.linear else _typical_curvature(program, form)
-    weight = weight.where(weight > _SLACK * unit, weight / _FREE)
+    given, weight = weight, weight.where(weight > _SLACK * unit, weight / _FREE)
     move, change, fix = refined(form.factorise(weight), right, weight)
     # Along a free direction each round of refinement adds as much again.
     size, last, force = (v[:, : form.p].norm(dim=1, keepdim=True) for v in (move, fix, right))
@@ -219,6 +219,9 @@ def _adjoint_state(
     free = ~((size <= _FREE * usual) & (last <= _SLACK * size.maximum(usual)))
     if not free.any():
         return move, change
+    if type(form) is Assignment and form.linear:
+        # Refinement also stalls where rounding has spoilt the factor, with no direction free.
+        return _adjoint_state(program, StiffAssignment(program), given, right)
     # The ridge must stand out from the rounding of the largest weights, yet not from a curvature.
     ridge = (_SLACK if form.linear else _RIDGE) * unit * free.to(right)
     weight = weight.clamp(max=_FREE * unit).where(free, weight)
