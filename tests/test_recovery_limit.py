@@ -23,6 +23,13 @@ def test_fit_recovers_what_all_rows_determine_and_no_fold_does(refit):
     assert np.linalg.norm(fit.coef - theta) < 10 * SIGMA
 
 
+def test_one_row_to_spare_is_enough_to_go_below_the_folds_lam():
+    rng = np.random.default_rng(11)
+    X, theta = rng.normal(size=(12, 10)), np.r_[rng.choice([-1.0, 1.0], 7), np.zeros(3)]
+    fit = gi.fit(X, X @ theta + 0.02 * rng.normal(size=12))
+    assert np.linalg.norm(fit.coef - theta) < 0.1
+
+
 def test_sigma_is_found_where_the_fit_takes_up_over_four_fifths_of_the_rows():
     X, y, theta = draw(145, 150, 90, 0)
     found = gi.Penalized(gi.L1())(X, y)

@@ -14,7 +14,7 @@ from torchgeo_inv.solvers import refit
 
 _MUCH_LESS, _STEP, _MOST_STEPS = 0.5, 0.5, 20
 _FEWEST, _LOWEST = 3, 1e-6
-"""Without so many rows to spare for least squares, λ stays above this share of λ_max."""
+"""On a wide design a fit must leave so many rows, and λ stays above this share of λ_max."""
 
 
 def deepened(
@@ -29,7 +29,7 @@ def deepened(
     spare = n - p - problem.spent
     if spare >= p or sigma**2 / max(spare / n, 1 - FULLEST) >= _MUCH_LESS * error:
         return None
-    problem, wide = distinct(problem), spare < _FEWEST or problem.design.diagonal
+    problem, wide = distinct(problem), spare <= 0 or problem.design.diagonal
     fit, best, risks = None, None, list[float]()
     for step in range(_MOST_STEPS):
         fit = rough_fit(problem, lam * _STEP**step, fit, True)
@@ -37,7 +37,8 @@ def deepened(
             break
         judged = replace(fit, theta=refit(problem, fit)[0]) if refitted else fit
         level, df = sigma_at(problem, judged)
-        if (left := (problem.rows - df).round()) < _FEWEST:
+        left = (problem.rows - df).round()
+        if wide and left < _FEWEST:
             break
         risks.append(float(risk(level, df, problem.rows)))
         best = fit if risks[-1] == min(risks) else best
