@@ -22,7 +22,7 @@ _BATCH_ENTRIES, _WIDE_ARRAYS = 2**22, 3
 _GOAL = 1e-10
 _NEAR, _ROUGH = 1e-6, 1e-5
 _SLACK, _FREE, _RIDGE = 1e-3, 1e6, 1e-7
-_FLATTEST = 1e-8
+_FLATTEST, _DECIDING = 1e-8, 6
 _FULL_RUN = 100
 _CORRECTORS, _UNKNOWNS_EACH = 4, 200
 """A corrector costs p² and a step p³, so a larger problem affords more of them."""
@@ -97,7 +97,8 @@ class InteriorPoint(Solver):
             x, slack, price, iterations, error = _mehrotra(program, form, self.max_iter)
             theta, dual = form.point(x, price)
         if program.tracked:
-            theta = _differentiable(kind, program, theta, dual, (price / slack).clamp(max=1e10))
+            weight = _weights(program, form, (x, slack, price), tol)
+            theta = _differentiable(kind, program, theta, dual, weight)
         point = Point(theta, dual, iterations)
         # Newton's matrix has the condition of G², which can be past float64 when λ is near zero.
         lost = ((error > tol) & (self.max_iter >= _FULL_RUN)).nonzero()[:, 0]
@@ -184,6 +185,25 @@ def _step(form: Form, x: Tensor, slack: Tensor, price: Tensor, refine: bool) -> 
         move, change = move + fix, change + torch.stack([form.give * weight - 1, weight]) * image
         lengths = reach(change)
     return x + lengths[0] * move, *pair.addcmul(lengths, change)
+
+
+@torch.no_grad()
+def _weights(program: Program, form: Form, state: tuple[Tensor, ...], tol: float) -> Tensor:
+    """Each price over its slack, after further steps if one is near the curvature.
+
+    That constraint would count as half binding. A large column ends the search so soon.
+    """
+    weight = state[2] / state[1]
+    for _ in range(0 if form.linear else _DECIDING):
+        share = weight / _typical_curvature(program, form)
+        undecided = ((share > _SLACK) & (share < 1 / _SLACK**2)).any(1, keepdim=True)
+        if not undecided.any():
+            break
+        form.rough = False
+        x, slack, price = state = _step(form, state[0], state[1], state[2], True)
+        sound = program.certify(*form.point(x, price)).error[:, None] <= tol
+        weight = (price / slack).where(undecided & sound, weight)
+    return weight.clamp(max=1e10)
 
 
 def _typical_curvature(program: Program, form: Form) -> Tensor:
