@@ -230,9 +230,9 @@ def _relaxed(model: Responses, best: Leftover) -> Leftover:
     Near the limit of recovery, the path's score is flat until its fit is nearly full.
     """
     problem, design = model.problem, model.problem.design
-    unexplained = best.size > _UNEXPLAINED * model.Y.norm(dim=-2)
     if not (isinstance(design, Kronecker) and (_full(model) + _FEWEST > model.n).all()):
         return best
+    unexplained = best.size > _UNEXPLAINED * model.Y.norm(dim=-2)
     if model.n * design.left.p > WORKSPACE or not unexplained.any():
         return best
     Y = model.Y.expand(*problem.batch_shape, -1, -1).movedim(-1, 0)

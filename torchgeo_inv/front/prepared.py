@@ -1,6 +1,7 @@
 """A data set as `fit` solves it, and the way back to the user's scale."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -62,7 +63,7 @@ class Prepared:
             whole = whitening(whole)
         return cls(data, whole, table, outliers, whitening, intercept, standardize)
 
-    @property
+    @cached_property
     def inflation(self) -> float:
         """Rows of zero weight count in n, and so inflate the other rows by this much."""
         return float((self.data.weights > 0).double().mean().rsqrt())

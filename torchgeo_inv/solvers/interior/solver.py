@@ -97,8 +97,9 @@ class InteriorPoint(Solver):
             x, slack, price, iterations, error = _mehrotra(program, form, self.max_iter)
             theta, dual = form.point(x, price)
         if program.tracked:
-            weight = _weights(program, form, (x, slack, price), tol)
-            theta = _differentiable(kind, program, theta, dual, weight)
+            unit = 1.0 if form.linear else _typical_curvature(program, form)
+            weight = _weights(program, form, (x, slack, price), unit, tol)
+            theta = _differentiable(kind, program, theta, dual, weight, unit)
         point = Point(theta, dual, iterations)
         # Newton's matrix has the condition of G², which can be past float64 when λ is near zero.
         lost = ((error > tol) & (self.max_iter >= _FULL_RUN)).nonzero()[:, 0]
@@ -188,14 +189,16 @@ def _step(form: Form, x: Tensor, slack: Tensor, price: Tensor, refine: bool) -> 
 
 
 @torch.no_grad()
-def _weights(program: Program, form: Form, state: tuple[Tensor, ...], tol: float) -> Tensor:
-    """Each price over its slack, after further steps if one is near the curvature.
+def _weights(
+    program: Program, form: Form, state: tuple[Tensor, ...], unit: Tensor | float, tol: float
+) -> Tensor:
+    """Each price over its slack, after further steps if one is near the curvature, `unit`.
 
     That constraint would count as half binding. A large column ends the search so soon.
     """
     weight = state[2] / state[1]
     for _ in range(0 if form.linear else _DECIDING):
-        share = weight / _typical_curvature(program, form)
+        share = weight / unit
         undecided = ((share > _SLACK) & (share < 1 / _SLACK**2)).any(1, keepdim=True)
         if not undecided.any():
             break
@@ -206,6 +209,7 @@ def _weights(program: Program, form: Form, state: tuple[Tensor, ...], tol: float
     return weight.clamp(max=1e10)
 
 
+@torch.no_grad()
 def _typical_curvature(program: Program, form: Form) -> Tensor:
     """That of the median column, over the mean one that sets the units of `form`."""
     design = program.gram.design
@@ -215,7 +219,7 @@ def _typical_curvature(program: Program, form: Form) -> Tensor:
 
 
 def _adjoint_state(
-    program: Program, form: Form, weight: Tensor, right: Tensor
+    program: Program, form: Form, weight: Tensor, unit: Tensor | float, right: Tensor
 ) -> tuple[Tensor, Tensor]:
     """How x and the prices answer to a force `right` on x.
 
@@ -230,7 +234,6 @@ def _adjoint_state(
             move, change = move + fix, change + weight * form.apply(fix)
         return move, change, fix
 
-    unit = 1.0 if form.linear else _typical_curvature(program, form)
     given, weight = weight, weight.where(weight > _SLACK * unit, weight / _FREE)
     move, change, fix = refined(form.factorise(weight), right, weight)
     # Along a free direction each round of refinement adds as much again.
@@ -241,7 +244,7 @@ def _adjoint_state(
         return move, change
     if type(form) is Assignment and form.linear:
         # Refinement also stalls where rounding has spoilt the factor, with no direction free.
-        return _adjoint_state(program, StiffAssignment(program), given, right)
+        return _adjoint_state(program, StiffAssignment(program), given, unit, right)
     # The ridge must stand out from the rounding of the largest weights, yet not from a curvature.
     ridge = (_SLACK if form.linear else _RIDGE) * unit * free.to(right)
     weight = weight.clamp(max=_FREE * unit).where(free, weight)
@@ -258,7 +261,7 @@ def _adjoint_state(
 
 
 def _differentiable(
-    kind: _Kind, program: Program, theta: Tensor, dual: Tensor, weight: Tensor
+    kind: _Kind, program: Program, theta: Tensor, dual: Tensor, weight: Tensor, unit: Tensor | float
 ) -> Tensor:
     """θ with the gradient of the optimality equations at the last point of the central path."""
     inputs = [program.b - program.gram(theta), program.lam]
@@ -269,7 +272,7 @@ def _differentiable(
         form = kind(program)
         form.rough, right = False, torch.zeros_like(form.q)
         right[:, : form.p] = form.theta(grad) * form.live
-        return form.gradients(*_adjoint_state(program, form, weight, right))
+        return form.gradients(*_adjoint_state(program, form, weight, unit, right))
 
     # An item that was given up has no finite solve, and must not spoil the others' gradients.
     return attach(
