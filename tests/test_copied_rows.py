@@ -88,12 +88,53 @@ def test_copies_beside_rows_of_zero_weight():
     assert fit.sigma == pytest.approx(least_squares_sigma(X[:60], y[:60]))
 
 
-@pytest.mark.parametrize("p", [30, 48, 80])
-def test_intervals_on_few_distinct_rows_are_those_without_the_copies(p):
+@pytest.mark.parametrize("p", [5, 30, 48, 80])
+def test_intervals_are_those_without_the_copies(p):
     X, y, _ = draw(50, p)
     twice, once = gi.infer(np.r_[X, X], np.r_[y, y]), gi.infer(X, y)
     np.testing.assert_allclose(twice.conf_int(), once.conf_int())
     assert twice.sigma == pytest.approx(1, rel=0.35)
+
+
+def test_replicates_of_a_rare_outcome_all_count():
+    X, y = np.r_[20.0:60, 20:30][:, None], np.isin(np.arange(50), [15, 25, 31]) * 1.0
+    assert gi.infer(X, y, intercept=False).sigma == pytest.approx(least_squares_sigma(X, y))
+
+
+def test_a_chance_copy_among_many_rows_counts_as_in_the_textbook():
+    X, y, _ = draw(150, 4)
+    X, y = np.r_[X, X[:1]], np.r_[y, y[:1]]
+    assert gi.infer(X, y, intercept=False).sigma == pytest.approx(least_squares_sigma(X, y))
+
+
+@pytest.mark.parametrize(("p", "designs", "scored"), [(4, 1, True), (50, 2, False), (50, 1, True)])
+def test_a_layer_on_a_minibatch_drawn_with_replacement(p, designs, scored):
+    generator = torch.Generator().manual_seed(0)
+    X, y = (torch.randn(*s, generator=generator).double() for s in ((designs, 30, p), (2, 30)))
+    X, y, layer = X.squeeze(0).requires_grad_(), y.requires_grad_(), gi.Debias(gi.L1())
+    rows = np.r_[:30, 5:25]
+    options = {"scores": layer.scores(X[..., rows, :], [1, 2])} if scored else {"coords": [1, 2]}
+    found, exact = layer(X[..., rows, :], y[:, rows], **options), layer(X, y, coords=[1, 2])
+    torch.testing.assert_close(found.conf_int(), exact.conf_int())
+    torch.testing.assert_close(
+        *(torch.autograd.grad(v.stderr.sum(), (X, y)) for v in (found, exact))
+    )
+
+
+@pytest.mark.parametrize("p", [3, 30])
+@pytest.mark.parametrize("kind", ["shared", "blocks", "pooled", "layer"])
+def test_intervals_of_several_responses_are_those_without_the_copies(kind, p):
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((25, 2, p))
+    Y = X[..., 0] + rng.standard_normal((25, 2))
+
+    def ends(rows):
+        own = {"shared": X[rows, 0], "blocks": gi.BlockDesign([X[rows, 0], X[rows, 1]])}
+        infer = gi.AltEst(gi.L1(), rounds=2).infer if kind == "layer" else gi.infer
+        found = infer(own.get(kind, X[rows]), Y[rows])
+        return np.r_[*(np.ravel(v) for v in (*found.conf_int(), found.intercept) if v is not None)]
+
+    np.testing.assert_allclose(ends(np.r_[:25, 5:20]), ends(np.r_[:25]), atol=1e-6)
 
 
 def test_least_squares_by_name_takes_every_row():

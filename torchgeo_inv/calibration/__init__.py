@@ -1,7 +1,7 @@
 """λ, the noise level and degrees of freedom."""
 
 from torchgeo_inv.calibration.deeper import deepened
-from torchgeo_inv.calibration.distinct import copies, first_samples
+from torchgeo_inv.calibration.distinct import copies, distinct_samples, first_samples
 from torchgeo_inv.calibration.freedom import degrees_of_freedom, differenced_freedom, nudged
 from torchgeo_inv.calibration.levels import levelled
 from torchgeo_inv.calibration.noise import noise_level
@@ -24,6 +24,7 @@ __all__ = [
     "deepened",
     "degrees_of_freedom",
     "differenced_freedom",
+    "distinct_samples",
     "estimate_sigma",
     "first_samples",
     "levelled",

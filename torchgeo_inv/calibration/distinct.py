@@ -13,7 +13,9 @@ from torchgeo_inv.operators import Operator, Scaled, first_copies
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.randomness import gaussian
 
-_SAME, _APART = 1e-12, 1e-5
+_SAME, _APART, _CHANCE = 1e-12, 1e-5, 1e-5
+_MOSTLY = 0.98
+"""With this share of the rows distinct, the copies cost an interval half a point of coverage."""
 _READ, _FEWEST = 8, 10
 """The columns that are read, and the values that one must take for X to be more than levels."""
 
@@ -33,8 +35,9 @@ def distinct(problem: Problem) -> Problem:
 def copies(design: Operator, y: Tensor) -> Tensor:
     """The rows that repeat an earlier one, in each item whose repeats all have the same y.
 
-    If any has another y they are replicates. So are the rows in the cells of an experiment, whose y
-    agree if they are rounded or have no noise.
+    If any has another y they are replicates, as they are if y has so many ties that all could agree
+    by chance. So are the rows in the cells of an experiment, whose y agree if they are rounded or
+    have no noise.
     """
     return _firsts(_marks(design, y), y, design) != torch.arange(design.n, device=y.device)
 
@@ -57,6 +60,21 @@ def first_samples(problem: Problem, m: int, among: Tensor) -> Tensor:
     return among[_firsts(marks, mixed(y), problem.design)]
 
 
+def distinct_samples(problem: Problem, m: int) -> Tensor | None:
+    """The samples of `m` rows that copy no earlier one, or None if the copies hardly matter.
+
+    A few do matter where a fit to them could leave no noise.
+    """
+    design, n = problem.design, problem.design.n // m
+    if design.diagonal or design.sharded or not problem.batch_shape.numel():
+        return None
+    own = torch.arange(n, device=problem.y.device)
+    if (firsts := first_samples(problem, m, own)) is own:
+        return None
+    kept = own[firsts == own]
+    return kept if len(kept) < min(n, max(_MOSTLY * n, 2 * design.p / m)) else None
+
+
 def _marks(design: Operator, like: Tensor) -> Tensor:
     return design.matvec(gaussian((2, *[1] * len(design.batch_shape), design.p), like))
 
@@ -70,6 +88,13 @@ def _graded(design: Operator, like: Tensor) -> Tensor:
     return (1 + (gaps > _APART * gaps.sum(-1, keepdim=True)).sum(-1) >= _FEWEST).any(0)
 
 
+def _tie_rate(y: Tensor, among: Tensor) -> Tensor:
+    """The share of the pairs of rows `among` that have one y."""
+    among = among.to(y).expand(torch.broadcast_shapes(among.shape, y.shape))
+    counts = torch.zeros_like(among).scatter_add(-1, first_copies(y[None]).expand_as(among), among)
+    return (counts * (counts - 1)).sum(-1) / among.sum(-1).square()
+
+
 def _firsts(marks: Tensor, y: Tensor, design: Operator) -> Tensor:
     """The row that each row copies, or itself, from the rows' `marks`, `(2, *designs, n)`."""
     first, own = first_copies(marks), torch.arange(y.shape[-1], device=y.device)
@@ -81,6 +106,7 @@ def _firsts(marks: Tensor, y: Tensor, design: Operator) -> Tensor:
     same = signed.isclose(signed.gather(-1, first.expand_as(signed)), _SAME, 0)
     if not (agree := (same | ~repeats).all(-1)).any():
         return own.expand_as(first)
+    agree = agree & (_tie_rate(y, (first == own) & (marks[0] != 0)) ** repeats.sum(-1) < _CHANCE)
     graded = _graded(design, y) if marks.ndim > 2 else _graded(design, y).all()
     # Items that are all alike go on sharing their design.
     copied = graded if agree.all() else graded & agree

@@ -129,6 +129,13 @@ class Dataset:
             blocks,
         )
 
+    def samples(self, index: Tensor) -> Dataset:
+        """That of the samples `index`."""
+        responses = self.responses and self.responses.samples(index)
+        problem = responses.problem if responses else self.problem.on_rows(index)
+        weights = self.weights.view(-1, problem.design.responses)[index].flatten()
+        return replace(self, problem=problem, weights=weights, responses=responses)
+
 
 def _several(X: Any, Y: Tensor, norm: Norm, shared: bool) -> Responses:
     """The model of a response matrix. An `(n, p)` design has coefficients for each response."""

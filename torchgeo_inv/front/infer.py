@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.alternation import Debiasing
-from torchgeo_inv.calibration import Calibrated, copies
+from torchgeo_inv.calibration import Calibrated
 from torchgeo_inv.front.data import Dataset
 from torchgeo_inv.front.frames import noise_in_order
 from torchgeo_inv.front.intercepts import response_intercepts, single_intercept
@@ -26,7 +26,7 @@ from torchgeo_inv.inference import (
     Procedure,
 )
 from torchgeo_inv.norms import L1, Norm
-from torchgeo_inv.operators import Design, Kronecker, rows_of
+from torchgeo_inv.operators import Design, Kronecker
 from torchgeo_inv.precision import full_precision
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.validation import Values, one_lam
@@ -88,10 +88,10 @@ def infer(
     require_noise(noise)
     data = Dataset.read(X, y, L1() if norm is None else norm, None)
     lags = Lags.of(data.problem, method)
-    if method == "auto" and lam is None and lags is None and data.responses is None:
-        data = _without_copies(data)
-    raw = data.problem
     procedure = Procedure(method, robust, progress=progress, lagged=lags is not None)
+    if (kept := procedure.counted(data.problem, data.problem.design.responses)) is not None:
+        data = data.samples(kept)
+    raw = data.problem
     if y is None and names is None and hasattr(X, "iloc"):
         names = product(*X.axes)  # type: ignore[union-attr]
     labels = _labels(data, names)
@@ -130,18 +130,6 @@ def infer(
     )
     analysis = replace(analysis, estimates=remedy(analysis.estimates))
     return analysis.result(labels, data.output, constant)
-
-
-def _without_copies(data: Dataset) -> Dataset:
-    """Its distinct rows, if they are so few that a fit to their copies could leave no noise."""
-    raw, enough = data.problem, min(data.problem.design.n, 2 * data.problem.design.p)
-    # Most responses show at a glance that there are enough.
-    if raw.design.diagonal or raw.design.sharded or len(raw.y[:enough].unique()) == enough:
-        return data
-    if len(kept := (~copies(raw.design, raw.y)).nonzero()[:, 0]) >= enough:
-        return data
-    problem = replace(raw, design=rows_of(raw.design, kept), y=raw.y[kept])
-    return replace(data, problem=problem, weights=data.weights[kept])
 
 
 def _labels(data: Dataset, names: Any) -> Labels:

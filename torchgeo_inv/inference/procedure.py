@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from torchgeo_inv.calibration import Unpenalised
+from torchgeo_inv.calibration import Unpenalised, distinct_samples
 from torchgeo_inv.inference.columns import Columns
 from torchgeo_inv.inference.completion import complete
 from torchgeo_inv.inference.either import either
@@ -109,6 +109,10 @@ class Procedure:
         chosen = (self.program, self.solver, self.tol)
         return bool(self.smooth) or any(option is not None for option in chosen)
 
+    def counted(self, problem: Problem, m: int = 1) -> Tensor | None:
+        """The samples of `m` rows to infer from, or None for all. A copy brings no new noise."""
+        return distinct_samples(problem, m) if self.method == "auto" and not self.lagged else None
+
     def route(self, problem: Problem, has_lam: bool) -> str:
         """The method for `problem`. Least squares is chosen only where it ignores no option."""
         if isinstance(self.method, Geometric):
@@ -143,6 +147,12 @@ class Procedure:
         require_items(design.batch_shape, "X holds")
         found = self._rows(problem, route, index, labels, kin)
         return Scores(found, targets, route, fingerprint(design, problem.y))
+
+    def rescored(self, problem: Problem, has_lam: bool, scores: Scores) -> Scores:
+        """Those of this design for the targets of another's `scores`."""
+        route, labels = self.route(problem, has_lam), Labels(problem.design.shape)
+        rows = self._rows(problem, route, scores.targets.index, labels)
+        return Scores(rows, scores.targets, route, fingerprint(problem.design, problem.y))
 
     def _rows(
         self,

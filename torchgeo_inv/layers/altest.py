@@ -195,6 +195,8 @@ class AltEst(Layer):
         model = Responses.checked(self.norm, X, Y)
         problem, procedure = model.problem, Procedure(method, robust, progress=progress)
         require_items(problem.batch_shape, "X and Y hold")
+        if (kept := procedure.counted(problem, model.m)) is not None:
+            model = model.samples(kept)
 
         def last(part: Responses) -> Round:
             return self._alternate(part, None, self.strict, guarded=True)[0][-1]

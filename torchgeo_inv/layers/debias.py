@@ -105,11 +105,14 @@ class Debias(Layer):
         own, labels = self.regularisation, Labels(problem.design.shape)
         sources = (own.base, own.log_factor) if lam is None else (lam,)
         trained = any(isinstance(source, Tensor) and source.requires_grad for source in sources)
-        given = own(problem, lam) if own.is_set or lam is not None else None
-        if scores is None:
-            scores = self.procedure.scores(problem, given is not None, coords, labels)
-        else:
-            scores.require_fit(problem.design, self.procedure.route(problem, given is not None))
+        has_lam = own.is_set or lam is not None
+        if scores is not None:
+            scores.require_fit(problem.design, self.procedure.route(problem, has_lam))
+        if (kept := self.procedure.counted(problem)) is not None:
+            problem = problem.on_rows(kept)
+            scores = scores and self.procedure.rescored(problem, has_lam, scores)
+        given = own(problem, lam) if has_lam else None
+        scores = scores or self.procedure.scores(problem, has_lam, coords, labels)
         analysis = self.procedure.conclude(problem, scores, given, trained)
         return analysis.result(labels, partial(cast, dtype=problem.dtype))
 

@@ -64,7 +64,7 @@ class Dense(Operator):
         return Dense(moved.reshape(-1, *self.shape), len(self.shape))
 
     def copied_rows(self, index: Tensor) -> Operator:
-        return Dense(self.matrix[index].unflatten(-1, self.shape), len(self.shape))
+        return Dense(self.matrix[..., index, :].unflatten(-1, self.shape), len(self.shape))
 
     def dense(self, like: Tensor) -> Tensor:
         return self.matrix.to(like)

@@ -1,6 +1,6 @@
 """A user's regression, checked, and its reduction to a program."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +18,7 @@ from torchgeo_inv.operators import (
     Shards,
     as_operator,
     broadcast,
+    rows_of,
 )
 from torchgeo_inv.programs.free import FreeCoordinates
 from torchgeo_inv.programs.program import Program
@@ -134,6 +135,10 @@ class Problem:
     @cached_property
     def _cache(self) -> GramCache:
         return GramCache()
+
+    def on_rows(self, index: Tensor) -> Problem:
+        """The problem on the rows `index`, `(k,)`, of every item."""
+        return replace(self, design=rows_of(self.design, index), y=self.y[..., index])
 
     def gram(self) -> Gram:
         """That of the design itself. Where the solvers work on it too, they share its cache."""
