@@ -36,6 +36,24 @@ def test_sigma_is_found_where_the_fit_takes_up_over_four_fifths_of_the_rows():
     assert np.linalg.norm(found.numpy() - theta) < 100 * SIGMA
 
 
+def test_coefficients_that_hide_one_another_do_not_pass_for_noise():
+    X, y, theta = draw(140, 150, 75, 4)
+    assert np.linalg.norm(gi.Penalized(gi.L1())(X, y).numpy() - theta) < 100 * SIGMA
+
+
+def test_fit_finds_the_hidden_coefficients_that_every_fold_misses():
+    X, y, theta = draw(62, 120, 20, 4)
+    assert np.linalg.norm(gi.fit(X, y).coef - theta) < 10 * SIGMA
+
+
+@pytest.mark.parametrize("norm", [gi.L1(), gi.KSupport(2)])
+def test_intervals_are_short_though_the_coefficients_hide_one_another(norm):
+    X, y, theta = draw(62, 120, 20, 19)
+    low, high = gi.infer(X, y, norm).conf_int()
+    assert np.median(high - low) < 10 * SIGMA
+    assert ((low < theta) & (theta < high)).mean() > 0.88
+
+
 def test_the_noise_of_several_responses_is_found_on_one_design():
     X, _, theta = draw(53, 60, 18, 0)
     rng = np.random.default_rng(1)

@@ -3,6 +3,7 @@
 from torchgeo_inv.calibration.deeper import deepened
 from torchgeo_inv.calibration.distinct import copies, distinct_samples, first_samples
 from torchgeo_inv.calibration.freedom import degrees_of_freedom, differenced_freedom, nudged
+from torchgeo_inv.calibration.hidden import Hidden
 from torchgeo_inv.calibration.levels import levelled
 from torchgeo_inv.calibration.noise import noise_level
 from torchgeo_inv.calibration.rule import Calibrated
@@ -18,6 +19,7 @@ __all__ = [
     "AMPLE",
     "FULLEST",
     "Calibrated",
+    "Hidden",
     "Unpenalised",
     "best_fit",
     "copies",

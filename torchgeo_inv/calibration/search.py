@@ -7,8 +7,9 @@ from torch import Tensor
 
 from torchgeo_inv.calibration.distinct import distinct
 from torchgeo_inv.calibration.freedom import degrees_of_freedom
+from torchgeo_inv.calibration.hidden import Hidden
 from torchgeo_inv.calibration.levels import levelled
-from torchgeo_inv.calibration.unpenalised import Unpenalised
+from torchgeo_inv.calibration.unpenalised import AMPLE, Unpenalised
 from torchgeo_inv.programs import PenalizedProgram, Problem, Solution
 from torchgeo_inv.solvers import solve
 
@@ -19,13 +20,13 @@ _LAST, _FEWEST = 0.96, 3
 """A fit that is clearly better may use up this share, if it leaves so many rows."""
 _RATIO = 0.8
 _STRIDE, _LEAP, _DEEPEST = 2, 4, 80
-_GAIN, _LEVEL = 0.99, 1.02
+_GAIN, _LEVEL, _CHANCE = 0.99, 1.02, 2
 _STEEP = 0.14
 _CLEAR, _LONGEST = 0.05, 42
 _PATIENCE, _PATIENT_SHARE = 12, 0.05
 """The df, and the share of min(n, p) besides, that a fit must add in vain to end the search."""
 _TOL = 1e-3
-_DEEPER, _MUCH_LESS = 0.5, 0.8
+_DEEPER, _HALF, _MUCH_LESS = 0.5, 0.5, 0.8
 
 
 def estimate_sigma(problem: Problem, best: Solution | None = None) -> Tensor:
@@ -54,6 +55,9 @@ def _searched(problem: Problem, best: Solution | None = None) -> Tensor:
         (df > _fullest(problem)).any() or _underfits(problem, best, sigma, df)
     ):
         return _searched(problem)
+    if best is not None and Hidden(problem)(risk(sigma, df, n).sqrt(), df).any():
+        other = _searched(problem)
+        return other.where(other < _HALF * sigma, sigma)
     if (level := levelled(problem)) is problem:
         return sigma
     other, used = sigma_at(level, best_fit(level))
@@ -84,7 +88,7 @@ def _last(problem: Problem, caution: float) -> Tensor:
     Near the limit of recovery, θ's own face takes up nearly all the rows, however small the noise.
     """
     n, fullest = problem.rows, _fullest(problem, caution)
-    return fullest if caution else (_LAST * n).minimum(n - _FEWEST).maximum(fullest)
+    return (_LAST * n).minimum(n - (AMPLE if caution else _FEWEST)).maximum(fullest)
 
 
 def risk(sigma: Tensor, df: Tensor, n: Tensor) -> Tensor:
@@ -158,7 +162,7 @@ class _Walk:
         p = min(problem.design.p, problem.reduced.p)
         self.patience = _PATIENCE + _PATIENT_SHARE * self.n.clamp(max=p)
         self.most, self.fullest = p + problem.spent - 0.5, _fullest(problem, caution)
-        self.last = _last(problem, caution)
+        self.last, self.hidden = _last(problem, caution), Hidden(problem)
         self.depth = self.chosen = self.gained_at = self.held = self.last_df = torch.zeros_like(top)
         self.least = self.record = self.last_score = torch.full_like(top, torch.inf)
         self.stride = torch.full_like(top, _STRIDE)
@@ -196,6 +200,11 @@ class _Walk:
         small = df < (self.held + self.patience).clamp(max=self.most)
         # Fitting noise alone would have raised the score.
         small |= (df < self.most) & (score < _LEVEL * self.record)
+        # If θ may be hidden, the rise must also be beyond chance.
+        if not (small | self.descending).all():
+            chance = _CHANCE * (df - self.held).clamp(min=0).sqrt() / (self.n - df)
+            record = self.record * (self.n - self.held) ** self.caution
+            small |= ((plain / record).log() < chance) & self.hidden(record, self.held)
         onwards = self.descending | (small & (depth < self.gained_at + _LONGEST))
         room = (score > 0) & (df + 1 <= self.last) & (depth < _DEEPEST) & self.live
         self.searching = self.searching & onwards & room

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchgeo_inv.calibration import (
     FULLEST,
+    Hidden,
     best_fit,
     degrees_of_freedom,
     differenced_freedom,
@@ -18,11 +19,13 @@ from torchgeo_inv.inference.pilot import Pilot
 from torchgeo_inv.inference.relaxed import RelaxedLasso
 from torchgeo_inv.norms import L1
 from torchgeo_inv.norms.base import or_one
+from torchgeo_inv.operators import Dense
 from torchgeo_inv.programs import PenalizedProgram, Problem, Program, Solution
 from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.solvers import Solver, solve
 
 _CAUTION = 0.5
+_FAR_SHORTER = 1 / 3
 _FEWEST = 6
 _LARGE = 4
 """A coefficient of this many σ is freed even beside close relatives, lest it be lost."""
@@ -86,16 +89,24 @@ def _mended(
     """`theta` and `df`, with a search along the path in place of each fit that is too full.
 
     With very few rows, or a dense θ on columns that are all alike, λ and σ̂ pull each other down to
-    a fit that leaves no residual. That search cannot fall so far.
+    a fit that leaves no residual. That search cannot fall so far. It also takes the place of a fit
+    from which θ is `Hidden`, if it makes the intervals far shorter.
     """
-    full = (df > FULLEST * (columns.n - spent)).nonzero()[:, 0]
-    if not len(full):
+    norm, rows = L1(None if weights is None else weights / columns.length), columns.n - spent
+    problem = Problem(norm, Dense(columns.unit.T, 1), y, spent=spent)
+    with torch.no_grad():
+        full = df > FULLEST * rows
+        score = (y - problem.design.matvec(theta * columns.length)).norm(dim=1) / (rows - df)
+        tried = (full | Hidden(problem)(score, df)).nonzero()[:, 0]
+    if not len(tried):
         return theta, df
-    norm = L1(None if weights is None else weights / columns.length)
-    problem = replace(Problem.checked(norm, columns.unit.T, y[full]), spent=spent)
+    problem = replace(problem, y=y[tried])
     fit = Fitter().tuned(problem)
     used = degrees_of_freedom(PenalizedProgram, problem, fit) - spent
-    return theta.index_copy(0, full, fit.theta / columns.length), df.index_copy(0, full, used)
+    other = (problem.y - problem.design(fit.theta)).detach().norm(dim=1) / (rows - used)
+    kept = full[tried] | (other < _FAR_SHORTER * score[tried])
+    found, items = fit.theta[kept] / columns.length, tried[kept]
+    return theta.index_copy(0, items, found), df.index_copy(0, items, used[kept])
 
 
 @torch.no_grad()
