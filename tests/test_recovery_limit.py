@@ -83,6 +83,13 @@ def test_a_batch_item_is_uncovered_as_it_is_alone_and_keeps_its_gradient():
     assert float(Y.grad[1] @ X[:, 0]) == pytest.approx(1, abs=0.05)
 
 
+def test_a_dense_theta_with_seven_rows_to_spare_gets_least_squares():
+    X, y, _ = draw(37, 30, 30, 0)
+    np.testing.assert_allclose(
+        *(gi.infer(X, y, method=m).stderr for m in ("auto", "least_squares"))
+    )
+
+
 def test_a_few_rows_are_not_taken_for_exact_by_chance():
     rng = np.random.default_rng(1)
     X, theta = rng.normal(size=(12, 20)), np.full(20, 3.0)

@@ -35,8 +35,9 @@ type Method = Literal["auto", "adjusted", "least_squares", "geometric"] | Geomet
 type Kin = Callable[[torch.Size, Tensor], list[Levels]]
 
 _ENOUGH_RESIDUALS = 15
-_FEWEST_RESIDUALS = 10
-_DENSE = 1 / 3
+_FEWEST_RESIDUALS, _FEWEST_EXACT = 10, 6
+"""With fewer, a switch to least squares favours a low σ̂ enough to cost several points."""
+_DENSE, _NEARLY_ALL = 1 / 3, 0.9
 _CROWDED = 0.2
 
 
@@ -202,7 +203,8 @@ class Procedure:
         if lam is not None or scores.rows.graded is None:
             return analysis
         rows, sparse = problem.design.n - problem.spent, self._unsteered(problem)
-        dense = (rows - pilot.dof > _DENSE * problem.design.p) & (sparse and self._roomy(problem))
+        most = (_DENSE if sparse else _NEARLY_ALL) * problem.design.p
+        dense = (rows - pilot.dof > most) & self._roomy(problem, _FEWEST_RESIDUALS)
         dense = dense if dense.all() else dense | self.swamped(problem, pilot.residual)
         crowded = self.crowded(problem, scores, (rows - pilot.dof) / rows) & ~dense
         for items, route in ((crowded, "adjusted"), (dense, "least_squares")):
@@ -223,17 +225,18 @@ class Procedure:
 
         `residual` is that of an adjusted `Pilot`.
         """
-        if not (exact := self._roomy(problem) and Unpenalised.of(problem)):
+        fewest = _FEWEST_RESIDUALS if self.robust else _FEWEST_EXACT
+        if not (exact := self._roomy(problem, fewest) and Unpenalised.of(problem)):
             return residual.new_zeros(residual.shape[:-1], dtype=torch.bool)
         rows = problem.design.n - problem.spent
         # At this σ, both kinds of interval would have one length.
         even = torch.linalg.vector_norm(residual, dim=-1) * (rows - problem.design.p) ** 0.5 / rows
         return exact.rejects(even)
 
-    def _roomy(self, problem: Problem) -> bool:
-        """Whether least squares may take a pilot's place."""
+    def _roomy(self, problem: Problem, fewest: int) -> bool:
+        """Whether least squares may take a pilot's place, if it must leave the `fewest` rows."""
         spare = problem.design.n - problem.spent - problem.design.p
-        return self.method == "auto" and not self.names_program and spare >= _FEWEST_RESIDUALS
+        return self.method == "auto" and not self.names_program and spare >= fewest
 
     def crowded(self, problem: Problem, scores: Scores, used: Tensor, least: float = 0) -> Tensor:
         """Which items need wary scores, if their pilots have `used` this share of the rows.

@@ -33,7 +33,7 @@ class Debias(Layer):
         learn_lam: Learn a factor on λ, in log space; on `Calibrated()` if no `lam` is given.
         method: "adjusted" for the formula above, "least_squares", or the paper's method as
             "geometric" or a `Geometric`. "auto" is least squares if no option sets the pilot
-            and n ≥ 2p or n − p ≥ max(n/4, 15), or n − p ≥ 10 and the ℓ1 pilot finds θ dense.
+            and n ≥ 2p or n − p ≥ max(n/4, 15), or n − p ≥ 6 and the pilot finds θ dense.
             Otherwise it is adjusted. `Entries` under `Nuclear` take a low-rank refit.
         robust: Allow the noise's variance to differ from row to row.
         program: The pilot's program. By default "penalized", but "dantzig" in the paper's method.
