@@ -64,6 +64,14 @@ def test_the_noise_of_several_responses_is_found_on_one_design():
     assert (found.covariance.diagonal().sqrt() / SIGMA).log().abs().max() < np.log(2)
 
 
+def test_the_noise_of_several_responses_is_found_on_their_own_designs():
+    rng = np.random.default_rng(1)
+    X, theta = rng.normal(size=(46, 2, 60)), np.r_[rng.choice([-1.0, 1.0], 18), np.zeros(42)]
+    Y = X @ theta + SIGMA * rng.normal(size=(46, 2))
+    found = gi.AltEst(gi.L1(), rounds=1).solve(gi.BlockDesign([X[:, 0], X[:, 1]]), Y)
+    assert (found.covariance.diagonal().sqrt() / SIGMA).log().abs().max() < np.log(3)
+
+
 def test_intervals_are_nearly_as_short_as_with_the_support_known():
     X, y, theta = draw(62, 120, 20, 0)
     low, high = gi.infer(X, y).conf_int()

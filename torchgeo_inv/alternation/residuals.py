@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.alternation.responses import Responses, Whitened
+from torchgeo_inv.alternation.uncovered import uncovered
 from torchgeo_inv.calibration import (
     AMPLE,
     FULLEST,
@@ -19,10 +20,8 @@ from torchgeo_inv.calibration import (
     degrees_of_freedom,
     noise_level,
 )
-from torchgeo_inv.inference.fits import relaxed_fit
 from torchgeo_inv.norms import L1, Norm
 from torchgeo_inv.norms.base import or_one
-from torchgeo_inv.operators import WORKSPACE, Kronecker
 from torchgeo_inv.programs import PenalizedProgram, Problem, Solution
 from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.solvers import refit, solve
@@ -125,7 +124,7 @@ def pilot(model: Responses, sizes: Tensor) -> Leftover:
     else:
         best = Leftover.of(model, *best_predictor(model, white))
     if isinstance(problem.norm, L1):
-        best = _relaxed(model, _unpenalised(model, white, best))
+        best = _relaxed(model, sizes, _unpenalised(model, white, best))
     if model.owner is not None and not isinstance(problem.norm, L1):
         # A norm that ties the responses together cannot follow one that is unlike the rest.
         other = replace(model, problem=replace(problem, norm=L1(ndim=len(problem.design.shape))))
@@ -224,21 +223,18 @@ def _unpenalised(model: Responses, white: Whitened, best: Leftover) -> Leftover:
     return left.where(hopeful, best)
 
 
-def _relaxed(model: Responses, best: Leftover) -> Leftover:
-    """On one wide design, inference's pilot for the responses that it leaves far smaller.
+def _relaxed(model: Responses, sizes: Tensor, best: Leftover) -> Leftover:
+    """On a wide design, inference's pilot for the responses that it leaves far smaller.
 
     Near the limit of recovery, the path's score is flat until its fit is nearly full.
     """
-    problem, design = model.problem, model.problem.design
-    if not (isinstance(design, Kronecker) and (_full(model) + _FEWEST > model.n).all()):
-        return best
     unexplained = best.size > _UNEXPLAINED * model.Y.norm(dim=-2)
-    if model.n * design.left.p > WORKSPACE or not unexplained.any():
+    if not ((_full(model) + _FEWEST > model.n).all() and unexplained.any()):
         return best
-    Y = model.Y.expand(*problem.batch_shape, -1, -1).movedim(-1, 0)
-    each = Problem(L1(), design.left, Y, spent=problem.spent // model.m)
-    theta, df = relaxed_fit(each, L1())
-    left = Leftover.made_up((Y - design.left.matvec(theta)).movedim(0, -1), df.movedim(0, -1))
+    score = best.size / (model.n * (model.n - best.df).clamp(min=1)).sqrt()
+    if (found := uncovered(model, sizes, score, best.df.expand_as(score))) is None:
+        return best
+    left = Leftover.made_up(*found)
     return left.where((left.size < _MUCH_LESS * best.size) & left.clearly_below(best), best)
 
 
