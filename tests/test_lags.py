@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose
 from scipy.signal import lfilter
 
@@ -62,6 +63,23 @@ def test_several_responses_agree_with_each_alone():
     both, alone = gi.infer(X + 3, Y[:, :2]), gi.infer(X + 3, Y[:, 1])
     for name in ("estimate", "stderr", "intercept", "intercept_stderr"):
         assert_allclose(getattr(both, name)[..., 1], getattr(alone, name), rtol=1e-6)
+
+
+@pytest.mark.parametrize("m", [20, 80, 150])
+def test_the_layers_correct_as_the_front_door_does(m):
+    X, Y, _ = series(m, (0.8,))
+    door = gi.infer(X, Y[:, :2], intercept=False, standardize=False)
+    X, Y = (torch.tensor(v, requires_grad=True) for v in (X, Y[:, :2]))
+    layer = gi.Debias(gi.L1())
+    batch = layer(X, Y.T, scores=layer.scores(X))
+    joint = gi.AltEst(gi.L1(ndim=2), rounds=1).infer(gi.SharedDesign(X), Y)
+    for estimate, stderr in ((batch.estimate.T, batch.stderr.T), (joint.estimate, joint.stderr)):
+        assert_allclose(estimate.detach(), door.estimate, atol=1e-6)
+        assert_allclose(stderr.detach(), door.stderr, rtol=1e-5)
+        by_X, by_Y = torch.autograd.grad(estimate[0, 0], (X, Y))
+        # An estimate is of degree 1 in y, and −1 in X.
+        assert float((by_Y * Y.detach()).sum()) == pytest.approx(door.estimate[0, 0], rel=1e-4)
+        assert float((by_X * X.detach()).sum()) == pytest.approx(-door.estimate[0, 0], rel=1e-4)
 
 
 def test_least_squares_stays_exact_by_name_and_without_a_lag():

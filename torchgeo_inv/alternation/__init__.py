@@ -1,6 +1,7 @@
 """Several responses with correlated noise: whitening, alternation and intervals."""
 
 from torchgeo_inv.alternation.intervals import Debiasing
+from torchgeo_inv.alternation.lags import Lags, Remedy
 from torchgeo_inv.alternation.responses import Responses
 from torchgeo_inv.alternation.result import AltEstSolution, History
 from torchgeo_inv.alternation.rounds import Alternation, Noise, Round
@@ -10,7 +11,9 @@ __all__ = [
     "Alternation",
     "Debiasing",
     "History",
+    "Lags",
     "Noise",
+    "Remedy",
     "Responses",
     "Round",
 ]

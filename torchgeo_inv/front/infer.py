@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchgeo_inv.alternation import Debiasing
+from torchgeo_inv.alternation import Debiasing, Lags
 from torchgeo_inv.calibration import Calibrated
 from torchgeo_inv.front.data import Dataset
 from torchgeo_inv.front.frames import noise_in_order
 from torchgeo_inv.front.intercepts import response_intercepts, single_intercept
-from torchgeo_inv.front.lags import Lags
 from torchgeo_inv.front.noise import NoiseModel, alternate, read_noise, require_noise
 from torchgeo_inv.front.standardize import Standardized
 from torchgeo_inv.inference import (

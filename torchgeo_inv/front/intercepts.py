@@ -4,10 +4,9 @@ from dataclasses import replace
 
 import torch
 
-from torchgeo_inv.alternation import Debiasing
+from torchgeo_inv.alternation import Debiasing, Remedy
 from torchgeo_inv.alternation.errors import Joint, Separable
 from torchgeo_inv.front.data import Dataset
-from torchgeo_inv.front.lags import Remedy
 from torchgeo_inv.front.standardize import Standardized
 from torchgeo_inv.inference import Analysis, Intercept
 from torchgeo_inv.inference.columns import Columns

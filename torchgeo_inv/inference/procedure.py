@@ -207,6 +207,10 @@ class Procedure:
         dense = (rows - pilot.dof > most) & self._roomy(problem, _FEWEST_RESIDUALS)
         dense = dense if dense.all() else dense | self.swamped(problem, pilot.residual)
         crowded = self.crowded(problem, scores, (rows - pilot.dof) / rows) & ~dense
+        if self.lagged:
+            # The series of a batch have their bias measured together, on one set of scores.
+            dense = 2 * dense.sum() >= dense.numel()
+            crowded = crowded.any() & ~dense
         for items, route in ((crowded, "adjusted"), (dense, "least_squares")):
             if not items.any():
                 continue

@@ -12,6 +12,7 @@ from torchgeo_inv.alternation import (
     AltEstSolution,
     Debiasing,
     History,
+    Lags,
     Noise,
     Responses,
     Round,
@@ -193,7 +194,8 @@ class AltEst(Layer):
         if self.resample:
             raise ValueError("intervals use all samples in each step: leave resample out")
         model = Responses.checked(self.norm, X, Y)
-        problem, procedure = model.problem, Procedure(method, robust, progress=progress)
+        problem, lags = model.problem, Lags.of(model.problem, method)
+        procedure = Procedure(method, robust, progress=progress, lagged=lags is not None)
         require_items(problem.batch_shape, "X and Y hold")
         if (kept := procedure.counted(problem, model.m)) is not None:
             model = model.samples(kept)
@@ -203,6 +205,7 @@ class AltEst(Layer):
 
         labels, units = Labels(problem.design.shape), problem.y.new_ones(problem.design.p)
         analysis = Debiasing(procedure, model, last, labels, units, self.covariance)(coords)
+        analysis = lags.corrected(problem, analysis) if lags else analysis
         return analysis.result(labels, partial(cast, dtype=problem.dtype))
 
     def _alternate(

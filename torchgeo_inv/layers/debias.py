@@ -1,11 +1,13 @@
 """Intervals and tests as a module."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from torchgeo_inv.alternation import Lags
 from torchgeo_inv.boundary import entry_point
 from torchgeo_inv.inference import Coords, Inference, Labels, Method, Procedure, Scores
 from torchgeo_inv.layers.base import Layer, cast
@@ -108,12 +110,17 @@ class Debias(Layer):
         has_lam = own.is_set or lam is not None
         if scores is not None:
             scores.require_fit(problem.design, self.procedure.route(problem, has_lam))
-        if (kept := self.procedure.counted(problem)) is not None:
+        lags = Lags.of(problem, self.procedure.method)
+        procedure = replace(self.procedure, lagged=lags is not None)
+        if (kept := procedure.counted(problem)) is not None:
             problem = problem.on_rows(kept)
-            scores = scores and self.procedure.rescored(problem, has_lam, scores)
+        if scores is None:
+            scores = procedure.scores(problem, has_lam, coords, labels)
+        elif kept is not None or scores.method != procedure.route(problem, has_lam):
+            scores = procedure.rescored(problem, has_lam, scores)
         given = own(problem, lam) if has_lam else None
-        scores = scores or self.procedure.scores(problem, has_lam, coords, labels)
-        analysis = self.procedure.conclude(problem, scores, given, trained)
+        analysis = procedure.conclude(problem, scores, given, trained)
+        analysis = lags.corrected(problem, analysis) if lags else analysis
         return analysis.result(labels, partial(cast, dtype=problem.dtype))
 
     @entry_point()

@@ -28,6 +28,7 @@ type Remedy = Callable[[Estimates], Estimates]
 
 _WINDOW, _CHANGES = 33, 8
 """The first rows, in which a lag is looked for, and how often the response must change there."""
+_RESPONSES = 1024
 _SAME = 1 - 1e-7
 _NEGLIGIBLE = 0.05
 """With fewer columns than this times √n, the bias is a small part of a standard error."""
@@ -44,15 +45,17 @@ class Lags:
     direction: int
 
     @classmethod
+    @torch.no_grad()
     def of(cls, problem: Problem, method: Method) -> Lags | None:
         """None unless a column repeats a response one row later or earlier, up to its units."""
         design, Y = _single(problem)
         plain = design.responses == 1 and not (design.diagonal or design.sharded)
-        if method not in ("auto", "adjusted") or not plain:
+        batched = design.batch_shape or (problem.design.responses > 1 and problem.batch_shape)
+        if method not in ("auto", "adjusted") or not plain or batched:
             return None
         if not 2 * _CHANGES < design.n < (design.p / _NEGLIGIBLE) ** 2:
             return None
-        Y = Y[:, :_WINDOW]
+        Y = Y.flatten(0, -2)[:_RESPONSES, :_WINDOW]
         index = torch.arange(Y.shape[1], device=Y.device)[None]
         X = rows_of(design, index).dense(Y)[0].T
         parts = torch.stack([(both := torch.cat([Y, X]))[:, :-1], both[:, 1:]])
@@ -70,16 +73,18 @@ class Lags:
         (design, Y), rows, own = _single(problem), analysis.scores.rows, analysis.estimates
         theta = analysis.theta if analysis.pilot is None else analysis.pilot.theta
         assert rows is not None and theta is not None
-        residual, centred = Y - design.matvec(theta.view(design.p, -1).T), bool(problem.spent)
+        residual = Y - design.matvec(theta.unflatten(-1, (design.p, -1)).mT)
+        centred = bool(problem.spent)
         dof = own.errors.noise.dof if isinstance(own.errors, Separable) else own.dof
         scoring, fitting = _maps(rows, design, design.n - centred - float(dof.mean()))
 
         def centre(v: Tensor) -> Tensor:
             return v - v.mean(-1, True) * centred
 
-        shares = self._shares(lambda v: scoring(centre(v)), lambda v: fitting(centre(v)), Y)
+        with torch.no_grad():
+            shares = self._shares(lambda v: scoring(centre(v)), lambda v: fitting(centre(v)), Y)
 
-        def corrected(estimates: Estimates) -> Estimates:
+        def remedied(estimates: Estimates) -> Estimates:
             errors = copy(estimates.errors)
             assert isinstance(errors, Weighted | Separable)
             leads = torch.zeros_like(errors.weights)
@@ -87,13 +92,17 @@ class Lags:
                 leads.addcmul_(self._shifted(errors.weights, -k), share, value=-_GAIN)
             # Least squares' scores stay orthogonal to all other columns.
             change = centre(leads if rows.span is None else fitting(leads))
-            errors.weights, step = errors.weights + change, change @ residual.T
+            errors.weights, step = errors.weights + change, change @ residual.mT
             step = (
-                step[errors.row, errors.response] if isinstance(errors, Separable) else step[:, 0]
+                step[errors.row, errors.response] if isinstance(errors, Separable) else step[..., 0]
             )
             return replace(estimates.freed(-step, _DOUBT), errors=errors)
 
-        return corrected
+        return remedied
+
+    def corrected(self, problem: Problem, analysis: Analysis) -> Analysis:
+        """`analysis` after its `remedy`."""
+        return replace(analysis, estimates=self.remedy(problem, analysis)(analysis.estimates))
 
     def _shares(self, scoring: Map, fitting: Map, like: Tensor) -> Tensor:
         """g, such that Σ gₖ wᵀLᵏr has the mean of wᵀr under any feedback within `_LAGS` rows.
@@ -115,11 +124,12 @@ class Lags:
 
 
 def _single(problem: Problem) -> tuple[Operator, Tensor]:
-    """The design of one response, and the responses on it, `(m, n)`."""
+    """The design of one response, and the responses on it, `(*batch, m, n)`."""
     design = left_factor(problem.design)
-    return design, problem.y.view(design.n, -1).T
+    return design, problem.y.unflatten(-1, (design.n, problem.design.n // design.n)).mT
 
 
+@torch.no_grad()
 def _maps(rows: Rows, design: Operator, used: float) -> tuple[Map, Map]:
     """What makes a score of a column, and what a fit with `used` df leaves of the noise."""
     if rows.span is not None:
