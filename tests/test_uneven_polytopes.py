@@ -57,3 +57,45 @@ def test_a_spoilt_factor_is_not_taken_for_a_free_direction():
     layer = gi.Dantzig(gi.Birkhoff())
     lam = 1e-5 * layer.lam_max(X, y)
     assert_slope(lambda y: layer(X, y, lam), y, step=1e-4, rtol=1e-2)
+
+
+def on_face(basis, center, pull, X, y, lam):
+    """The minimiser of ‖y − Xθ‖²/2n + λ⟨pull, θ⟩ over θ = center + basis·u."""
+    inverse = torch.linalg.pinv(X @ basis)
+    return center + basis @ inverse @ (y - X @ center - len(y) * lam * inverse.T @ basis.T @ pull)
+
+
+@pytest.mark.parametrize(
+    ("layer", "norm", "size", "share", "seed"),
+    [
+        (gi.Dantzig, gi.LInf(), 1e4, 0, 0),
+        (gi.Dantzig, gi.Birkhoff(), 1e3, 0, 0),
+        (gi.Dantzig, gi.Birkhoff(), 1e4, 0, 1),
+        (gi.Dantzig, gi.Birkhoff(), None, 0, 0),
+        (gi.Penalized, gi.Birkhoff(), 1e4, 1e-2, 0),
+        (gi.Penalized, gi.LInf(), 1e-3, 1e-5, 0),
+    ],
+)
+def test_all_gradients_match_the_closed_form_on_the_face(layer, norm, size, share, seed):
+    """One column has the `size`. If there is none, all have large means."""
+    rng, eye = np.random.default_rng(seed), np.eye(25)
+    X, y, weights = (torch.tensor(rng.normal(size=shape)) for shape in [(50, 25), 50, 25])
+    if size is None:
+        X += 100 * torch.tensor(rng.normal(size=25))
+    else:
+        X[:, 1] *= size
+    layer, square = layer(norm), norm.ndim == 2
+    lam = share * layer.lam_max(X.view(50, 5, 5) if square else X, y)
+    inputs = [v.requires_grad_() for v in (X, y, lam)]
+    theta = layer(X.view(50, 5, 5) if square else X, y, lam).flatten()
+    found = theta.detach().numpy()
+    sides = -eye if square else np.sign(found) * eye
+    top = sides[sides @ found >= (sides @ found).max() - 1e-5]
+    sums = np.r_[np.kron(np.eye(5), np.ones(5)), np.kron(np.ones(5), np.eye(5))] * square
+    face = null_space(np.r_[sums, top - top[0]]), np.full(25, square / 5), top[0] * 5**square
+    exact = on_face(*map(torch.tensor, face), *inputs)
+    assert (theta - exact).norm() < 1e-3 * exact.norm()
+    wanted = inputs if share else inputs[:2]
+    grads = (torch.autograd.grad(v @ weights, wanted) for v in (theta, exact))
+    for grad, expected in zip(*grads, strict=True):
+        assert (grad - expected).norm() < 1e-3 * expected.norm()

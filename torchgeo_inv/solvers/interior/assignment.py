@@ -11,13 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchgeo_inv.devices import median, semidefinite_eigh
 from torchgeo_inv.implicit import Map
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.norms.permutations import centred
 from torchgeo_inv.operators import identity, lower_products
 from torchgeo_inv.programs import Program
 from torchgeo_inv.solvers.factors import cholesky_solve
-from torchgeo_inv.solvers.interior.form import Form
+from torchgeo_inv.solvers.interior.form import Form, column_curvatures, times
+
+_LOPSIDED, _BLANK = 1e5, 1e-14
 
 
 class Assignment(Form):
@@ -81,6 +84,13 @@ class Assignment(Form):
         return self._cholesky(matrix) or self.factorise(weight, ridge)
 
 
+@torch.no_grad()
+def lopsided(program: Program) -> bool:
+    """Whether a column is so far above the rest that Dantzig's form must be the stiff one."""
+    sizes = column_curvatures(program)
+    return bool((sizes > _LOPSIDED * median(sizes)).any())
+
+
 class StiffAssignment(Assignment):
     """Dantzig's form for a G of which one direction is far above the rest.
 
@@ -94,6 +104,22 @@ class StiffAssignment(Assignment):
         super().__init__(program)
         # That direction sets the units, in which λ is tiny and the residual's prices are large.
         self.first_price[:, self.p :] /= or_one(self.lam).clamp(max=1)
+        self.inverse: Map = lambda v: v
+        if (exact := self.lam == 0).any():
+            self._whiten(exact)
+
+    def _whiten(self, exact: Tensor) -> None:
+        """Multiply Gθ = b by G⁺ for the `exact` items, whose slacks would else sink in rounding."""
+        values, vectors = semidefinite_eigh(self.gram)
+        kept = values > _BLANK * values[:, -1:]
+        rows, gains = self._centred(vectors.mT) * kept[:, :, None], values.where(kept, 1.0)
+        self.inverse = lambda v: times(times(v, rows.mT) / gains, rows).where(exact, v)
+        self.gram = (rows.mT @ rows).where(exact[:, :, None], self.gram)
+        self.cover = self.cover.expand(len(exact), -1, -1).clone()
+        self.cover[:, : self.p], self.h[:, self.p : -1] = self.gram, -self.inverse(self.b)
+
+    def on_residual(self, y: Tensor) -> Tensor:
+        return self.inverse(super().on_residual(y))
 
     def factorise(self, weight: Tensor, ridge: Tensor | float = 0.0) -> Map:
         p, prices, eye = self.p, len(self.lines), identity(self.p, weight)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchgeo_inv.devices import median
 from torchgeo_inv.implicit import Map
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.programs import DantzigProgram, Program, below_top
@@ -14,6 +15,7 @@ from torchgeo_inv.solvers.factors import cholesky_solve
 _SINGLE_FROM = 100
 _KEPT = 1e-4
 """The share of a diagonal entry that elimination must leave, for float32 to do."""
+_FLATTEST = 1e-8
 
 
 class Form(ABC):
@@ -28,6 +30,7 @@ class Form(ABC):
         refinements: The rounds of iterative refinement that even an early step needs.
         give: How far a constraint yields in a step, for each unit by which its price rises. It
             caps the weights, which at λ = 0 would grow until rounding swamps the dual equations.
+        typical: The curvature of the median column, for `Penalized`. The mean one is 1.
         rough: Whether factorisations are still in float32, where they keep enough digits.
     """
 
@@ -35,7 +38,8 @@ class Form(ABC):
     h: Tensor
     first_price: Tensor
     refinements = 0
-    give = 1e-11
+    give: Tensor | float = 1e-11
+    typical: Tensor | float = 1.0
 
     def __init__(self, program: Program, b: Tensor, height: int) -> None:
         self.p, self.height, self.rough = b.shape[1], height, b.shape[1] >= _SINGLE_FROM
@@ -50,6 +54,9 @@ class Form(ABC):
         else:
             # At λ = 0 nothing would hold s down. This much changes no certified digit.
             self.q = torch.cat([-self.b, (height * self.lam).clamp(min=1e-11 * self.p)], 1)
+            share = median(column_curvatures(program)) / self.curvature
+            self.typical = share.nan_to_num(1.0).clamp(_FLATTEST, 1)
+            self.give = self.give / self.typical
 
     def _scaled_gram(self, program: Program) -> tuple[Tensor, Tensor]:
         """G over its mean diagonal entry, and that mean, `(b or 1, 1)`."""
@@ -113,13 +120,28 @@ class Form(ABC):
             dual = (self.b - self.times_gram(theta)) * self.reach
         return theta * self.reach / self.curvature, dual
 
+    def units(self, price: Tensor) -> Tensor:
+        """For each constraint, a price over a slack that is neither large nor small."""
+        units = torch.ones_like(price) * self.typical
+        if self.linear:
+            # The flatter G is where θ moves, the dearer and the narrower the residual's bounds.
+            first = price.shape[1] // 2
+            units[:, first:] = price[:, first:-1].square().mean(1, keepdim=True).clamp(min=1)
+        return units
+
     def gradients(self, move: Tensor, change: Tensor) -> list[Tensor]:
-        """From the adjoint state of x and the prices, those of b − Gθ, λ and, for Dantzig, Gμ."""
+        """From the adjoint state of x and the prices, those of b − Gθ and λ."""
         move, change = move / self.curvature, change / self.curvature
         if not self.linear:
             return [self.theta(move), -self.height * move[:, -1]]
-        bend = self.theta(move) * self.reach * (self.p / self.height)
-        return [-self.on_residual(change), change[:, -1], bend]
+        return [-self.on_residual(change), change[:, -1]]
+
+
+def column_curvatures(program: Program) -> Tensor:
+    """G's diagonal, `(b or 1, p)`, with NaN for a blank column."""
+    design = program.gram.design
+    sizes = program.gram.own(design.squares(program.b.new_ones(design.n)), 1) / design.n
+    return sizes.where(sizes > 0, torch.nan)
 
 
 def times(v: Tensor, matrices: Tensor) -> Tensor:

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from torchgeo_inv.devices import median, room
+from torchgeo_inv.devices import room
 from torchgeo_inv.implicit import Map, attach
 from torchgeo_inv.norms import LInf, Norm
 from torchgeo_inv.norms.permutations import CentredPermutations
 from torchgeo_inv.programs import DantzigProgram, Point, Program
 from torchgeo_inv.solvers.base import Solver
 from torchgeo_inv.solvers.conic import Conic
-from torchgeo_inv.solvers.interior.assignment import Assignment, StiffAssignment
+from torchgeo_inv.solvers.interior.assignment import Assignment, StiffAssignment, lopsided
 from torchgeo_inv.solvers.interior.box import Box
 from torchgeo_inv.solvers.interior.form import Form
 from torchgeo_inv.solvers.interior.wide import Wide, WideAssignment, WideBox, is_wide
@@ -22,7 +22,7 @@ _BATCH_ENTRIES, _WIDE_ARRAYS = 2**22, 3
 _GOAL = 1e-10
 _NEAR, _ROUGH = 1e-6, 1e-5
 _SLACK, _FREE, _RIDGE = 1e-3, 1e6, 1e-7
-_FLATTEST, _DECIDING = 1e-8, 6
+_HEAVIEST, _DECIDING = 1e10, 6
 _FULL_RUN = 100
 _CORRECTORS, _UNKNOWNS_EACH = 4, 200
 """A corrector costs p² and a step p³, so a larger problem affords more of them."""
@@ -76,8 +76,10 @@ class InteriorPoint(Solver):
         box = isinstance(program.norm, LInf)
         kinds: list[_Kind] = [WideBox if box else WideAssignment] if is_wide(program) else []
         if p <= _MOST_UNKNOWNS:
-            kinds.append(Box if box else Assignment)
-            if not box and isinstance(program, DantzigProgram):
+            stiff = not box and isinstance(program, DantzigProgram)
+            if not (stiff and lopsided(program)):
+                kinds.append(Box if box else Assignment)
+            if stiff:
                 kinds.append(StiffAssignment)
         return self._in_parts(kinds, program, tol)
 
@@ -97,9 +99,8 @@ class InteriorPoint(Solver):
             x, slack, price, iterations, error = _mehrotra(program, form, self.max_iter)
             theta, dual = form.point(x, price)
         if program.tracked:
-            unit = 1.0 if form.linear else _typical_curvature(program, form)
-            weight = _weights(program, form, (x, slack, price), unit, tol)
-            theta = _differentiable(kind, program, theta, dual, weight, unit)
+            weights = _weights(program, form, (x, slack, price), tol)
+            theta = _differentiable(kind, program, theta, *weights)
         point = Point(theta, dual, iterations)
         # Newton's matrix has the condition of G², which can be past float64 when λ is near zero.
         lost = ((error > tol) & (self.max_iter >= _FULL_RUN)).nonzero()[:, 0]
@@ -143,7 +144,7 @@ def _mehrotra(program: Program, form: Form, limit: int) -> tuple[Tensor, ...]:
 def _step(form: Form, x: Tensor, slack: Tensor, price: Tensor, refine: bool) -> tuple[Tensor, ...]:
     """The next x, slacks and prices: a predictor, and then correctors."""
     primal, dual = form.apply(x) + slack - form.h, form.q + form.curve(x) + form.adjoint(price)
-    soft = slack.add(price, alpha=form.give)
+    soft = slack + form.give * price
     weight, product, pair = price / soft, slack * price, torch.stack([slack, price])
     solve, mean = form.factorise(weight), product.mean(1, keepdim=True)
 
@@ -190,64 +191,60 @@ def _step(form: Form, x: Tensor, slack: Tensor, price: Tensor, refine: bool) -> 
 
 @torch.no_grad()
 def _weights(
-    program: Program, form: Form, state: tuple[Tensor, ...], unit: Tensor | float, tol: float
-) -> Tensor:
-    """Each price over its slack, after further steps if one is near the curvature, `unit`.
+    program: Program, form: Form, state: tuple[Tensor, ...], tol: float
+) -> tuple[Tensor, Tensor]:
+    """Each price over its slack, as a share of its unit, and that unit.
 
-    That constraint would count as half binding. A large column ends the search so soon.
+    A large column ends the search while one may be undecided, so that calls for further steps.
     """
-    weight = state[2] / state[1]
-    for _ in range(0 if form.linear else _DECIDING):
-        share = weight / unit
+    unit = form.units(state[2])
+    share = state[2] / state[1] / unit
+    for _ in range(_DECIDING):
         undecided = ((share > _SLACK) & (share < 1 / _SLACK**2)).any(1, keepdim=True)
         if not undecided.any():
             break
         form.rough = False
         x, slack, price = state = _step(form, state[0], state[1], state[2], True)
         sound = program.certify(*form.point(x, price)).error[:, None] <= tol
-        weight = (price / slack).where(undecided & sound, weight)
-    return weight.clamp(max=1e10)
+        share = (price / slack / unit).where(undecided & sound, share)
+    return share, unit
 
 
-@torch.no_grad()
-def _typical_curvature(program: Program, form: Form) -> Tensor:
-    """That of the median column, over the mean one that sets the units of `form`."""
-    design = program.gram.design
-    sizes = program.gram.own(design.squares(program.b.new_ones(design.n)), 1) / design.n
-    share = median(sizes.where(sizes > 0, torch.nan)) / form.curvature
-    return share.nan_to_num(1.0).clamp(_FLATTEST, 1)
+def _gradients(
+    program: Program, form: Form, share: Tensor, unit: Tensor, right: Tensor
+) -> list[Tensor]:
+    """Those of b − Gθ and λ, from how x and the prices answer to a force `right` on x.
 
-
-def _adjoint_state(
-    program: Program, form: Form, weight: Tensor, unit: Tensor | float, right: Tensor
-) -> tuple[Tensor, Tensor]:
-    """How x and the prices answer to a force `right` on x.
-
-    Slack constraints are all but removed, so nothing resists a force along a direction in which θ
-    is free. That part is taken off.
+    The constraints that bind are held and the others removed, so nothing resists a force along a
+    direction in which θ is free. That part is taken off.
     """
 
     def refined(solve: Map, right: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        move, change = torch.zeros_like(right), torch.zeros_like(weight)
+        move, change, weight = torch.zeros_like(right), torch.zeros_like(weight), weight * binds
         for _ in range(4):
-            fix = solve(right - form.curve(move) - form.adjoint(change))
-            move, change = move + fix, change + weight * form.apply(fix)
+            # The method of multipliers: against a large curvature, a finite weight would yield.
+            pushed = change if form.linear else change + weight * form.apply(move)
+            fix = solve(right - form.curve(move) - form.adjoint(pushed))
+            move, change = move + fix, pushed + weight * form.apply(fix)
         return move, change, fix
 
-    given, weight = weight, weight.where(weight > _SLACK * unit, weight / _FREE)
+    binds = share > _SLACK
+    weight = unit * share.clamp(max=_HEAVIEST).where(binds, share / _FREE)
+    weight = weight if form.linear else weight.clamp(max=_FREE)
     move, change, fix = refined(form.factorise(weight), right, weight)
-    # Along a free direction each round of refinement adds as much again.
     size, last, force = (v[:, : form.p].norm(dim=1, keepdim=True) for v in (move, fix, right))
-    usual = force / unit
-    free = ~((size <= _FREE * usual) & (last <= _SLACK * size.maximum(usual)))
-    if not free.any():
-        return move, change
     if type(form) is Assignment and form.linear:
-        # Refinement also stalls where rounding has spoilt the factor, with no direction free.
-        return _adjoint_state(program, StiffAssignment(program), given, unit, right)
+        # A force is also left over where rounding has spoilt the factor.
+        left = (right - form.adjoint(change)).norm(dim=1, keepdim=True)
+        if not (left <= _NEAR * force).all():
+            return _gradients(program, StiffAssignment(program), share, unit, right)
+    # Along a free direction each round of refinement adds as much again.
+    free = ~(last <= _SLACK * size.maximum(force / form.typical))
+    if not free.any():
+        return form.gradients(move, change)
     # The ridge must stand out from the rounding of the largest weights, yet not from a curvature.
-    ridge = (_SLACK if form.linear else _RIDGE) * unit * free.to(right)
-    weight = weight.clamp(max=_FREE * unit).where(free, weight)
+    ridge = (_SLACK if form.linear else _RIDGE) * form.typical * free.to(right)
+    weight = weight.minimum(_FREE * unit).where(free, weight)
     solve = form.factorise(weight, ridge)
 
     def held(v: Tensor) -> Tensor:
@@ -257,22 +254,23 @@ def _adjoint_state(
         return v
 
     move, change, _ = refined(solve, held(right), weight)
-    return held(move), change
+    return form.gradients(held(move), change)
 
 
 def _differentiable(
-    kind: _Kind, program: Program, theta: Tensor, dual: Tensor, weight: Tensor, unit: Tensor | float
+    kind: _Kind, program: Program, theta: Tensor, share: Tensor, unit: Tensor
 ) -> Tensor:
-    """θ with the gradient of the optimality equations at the last point of the central path."""
+    """θ with the gradient of the optimality equations on its face.
+
+    Those of `Dantzig` that hold μ do not move θ: the constraints that bind fix it alone.
+    """
     inputs = [program.b - program.gram(theta), program.lam]
-    if isinstance(program, DantzigProgram):
-        inputs.append(program.gram(dual))
 
     def pullback(grad: Tensor) -> list[Tensor]:
         form = kind(program)
         form.rough, right = False, torch.zeros_like(form.q)
         right[:, : form.p] = form.theta(grad) * form.live
-        return form.gradients(*_adjoint_state(program, form, weight, unit, right))
+        return _gradients(program, form, share, unit, right)
 
     # An item that was given up has no finite solve, and must not spoil the others' gradients.
     return attach(
