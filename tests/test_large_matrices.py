@@ -143,3 +143,18 @@ def test_a_prox_of_rank_zero_passes_a_stack_of_gradients():
     shrunk = gi.Nuclear().prox(matrix, matrix.new_tensor(2.0))
     stack = matrix.new_ones(2, 64, 64)
     assert not torch.autograd.grad(shrunk, matrix, stack, is_grads_batched=True)[0].any()
+
+
+@pytest.mark.parametrize("kind", [gi.Penalized, gi.Dantzig])
+def test_a_lenient_solve_reports_the_proved_bound_without_a_decomposition(
+    kind, outcomes, monkeypatch
+):
+    monkeypatch.setattr(solver, "_ALONE_FROM", 0)
+    (X, y), layer = uneven_completion((110, 130)), kind(gi.Nuclear(), tol=1e-3, strict=False)
+    top = layer.lam_max(X, y)
+    monkeypatch.delattr(gi.norms.nuclear, "total")
+    with torch.no_grad():
+        fit = layer.solve(X, y, top * torch.tensor([0.6, 0.4]))
+    reach = np.linalg.norm(X.adjoint(y - X(fit.theta)) / len(y), 2, axis=(1, 2))
+    assert fit.converged.all() and outcomes == [True] * 2
+    assert ((torch.tensor(reach) - fit.lam) / (fit.lam + 0.01 * top) <= fit.violation).all()

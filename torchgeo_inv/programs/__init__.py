@@ -8,8 +8,11 @@ from torchgeo_inv.programs.program import (
     PenalizedProgram,
     Point,
     Program,
+    Proved,
     below_top,
+    joined,
     program_named,
+    proof,
 )
 from torchgeo_inv.programs.solution import ConvergenceError, Path, Solution, require_solution
 
@@ -23,8 +26,11 @@ __all__ = [
     "Point",
     "Problem",
     "Program",
+    "Proved",
     "Solution",
     "below_top",
+    "joined",
     "program_named",
+    "proof",
     "require_solution",
 ]

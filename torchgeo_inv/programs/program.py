@@ -1,6 +1,7 @@
 """The two convex programs and their certificates."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -52,6 +53,35 @@ class Certificate(NamedTuple):
     def error(self) -> Tensor:
         """The larger of the two, and infinity where either is NaN."""
         return torch.maximum(self.gap, self.violation).nan_to_num(torch.inf, torch.inf)
+
+
+class Proved(Point):
+    """A point with bounds on its certificate, which would be dear to find again.
+
+    Any point that is derived from it has none.
+    """
+
+    bounds: Certificate | None = None
+
+    @classmethod
+    def of(cls, point: Point, bounds: Certificate | None) -> Self:
+        """`point`, with these `bounds`."""
+        proved = cls(*point)
+        proved.bounds = bounds
+        return proved
+
+
+def proof(point: Point) -> Certificate | None:
+    """The bounds that `point` carries, if any."""
+    return point.bounds if isinstance(point, Proved) else None
+
+
+def joined(points: Sequence[Point]) -> Point:
+    """One batch of all their items."""
+    whole, proofs = Point(*map(torch.cat, zip(*points, strict=True))), [*map(proof, points)]
+    if None in proofs:
+        return whole
+    return Proved.of(whole, Certificate(*map(torch.cat, zip(*proofs, strict=True))))
 
 
 @dataclass(frozen=True)

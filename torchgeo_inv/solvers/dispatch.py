@@ -14,6 +14,7 @@ from torchgeo_inv.programs import (
     Problem,
     Program,
     Solution,
+    proof,
     require_solution,
 )
 from torchgeo_inv.solvers.active_set import ActiveSet
@@ -93,6 +94,7 @@ def solve(
 
     A `rough` fit is only compared with others, so its loose `tol` counts in units of a few λ. A
     `brief` one is one that a search can do without, so the default solver soon gives it up.
+    Unless it is `strict`, bounds that the solver has proved stand for the certificate.
 
     Raises:
         ConvergenceError: If an item misses `tol` and `strict` holds.
@@ -106,7 +108,8 @@ def solve(
         solver = default_solver(program, tol, first, brief) if solver is None else solver
         point = solver(program, tol, first)
         with torch.no_grad():
-            certificate = program.certify(point.theta, point.dual)
+            known = None if strict else proof(point)
+            certificate = known or program.certify(point.theta, point.dual)
         gap, violation, converged = *certificate, certificate.error <= tol
     else:
         gap = violation = b.new_zeros(0)

@@ -7,7 +7,7 @@ from torchgeo_inv.devices import room
 from torchgeo_inv.implicit import Map, attach
 from torchgeo_inv.norms import LInf, Norm
 from torchgeo_inv.norms.permutations import CentredPermutations
-from torchgeo_inv.programs import DantzigProgram, Point, Program
+from torchgeo_inv.programs import DantzigProgram, Point, Program, joined
 from torchgeo_inv.solvers.base import Solver
 from torchgeo_inv.solvers.conic import Conic
 from torchgeo_inv.solvers.interior.assignment import Assignment, StiffAssignment, lopsided
@@ -88,8 +88,7 @@ class InteriorPoint(Solver):
         side = _WIDE_ARRAYS * program.gram.design.n if issubclass(kinds[0], Wide) else p
         most = max(1, room(_BATCH_ENTRIES, program.b) // (side * p))
         parts = torch.arange(count, device=program.b.device).split(most)
-        points = [self._solve(kinds, program.select(items), tol) for items in parts]
-        return Point(*(torch.cat(field) for field in zip(*points, strict=True)))
+        return joined([self._solve(kinds, program.select(items), tol) for items in parts])
 
     def _solve(self, kinds: list[_Kind], program: Program, tol: float) -> Point:
         """In the first of `kinds`. Items that are lost there go on to the next."""

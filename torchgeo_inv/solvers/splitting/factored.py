@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchgeo_inv.devices import room
 from torchgeo_inv.norms.sizes import column_space
-from torchgeo_inv.programs import Point, Program
+from torchgeo_inv.programs import Certificate, Point, Program, Proved
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
 from torchgeo_inv.solvers.splitting.leading import REACH, WIDEST, Leading, padded, spectrum
 from torchgeo_inv.solvers.splitting.observed import Observed
@@ -52,17 +52,18 @@ def complete(
     if (basis := column_space(matrices.mT)) is None:
         return None
     run = _Run(seen, inclusion, matrices, padded(basis, _width(basis.shape[-1])))
-    steps, met, rebalance_at = 0, not program.live, 0.0
-    while not met and steps < min(limit, _LIMIT):
+    steps, bounds, rebalance_at, live = 0, None, 0.0, bool(program.live)
+    while live and not bounds and steps < min(limit, _LIMIT):
         if not run.step():
             return None
         if (steps := steps + 1) % _CHECK_EVERY:
             continue
-        if not (met := run.meets(0.95 * tol)) and steps >= rebalance_at:
+        if not (bounds := run.prove(0.95 * tol)) and steps >= rebalance_at:
             rebalance_at = (1 + _SPACING) * steps
             run.rebalance()
     theta, dual = Inclusion(program, run.resolvent.inclusion.root).point(run.whole())
-    return Point(theta, dual, torch.full_like(program.lam, steps, dtype=torch.long)), met
+    point = Point(theta, dual, torch.full_like(program.lam, steps, dtype=torch.long))
+    return Proved.of(point, bounds), bool(bounds) or not live
 
 
 def _width(rank: int) -> int:
@@ -111,18 +112,19 @@ class _Run:
         thin = k <= WIDEST * min(self.seen.whole.shape)
         return thin and bool((values[:, :1] <= REACH * radius).all())
 
-    def meets(self, tol: float) -> bool:
-        """Whether the certificate is within `tol`. The basis shows when that is worth a proof."""
+    def prove(self, tol: float) -> Certificate | None:
+        """Bounds on the certificate, if within `tol`. The basis shows when that is worth a try."""
         # The certificate is only of second order in a turn of the basis, so θ must be still too.
         if (self.low[0] - self.x[0]).norm() > tol * self.x[0].norm():
-            return False
+            return None
         seen, root, x = self.seen, self.resolvent.inclusion.root, self._sample(self.x)
         slopes = seen.subgradients(root, x)
         least = spectrum(self._product(slopes), 0 * self.sizes)[0][:, 0]
-        if (slack := tol - seen.error(root, x, self.sizes, least)) < _SLACK * tol:
-            return False
+        if (slack := tol - seen.certify(root, x, self.sizes, least).error) < _SLACK * tol:
+            return None
         most = least * (1 + 0.9 * slack)
-        return seen.error(root, x, self.sizes, most) <= tol and seen.pattern.below(slopes, most)
+        bounds = seen.certify(root, x, self.sizes, most)
+        return bounds if bounds.error <= tol and seen.pattern.below(slopes, most) else None
 
     def rebalance(self) -> None:
         """Adjust the steps to the motion since the last call, an even number of steps ago."""

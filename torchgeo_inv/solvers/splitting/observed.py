@@ -8,7 +8,7 @@ from torch import Tensor
 from torchgeo_inv.norms import Nuclear
 from torchgeo_inv.operators import Entries, Gram, Scaled
 from torchgeo_inv.operators.compressed import Pattern
-from torchgeo_inv.programs import Program
+from torchgeo_inv.programs import Certificate, Program
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
 
 
@@ -34,11 +34,11 @@ class Observed:
         inclusion = Inclusion(self.program, root)
         return ((inclusion.offset - inclusion.couple(x)) / root)[:, 0]
 
-    def error(self, root: Tensor, x: Tensor, sizes: Tensor, reach: Tensor) -> float:
+    def certify(self, root: Tensor, x: Tensor, sizes: Tensor, reach: Tensor) -> Certificate:
         """The certificate, given the norms of x's blocks and the dual norms of the subgradients."""
         program = replace(self.program, norm=_Known(root.flatten() * sizes, reach))
         point = Inclusion(program, root).point(x)
-        return float(program.knowing(self.whole.lam_max).certify(*point).error)
+        return program.knowing(self.whole.lam_max).certify(*point)
 
 
 class _Known(Nuclear):

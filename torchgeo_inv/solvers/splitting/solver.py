@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torchgeo_inv.devices import room
 from torchgeo_inv.norms import Blocks
-from torchgeo_inv.programs import DantzigProgram, PenalizedProgram, Point, Program
+from torchgeo_inv.programs import DantzigProgram, PenalizedProgram, Point, Program, joined
 from torchgeo_inv.solvers.base import Solver
 from torchgeo_inv.solvers.descent import descend
 from torchgeo_inv.solvers.krylov import dot
@@ -57,7 +57,7 @@ class Splitting(Solver):
                 self.forward(program.select(i), tol, start and Point(start[0][i], start[1][i], i))
                 for i in torch.arange(count, device=program.b.device).split(1)
             ]
-            return Point(*map(torch.cat, zip(*points, strict=True)))
+            return joined(points)
         if not screens(program):
             return self._solve(program, tol, start, near=False)
         with torch.no_grad():
