@@ -158,3 +158,13 @@ def test_a_lenient_solve_reports_the_proved_bound_without_a_decomposition(
     reach = np.linalg.norm(X.adjoint(y - X(fit.theta)) / len(y), 2, axis=(1, 2))
     assert fit.converged.all() and outcomes == [True] * 2
     assert ((torch.tensor(reach) - fit.lam) / (fit.lam + 0.01 * top) <= fit.violation).all()
+
+
+def test_a_small_completion_decomposes_only_its_leading_subspace(monkeypatch):
+    monkeypatch.delattr(gi.norms.nuclear, "shrink")
+    X, y = completion((40, 48), rank=2)
+    layer = gi.Penalized(gi.Nuclear(), tol=1e-9)
+    lam = 0.3 * layer.lam_max(X, y)
+    theta = layer(X, y, lam)
+    left, values, right = np.linalg.svd(theta + X.adjoint(y - X(theta)), full_matrices=False)
+    assert_allclose(theta.numpy(), left * (values - len(y) * float(lam)).clip(0) @ right, atol=1e-7)

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from torchgeo_inv.norms import Nuclear, Parts
 from torchgeo_inv.norms.base import or_one
-from torchgeo_inv.norms.sizes import LARGE
 from torchgeo_inv.operators import Composed
 from torchgeo_inv.programs import PenalizedProgram, Point, Program
 from torchgeo_inv.solvers.splitting.leading import Leading
@@ -43,7 +42,7 @@ def separate(
     step, goal = _FIRST * unit, min(tol / 2, _LOOSEST)
     low = torch.zeros_like(b) if start is None else start.theta.chunk(2, 1)[1]
     z = low + step * b.addcmul(d, low, value=-1).clamp_(-bound, bound)
-    leading = Leading(shape, z[None]) if min(shape) >= LARGE else None
+    leading = Leading(shape, z[None]) if Leading.gains(shape, b) else None
 
     def prox(z: Tensor, radius: Tensor) -> Tensor:
         nonlocal leading

@@ -31,7 +31,12 @@ class Leading:
     @staticmethod
     def fits(program: Program) -> bool:
         """Whether `program` has this prox, on large matrices."""
-        return type(program.norm) is Nuclear and min(program.shape) >= LARGE
+        return type(program.norm) is Nuclear and Leading.gains(program.shape, program.b)
+
+    @staticmethod
+    def gains(shape: torch.Size, like: Tensor) -> bool:
+        """Whether it beats a decomposition. A GPU takes a batch of small ones at once."""
+        return min(shape) >= (LARGE // 3 if like.is_cpu else LARGE)
 
     def select(self, items: Tensor) -> None:
         """Go on with `items`."""
