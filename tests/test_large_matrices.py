@@ -166,5 +166,6 @@ def test_a_small_completion_decomposes_only_its_leading_subspace(monkeypatch):
     layer = gi.Penalized(gi.Nuclear(), tol=1e-9)
     lam = 0.3 * layer.lam_max(X, y)
     theta = layer(X, y, lam)
-    left, values, right = np.linalg.svd(theta + X.adjoint(y - X(theta)), full_matrices=False)
-    assert_allclose(theta.numpy(), left * (values - len(y) * float(lam)).clip(0) @ right, atol=1e-7)
+    moved = (theta + X.adjoint(y - X(theta))).numpy()
+    left, values, right = np.linalg.svd(moved, full_matrices=False)
+    assert_allclose(theta, left * (values - len(y) * float(lam)).clip(0) @ right, atol=1e-7)
