@@ -265,14 +265,3 @@ def test_float32_gradients_hold_on_ill_conditioned_features():
         theta = gi.Dantzig(gi.Nuclear(), tol=tol)(X.requires_grad_(), b.to(X), lam)
         grads += torch.autograd.grad((theta * A[:, 0]).sum(), X)
     assert relative_error(grads[0].double(), grads[1]) < 2e-3
-
-
-def test_a_nearly_full_lasso_takes_few_steps_from_its_neighbour_on_a_path():
-    from sklearn.linear_model import LassoLars
-
-    X, y, _ = sparse_problem(120, 200, s=70, sigma=0.1)
-    layer, top = gi.Penalized(gi.L1(), solver=gi.Splitting(), tol=1e-3), lam_max(X, y)
-    fit = layer.solve(X, y, 7e-4 * top, start=gi.Penalized(gi.L1()).solve(X, y, 1e-3 * top))
-    exact = LassoLars(7e-4 * top, fit_intercept=False, max_iter=2000).fit(X.numpy(), y.numpy())
-    assert np.linalg.norm(fit.theta.numpy() - exact.coef_) < 0.05 * np.linalg.norm(exact.coef_)
-    assert fit.iterations <= 90

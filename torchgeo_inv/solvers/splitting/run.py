@@ -18,7 +18,6 @@ _OVERSHOOT, _RELAXED_UP_TO = 1.7, 100
 """On large matrices, such steps do as well as extrapolation, whose history is dear to hold."""
 _MOST_DRIFT = 2.0**13
 """A block that stands still, as the residual does at λ = 0, would have its step grow for ever."""
-_RESTRAINED_DRIFT = 2.0
 _DEEP = 1e-2
 """A tiny λ needs steps of 1/λ, so that limit rises once its unit is below this share of λ_max."""
 _MOST_GAIN = 1e12
@@ -26,14 +25,10 @@ _MOST_GAIN = 1e12
 
 
 class Run:
-    """The state z of an inclusion and its prox x, after `iteration` steps.
+    """The state z of an inclusion and its prox x, after `iteration` steps."""
 
-    If it is `restrained`, its steps may grow only a little until the problem counts as hard.
-    """
-
-    def __init__(self, inclusion: Inclusion, z: Tensor, restrained: bool) -> None:
+    def __init__(self, inclusion: Inclusion, z: Tensor) -> None:
         self.inclusion, self.resolvent = inclusion, Resolvent(inclusion)
-        self.restrained = restrained
         self.iteration, self.drift = 0, torch.ones_like(inclusion.root)
         self.marked: tuple[Tensor, Tensor] | None = None
         program = inclusion.program
@@ -132,8 +127,6 @@ class Run:
     def _bounded(self, factor: Tensor) -> Tensor:
         """`factor` on the roots, within the limits on their drift and on their product."""
         program, most = self.inclusion.program, torch.full_like(factor, _MOST_DRIFT)
-        if self.restrained and self.iteration < _HARD_FROM:
-            factor = factor.minimum(_RESTRAINED_DRIFT / self.drift)
         if not self.resolvent.direct:
             return factor.clamp(1 / (most * self.drift), most / self.drift)
         depth = (_DEEP * program.lam_max / program.unit).nan_to_num(1.0).clamp(min=1)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.devices import room
-from torchgeo_inv.norms import L1, Blocks
+from torchgeo_inv.norms import Blocks
 from torchgeo_inv.programs import DantzigProgram, PenalizedProgram, Point, Program, joined
 from torchgeo_inv.solvers.base import Solver
 from torchgeo_inv.solvers.descent import descend
@@ -23,7 +23,6 @@ _CHECK_EVERY = 10
 _SOON, _NEARLY = 4, 4.0
 """A large matrix within the second number of tolerances gets one check after the first."""
 _POLISH_FROM, _CLOSE = 20, 20
-_LOOSE, _NEXT = 1e-3, 3
 _ALONE_FROM = 2**18
 """From this p, lockstep saves nothing, and multiplies the memory."""
 _SPACING = 0.3
@@ -143,7 +142,6 @@ class Splitting(Solver):
         run = Run(
             inclusion,
             torch.zeros_like(inclusion.offset) if start is None else inclusion.state(start),
-            start is not None and tol >= _LOOSE and _on_lasso_path(program, start),
         )
         roots, states = inclusion.root.clone(), torch.stack([run.z, run.x])
         items = torch.arange(len(program.b), device=live.device)
@@ -185,17 +183,6 @@ def _suited(inclusion: Inclusion, start: Point) -> Inclusion:
         return tempered
     close = program.dual_norm(program.residual(start.theta)) <= _CLOSE * program.lam
     return Inclusion(program, tempered.root.where(close[:, None], inclusion.root))
-
-
-def _on_lasso_path(program: Program, start: Point) -> bool:
-    """Whether `program` is a Lasso, and `start` fits as one at a slightly higher λ does.
-
-    On a nearly full support θ then slides while its signs stay, which looks like a call for ever
-    longer steps. Those would take several times as long to meet a loose tolerance.
-    """
-    if not (isinstance(program, PenalizedProgram) and isinstance(program.norm, L1)):
-        return False
-    return bool((program.dual_norm(program.residual(start.theta)) <= _NEXT * program.lam).all())
 
 
 def _within_reach(program: Program, start: Point) -> Point:
