@@ -3,7 +3,6 @@
 That happens on a nearly square design, and near the limit of recovery.
 """
 
-import math
 from dataclasses import replace
 
 from torch import Tensor
@@ -13,7 +12,8 @@ from torchgeo_inv.calibration.search import FULLEST, risk, rough_fit, sigma_at
 from torchgeo_inv.programs import Problem, Solution
 from torchgeo_inv.solvers import refit
 
-_MUCH_LESS, _STEP, _MOST_STEPS, _SETTLED = 0.5, 0.5, 20, 0.02
+_MUCH_LESS, _STEP, _MOST_STEPS = 0.5, 0.5, 20
+_FALLING = 0.98
 _FEWEST, _LOWEST = 3, 1e-6
 """On a wide design a fit must leave so many rows, and λ stays above this share of λ_max."""
 
@@ -43,9 +43,9 @@ def deepened(
             break
         risks.append(float(risk(level, df, problem.rows)))
         best = fit if risks[-1] == min(risks) else best
-        # A probed df may never reach that of least squares.
-        settled = len(risks) > 1 and math.isclose(*risks[-2:], rel_tol=_SETTLED)
-        if level < 1.1 * sigma and (wide or left <= spare or settled):
+        # With rows to spare, least squares has checked `sigma`, so no later dip can be real.
+        past = spare >= _FEWEST and len(risks) > 1 and risks[-1] > _FALLING * risks[-2]
+        if level < 1.1 * sigma and (wide or left <= spare or past):
             break
         if wide and fit.lam * _STEP < _LOWEST * problem.lam_max():
             break
