@@ -101,6 +101,29 @@ def test_replicates_of_a_rare_outcome_all_count():
     assert gi.infer(X, y, intercept=False).sigma == pytest.approx(least_squares_sigma(X, y))
 
 
+def test_a_few_rounded_replicates_with_little_noise_all_count():
+    X = np.r_[1.0:31, 4:8][:, None]
+    y = np.round(1.3 * X[:, 0])
+    assert gi.infer(X, y, intercept=False).sigma == pytest.approx(least_squares_sigma(X, y))
+
+
+def test_vmap_takes_each_resample_without_its_own_copies():
+    X, y, rng = draw(40, 4)
+    X, y, layer = torch.tensor(X), torch.tensor(y), gi.Debias(gi.L1())
+    resamples = rng.integers(40, size=(3, 40))
+
+    def upper(X, y):
+        return layer(X, y).conf_int()[1]
+
+    def slope(X, y):
+        return torch.func.grad(lambda y: upper(X, y)[0])(y) @ y
+
+    alone = torch.stack([upper(X[rows], y[rows]) for rows in map(np.unique, resamples)])
+    torch.testing.assert_close(torch.func.vmap(upper)(X[resamples], y[resamples]), alone)
+    # An end is of degree 1 in y.
+    torch.testing.assert_close(torch.func.vmap(slope)(X[resamples], y[resamples]), alone[:, 0])
+
+
 def test_a_chance_copy_among_many_rows_counts_as_in_the_textbook():
     X, y, _ = draw(150, 4)
     X, y = np.r_[X, X[:1]], np.r_[y, y[:1]]
@@ -122,7 +145,7 @@ def test_a_layer_on_a_minibatch_drawn_with_replacement(p, designs, scored):
 
 
 @pytest.mark.parametrize("p", [3, 30])
-@pytest.mark.parametrize("kind", ["shared", "blocks", "pooled", "layer"])
+@pytest.mark.parametrize("kind", ["shared", "blocks", "pooled", "layer", "stacked"])
 def test_intervals_of_several_responses_are_those_without_the_copies(kind, p):
     rng = np.random.default_rng(0)
     X = rng.standard_normal((25, 2, p))
@@ -131,6 +154,7 @@ def test_intervals_of_several_responses_are_those_without_the_copies(kind, p):
     def ends(rows):
         own = {"shared": X[rows, 0], "blocks": gi.BlockDesign([X[rows, 0], X[rows, 1]])}
         infer = gi.AltEst(gi.L1(), rounds=2).infer if kind == "layer" else gi.infer
+        infer, own["stacked"] = gi.Debias(gi.L1()) if kind == "stacked" else infer, own["blocks"]
         found = infer(own.get(kind, X[rows]), Y[rows])
         return np.r_[*(np.ravel(v) for v in (*found.conf_int(), found.intercept) if v is not None)]
 

@@ -82,6 +82,19 @@ def test_the_layers_correct_as_the_front_door_does(m):
         assert float((by_X * X.detach()).sum()) == pytest.approx(-door.estimate[0, 0], rel=1e-4)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("lam", [None, 0.1])
+def test_a_lagged_item_is_corrected_alike_beside_others(lam):
+    X, Y, _ = series(70, (0.8,), 100)
+    rng, layer = np.random.default_rng(1), gi.Debias(gi.L1(), lam, learn_lam=bool(lam))
+    dense = X @ rng.normal(size=70) + 0.01 * rng.normal(size=100)
+    X, ys = torch.tensor(X), torch.tensor(np.stack([Y[:, 0], rng.normal(size=100), dense]))
+    alone, batch = layer(X, ys[0]), layer(X, ys)
+    torch.testing.assert_close(batch.estimate[0], alone.estimate, atol=1e-3, rtol=0)
+    mapped = torch.func.vmap(lambda y: layer(X, y).stderr)(ys)
+    torch.testing.assert_close(batch.stderr[::2], mapped[::2], atol=0, rtol=0.01)
+
+
 def test_least_squares_stays_exact_by_name_and_without_a_lag():
     X, Y, _ = series(20, (0.8,))
     trend = np.arange(120.0)

@@ -17,6 +17,7 @@ from torchgeo_inv.alternation.errors import Separable
 from torchgeo_inv.implicit import Map
 from torchgeo_inv.inference import Analysis, Method
 from torchgeo_inv.inference.columns import Columns
+from torchgeo_inv.inference.either import either
 from torchgeo_inv.inference.errors import Weighted
 from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.rows import Rows
@@ -28,7 +29,6 @@ type Remedy = Callable[[Estimates], Estimates]
 
 _WINDOW, _CHANGES = 33, 8
 """The first rows, in which a lag is looked for, and how often the response must change there."""
-_RESPONSES = 1024
 _SAME = 1 - 1e-7
 _NEGLIGIBLE = 0.05
 """With fewer columns than this times √n, the bias is a small part of a standard error."""
@@ -40,9 +40,15 @@ _SELECTION, _GAIN, _DOUBT = 1.5, 1.6, 0.5
 
 @dataclass(frozen=True)
 class Lags:
-    """The rows are a time series, which runs down them for a `direction` of 1 and up for −1."""
+    """The rows are a time series.
+
+    Attributes:
+        direction: 1 if it runs down the rows, and −1 if up.
+        own: The responses whose own lag is a column, `(*batch, m)`.
+    """
 
     direction: int
+    own: Tensor
 
     @classmethod
     @torch.no_grad()
@@ -50,33 +56,41 @@ class Lags:
         """None unless a column repeats a response one row later or earlier, up to its units."""
         design, Y = _single(problem)
         plain = design.responses == 1 and not (design.diagonal or design.sharded)
-        batched = design.batch_shape or (problem.design.responses > 1 and problem.batch_shape)
-        if method not in ("auto", "adjusted") or not plain or batched:
+        if method not in ("auto", "adjusted") or not plain or design.batch_shape:
             return None
         if not 2 * _CHANGES < design.n < (design.p / _NEGLIGIBLE) ** 2:
             return None
-        Y = Y.flatten(0, -2)[:_RESPONSES, :_WINDOW]
-        index = torch.arange(Y.shape[1], device=Y.device)[None]
-        X = rows_of(design, index).dense(Y)[0].T
-        parts = torch.stack([(both := torch.cat([Y, X]))[:, :-1], both[:, 1:]])
-        parts = normalize(parts - parts.mean(2, True), dim=2, eps=1e-300)
-        same = (parts[:, : len(Y)] @ parts.flip(0).mT).abs_() > _SAME
-        if not same.any():
+        Y = Y[..., :_WINDOW]
+        index = torch.arange(Y.shape[-1], device=Y.device)[None]
+        past, present = _shapes(Y)
+        columns = _shapes(rows_of(design, index).dense(Y)[0].T)
+        later, earlier = (
+            (own @ other.T).abs_().amax(-1) > _SAME
+            for own, other in ((past, columns[1]), (present, columns[0]))
+        )
+        if not (later | earlier).any():
             return None
         # A trend is its own lag, and a response that seldom changes can match by chance.
-        lively = (Y.diff().count_nonzero(1) >= _CHANGES) & ~same[0].diagonal()
-        later, earlier = same[:, lively, len(Y) :].flatten(1).any(1).tolist()
-        return cls(1 if later else -1) if later or earlier else None
+        lively = (Y.diff().count_nonzero(-1) >= _CHANGES) & ((past * present).sum(-1).abs() < _SAME)
+        found = (cls(way, own & lively) for way, own in ((1, later), (-1, earlier)))
+        return next((lags for lags in found if lags.own.any()), None)
 
-    def remedy(self, problem: Problem, analysis: Analysis) -> Remedy:
-        """What takes the bias out of estimates like those of `analysis`, and leaves some doubt."""
+    def remedy(self, problem: Problem, analysis: Analysis, items: Tensor | None = None) -> Remedy:
+        """What takes the bias out of estimates like those of `analysis`, and leaves some doubt.
+
+        It suits the mean df of the responses that have their `own` lag, among any `items` given.
+        """
         (design, Y), rows, own = _single(problem), analysis.scores.rows, analysis.estimates
         theta = analysis.theta if analysis.pilot is None else analysis.pilot.theta
         assert rows is not None and theta is not None
         residual = Y - design.matvec(theta.unflatten(-1, (design.p, -1)).mT)
         centred = bool(problem.spent)
         dof = own.errors.noise.dof if isinstance(own.errors, Separable) else own.dof
-        scoring, fitting = _maps(rows, design, design.n - centred - float(dof.mean()))
+        counted = self.own if items is None else self.own & items[..., None]
+        dof, counted = torch.broadcast_tensors(dof if items is None else dof[..., None], counted)
+        scoring, fitting = _maps(
+            rows, design, design.n - centred - float(dof.detach()[counted].mean())
+        )
 
         def centre(v: Tensor) -> Tensor:
             return v - v.mean(-1, True) * centred
@@ -100,9 +114,13 @@ class Lags:
 
         return remedied
 
-    def corrected(self, problem: Problem, analysis: Analysis) -> Analysis:
-        """`analysis` after its `remedy`."""
-        return replace(analysis, estimates=self.remedy(problem, analysis)(analysis.estimates))
+    def corrected(self, problem: Problem, analysis: Analysis, items: Tensor) -> Estimates:
+        """The estimates of a batch of single responses, for the `items` that take `analysis`."""
+        own, plain = self.own[..., 0], analysis.estimates
+        if not (own & items).any():
+            return plain
+        remedied = self.remedy(problem, analysis, items)(plain)
+        return remedied if own.all() else either(own.expand_as(plain.dof), remedied, plain)
 
     def _shares(self, scoring: Map, fitting: Map, like: Tensor) -> Tensor:
         """g, such that Σ gₖ wᵀLᵏr has the mean of wᵀr under any feedback within `_LAGS` rows.
@@ -121,6 +139,12 @@ class Lags:
 
     def _shifted(self, series: Tensor, steps: int) -> Tensor:
         return pad(series, (steps * self.direction, -steps * self.direction))
+
+
+def _shapes(series: Tensor) -> Tensor:
+    """`series` without their last step, and without their first, each centred and of length 1."""
+    parts = torch.stack([series[..., :-1], series[..., 1:]])
+    return normalize(parts - parts.mean(-1, True), dim=-1, eps=1e-300)
 
 
 def _single(problem: Problem) -> tuple[Operator, Tensor]:

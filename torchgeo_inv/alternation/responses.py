@@ -16,7 +16,6 @@ from torchgeo_inv.operators import (
     Kronecker,
     Mixed,
     Operator,
-    Selected,
     Sharded,
     SharedDesign,
     as_operator,
@@ -122,14 +121,7 @@ class Responses:
 
     def samples(self, index: Tensor) -> Responses:
         """The model on the samples `index`."""
-        problem, design = self.problem, self.problem.design
-        rows = (index[:, None] * self.m + torch.arange(self.m, device=index.device)).flatten()
-        if isinstance(design, Kronecker):
-            design = Kronecker(Selected(design.left, index), self.m, design.right)
-        else:
-            design = Selected(design, rows)
-            design.responses = problem.design.responses
-        return replace(self, problem=replace(problem, design=design, y=problem.y[..., rows]))
+        return replace(self, problem=self.problem.samples(index, self.m))
 
     def levelled(self) -> Responses:
         """The model with columns of one length, if theirs are uneven; otherwise this one."""

@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from torchgeo_inv.boundary.transforms import as_one_operation
+from torchgeo_inv.boundary.transforms import RaggedError, as_one_operation
 from torchgeo_inv.boundary.trees import map_tensors, tensors_of
 from torchgeo_inv.implicit import transforming
 from torchgeo_inv.operators import BlockDesign, Operator, Sharded, SharedDesign
@@ -19,7 +19,9 @@ type Batchable = list[tuple[Any, int]]
 
 
 def entry_point[Method: Callable[..., Any]](
-    batchable: Callable[..., Batchable] | None = None, traceable: Callable[..., bool] | None = None
+    batchable: Callable[..., Batchable] | None = None,
+    traceable: Callable[..., bool] | None = None,
+    stackable: Callable[[Any], Any] | None = None,
 ) -> Callable[[Method], Method]:
     """Make a layer's method fit for autocast, TF32, `torch.func` and `torch.compile`.
 
@@ -27,14 +29,17 @@ def entry_point[Method: Callable[..., Any]](
         batchable: From the method's arguments to what `vmap` need not loop over.
         traceable: From them to whether the call is free of branches on values. If not,
             `torch.compile` leaves it out of its graphs.
+        stackable: From a result to a part of it whose shapes do not depend on the data's values,
+            for `vmap` to take where the whole results do not stack.
     """
-    return partial(_wrap, batchable=batchable, traceable=traceable)
+    return partial(_wrap, batchable=batchable, traceable=traceable, stackable=stackable)
 
 
 def _wrap[Method: Callable[..., Any]](
     method: Method,
     batchable: Callable[..., Batchable] | None,
     traceable: Callable[..., bool] | None,
+    stackable: Callable[[Any], Any] | None,
 ) -> Method:
     def run(call: tuple[Any, tuple[Any, ...], dict[str, Any]]) -> Any:
         layer, args, kwargs = call
@@ -54,7 +59,12 @@ def _wrap[Method: Callable[..., Any]](
             return run((layer, args, kwargs))
         listed = [] if batchable is None else batchable(layer, *args, **kwargs)
         events = {id(value): axes for value, axes in listed}
-        return as_one_operation(run, (layer, args, kwargs), events)
+        try:
+            return as_one_operation(run, (layer, args, kwargs), events)
+        except RaggedError:
+            if stackable is None:
+                raise
+        return as_one_operation(lambda call: stackable(run(call)), (layer, args, kwargs), events)
 
     @wraps(method)
     def entered(layer: Any, *args: Any, **kwargs: Any) -> Any:

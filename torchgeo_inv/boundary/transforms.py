@@ -15,6 +15,10 @@ from torchgeo_inv.boundary.trees import map_tensors, tensors_of, with_tensors
 from torchgeo_inv.implicit import transforming
 
 
+class RaggedError(RuntimeError):
+    """The items that `vmap` loops over have taken routes whose results do not stack."""
+
+
 @dataclass(frozen=True)
 class _Call:
     """A function from tensors to tensors.
@@ -93,9 +97,10 @@ class _Opaque(torch.autograd.Function):
             )
         if any(call.events[i] is None for i in mapped):
             items = [[t[k] if i in mapped else t for i, t in enumerate(moved)] for k in range(size)]
-            outputs = tuple(
-                map(torch.stack, zip(*(_apply(call, *item) for item in items), strict=True))
-            )
+            each = [_apply(call, *item) for item in items]
+            if len({tuple(output.shape for output in own) for own in each}) > 1:
+                raise RaggedError("the items of vmap have results of different shapes")
+            outputs = tuple(map(torch.stack, zip(*each, strict=True)))
             return outputs, (0,) * len(outputs)
         aligned = list(moved)
         for i in mapped:

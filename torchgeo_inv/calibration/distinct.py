@@ -16,6 +16,7 @@ from torchgeo_inv.randomness import gaussian
 _SAME, _APART, _CHANCE = 1e-12, 1e-5, 1e-5
 _MOSTLY = 0.98
 """With this share of the rows distinct, the copies cost an interval half a point of coverage."""
+_MANY, _OFF_GRID = 20, 1e-3
 _READ, _FEWEST = 8, 10
 """The columns that are read, and the values that one must take for X to be more than levels."""
 
@@ -72,7 +73,20 @@ def distinct_samples(problem: Problem, m: int) -> Tensor | None:
     if (firsts := first_samples(problem, m, own)) is own:
         return None
     kept = own[firsts == own]
-    return kept if len(kept) < min(n, max(_MOSTLY * n, 2 * design.p / m)) else None
+    if len(kept) < min(n, 2 * design.p / m):
+        return kept
+    return (
+        kept
+        if len(kept) < _MOSTLY * n and (n - len(kept) >= _MANY or not _rounded(problem.y))
+        else None
+    )
+
+
+def _rounded(y: Tensor) -> bool:
+    """Whether all of y lies on a coarse grid, so that a few replicates with little noise agree."""
+    gaps = y.unique().diff()
+    steps = gaps / gaps.amin()
+    return bool((steps - steps.round()).abs().amax() < _OFF_GRID)
 
 
 def _marks(design: Operator, like: Tensor) -> Tensor:

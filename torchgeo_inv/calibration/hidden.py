@@ -17,7 +17,7 @@ from torchgeo_inv.randomness import gaussian
 _WIDEST = 8
 """With more columns to a row, a θ that can be recovered has too few coefficients to hide."""
 _SLIGHT, _BOUGHT = 0.05, 1.2
-_PROBES, _DEVIATIONS = 24, 3
+_PROBES, _DEVIATIONS = 24, 2.5
 
 
 @dataclass(frozen=True)

@@ -131,9 +131,9 @@ class Dataset:
 
     def samples(self, index: Tensor) -> Dataset:
         """That of the samples `index`."""
-        responses = self.responses and self.responses.samples(index)
-        problem = responses.problem if responses else self.problem.on_rows(index)
-        weights = self.weights.view(-1, problem.design.responses)[index].flatten()
+        m = self.problem.design.responses
+        problem, weights = self.problem.samples(index, m), self.weights.view(-1, m)[index].flatten()
+        responses = self.responses and replace(self.responses, problem=problem)
         return replace(self, problem=problem, weights=weights, responses=responses)
 
 

@@ -9,6 +9,8 @@ from torch import Tensor
 from torchgeo_inv.inference.tails import either_cumulants, tail_dof
 from torchgeo_inv.operators import apply
 
+_JOINT = "these items of vmap take different methods: pass contrasts as coords, or call each alone"
+
 
 class Errors(ABC):
     """The joint law of the errors of k estimates, without their k × k covariance.
@@ -42,6 +44,27 @@ class Errors(ABC):
         """c and ν, each `(*batch,)`, such that c·(Wald statistic)/rank follows F(rank, ν)."""
         dof = self.dof(pooled).amin(-1)
         return torch.ones_like(dof), dof
+
+
+@dataclass
+class Marginal(Errors):
+    """Errors of which only each one's variance and degrees of freedom are kept, `(*batch, k)`."""
+
+    variances: Tensor
+    dofs: Tensor
+    n: int
+
+    def variance(self) -> Tensor:
+        return self.variances
+
+    def simulate(self, noise: Tensor) -> Tensor:
+        raise NotImplementedError(_JOINT)
+
+    def combine(self, mix: Tensor) -> Weighted:
+        raise NotImplementedError(_JOINT)
+
+    def dof(self, pooled: Tensor) -> Tensor:
+        return self.dofs
 
 
 @dataclass

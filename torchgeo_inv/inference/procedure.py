@@ -189,34 +189,36 @@ class Procedure:
         lam: Tensor | None,
         trained: bool,
         scale: Tensor | None = None,
+        finish: Callable[[Analysis, Tensor], Estimates] | None = None,
     ) -> Analysis:
         """The estimates of the targets of `scores`, for θ times `scale`, `(p,)`.
 
         `trained` says that `lam` is being learned. A dense ℓ1 pilot's error gets past the scores of
         correlated columns, so it takes wary ones, or under "auto" least squares if there is room.
-        So does any pilot that is `swamped`.
+        So does any pilot that is `swamped`. `finish` amends each analysis for its items.
         """
+
+        def finished(analysis: Analysis, items: Tensor) -> Analysis:
+            return replace(analysis, estimates=finish(analysis, items)) if finish else analysis
+
         if scores.rows is None:
             return self._completion(problem, scores, lam)
         pilot = self.pilot(problem, scores, lam, trained)
         analysis = self._debiased(problem, scores, pilot, scale)
         if lam is not None or scores.rows.graded is None:
-            return analysis
+            return finished(analysis, torch.ones_like(pilot.dof, dtype=torch.bool))
         rows, sparse = problem.design.n - problem.spent, self._unsteered(problem)
         most = (_DENSE if sparse else _NEARLY_ALL) * problem.design.p
         dense = (rows - pilot.dof > most) & self._roomy(problem, _FEWEST_RESIDUALS)
         dense = dense if dense.all() else dense | self.swamped(problem, pilot.residual)
         crowded = self.crowded(problem, scores, (rows - pilot.dof) / rows) & ~dense
-        if self.lagged:
-            # The series of a batch have their bias measured together, on one set of scores.
-            dense = 2 * dense.sum() >= dense.numel()
-            crowded = crowded.any() & ~dense
+        analysis = finished(analysis, ~(crowded | dense))
         for items, route in ((crowded, "adjusted"), (dense, "least_squares")):
             if not items.any():
                 continue
             new = replace(scores, rows=self._spare(problem, scores, route), method=route)
             fit = pilot if route == "adjusted" else self.pilot(problem, new)
-            other = self._debiased(problem, new, fit, scale)
+            other = finished(self._debiased(problem, new, fit, scale), items)
             if items.all():
                 return other
             mixed = either(items, other.estimates, analysis.estimates)

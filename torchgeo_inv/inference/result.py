@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchgeo_inv.inference import summary
+from torchgeo_inv.inference.errors import Marginal
 from torchgeo_inv.inference.estimates import Estimates
-from torchgeo_inv.inference.identity import reason
+from torchgeo_inv.inference.identity import Identification, reason
 from torchgeo_inv.inference.multiplicity import adjust, bootstrap_critical_value
 from torchgeo_inv.inference.student import critical_value, matched, two_sided
 from torchgeo_inv.inference.targets import Contrasts, Coords, Labels, Targets
@@ -291,6 +292,14 @@ class Inference:
         if not batch:
             return self.summary()
         return f"Inference ({self.method}) of shape {tuple(self._labels.shape)}, batch {batch}"
+
+    def _marginal(self) -> Inference:
+        """Without the errors' joint law, whose form depends on the method that the data chose."""
+        own, known = self._estimates, self._estimates.identification
+        errors = Marginal(own.variance(), self._dof().expand_as(own.value), own.errors.n)
+        standing = Identification(known.flaw, known.partner)
+        estimates = Estimates(own.value, errors, standing, own.sigma, own.dof)
+        return replace(self, _estimates=estimates, _provenance=replace(self._provenance, lam=None))
 
     def _derive(self, targets: Targets, null: Values) -> Inference:
         like, shape = self._estimates.value, targets.labels.shape

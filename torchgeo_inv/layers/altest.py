@@ -24,7 +24,7 @@ from torchgeo_inv.inference import Coords, Inference, Labels, Procedure
 from torchgeo_inv.layers.base import Layer, cast
 from torchgeo_inv.layers.regularisation import Lam
 from torchgeo_inv.norms import Norm, hold
-from torchgeo_inv.operators import Design
+from torchgeo_inv.operators import Design, Kronecker
 from torchgeo_inv.programs import ConvergenceError, Problem, Solution, program_named
 from torchgeo_inv.solvers import Solver, refit, require_options, solve
 from torchgeo_inv.validation import (
@@ -176,7 +176,7 @@ class AltEst(Layer):
         last = vars(rounds[-1].solution.to(dtype)) | {"theta": theta, "converged": converged}
         return AltEstSolution(**last, covariance=covariance, gamma=gamma, history=history)
 
-    @entry_point()
+    @entry_point(stackable=Inference._marginal)
     def infer(
         self,
         X: Design,
@@ -194,7 +194,9 @@ class AltEst(Layer):
         if self.resample:
             raise ValueError("intervals use all samples in each step: leave resample out")
         model = Responses.checked(self.norm, X, Y)
-        problem, lags = model.problem, Lags.of(model.problem, method)
+        problem = model.problem
+        plain = isinstance(problem.design, Kronecker) and not problem.batch_shape
+        lags = Lags.of(problem, method) if plain else None
         procedure = Procedure(method, robust, progress=progress, lagged=lags is not None)
         require_items(problem.batch_shape, "X and Y hold")
         if (kept := procedure.counted(problem, model.m)) is not None:
@@ -205,7 +207,9 @@ class AltEst(Layer):
 
         labels, units = Labels(problem.design.shape), problem.y.new_ones(problem.design.p)
         analysis = Debiasing(procedure, model, last, labels, units, self.covariance)(coords)
-        analysis = lags.corrected(problem, analysis) if lags else analysis
+        if lags:
+            remedy = lags.remedy(problem, analysis)
+            analysis = replace(analysis, estimates=remedy(analysis.estimates))
         return analysis.result(labels, partial(cast, dtype=problem.dtype))
 
     def _alternate(

@@ -80,7 +80,7 @@ class Debias(Layer):
         """The layer's λ. None if it depends on the data: the result's `lam` then has it."""
         return self.regularisation.value
 
-    @entry_point()
+    @entry_point(stackable=Inference._marginal)
     def forward(
         self,
         X: Design,
@@ -99,7 +99,8 @@ class Debias(Layer):
             coords: The quantities wanted, by default all of θ: flat positions, index tuples, a
                 mask, or contrasts, which are floats shaped like θ or a stack of such.
             scores: From `scores(X, coords)`, to save computing them again. They fix `coords`.
-                A default ℓ1 pilot that finds θ dense may still need others.
+                A default pilot that finds θ dense may still need others. So may lagged
+                responses and copied rows, on each call.
         """
         if scores is not None and coords is not None:
             raise ValueError("scores fix the coordinates: pass coords to scores(), not here too")
@@ -110,17 +111,18 @@ class Debias(Layer):
         has_lam = own.is_set or lam is not None
         if scores is not None:
             scores.require_fit(problem.design, self.procedure.route(problem, has_lam))
-        lags = Lags.of(problem, self.procedure.method)
+        m = problem.design.responses
+        lags = Lags.of(problem, self.procedure.method) if m == 1 else None
         procedure = replace(self.procedure, lagged=lags is not None)
-        if (kept := procedure.counted(problem)) is not None:
-            problem = problem.on_rows(kept)
+        if (kept := procedure.counted(problem, m)) is not None:
+            problem = problem.samples(kept, m)
         if scores is None:
             scores = procedure.scores(problem, has_lam, coords, labels)
         elif kept is not None or scores.method != procedure.route(problem, has_lam):
             scores = procedure.rescored(problem, has_lam, scores)
         given = own(problem, lam) if has_lam else None
-        analysis = procedure.conclude(problem, scores, given, trained)
-        analysis = lags.corrected(problem, analysis) if lags else analysis
+        finish = partial(lags.corrected, problem) if lags else None
+        analysis = procedure.conclude(problem, scores, given, trained, finish=finish)
         return analysis.result(labels, partial(cast, dtype=problem.dtype))
 
     @entry_point()

@@ -13,7 +13,9 @@ from torchgeo_inv.operators import (
     Design,
     Gram,
     GramCache,
+    Kronecker,
     Operator,
+    Selected,
     Sharded,
     Shards,
     as_operator,
@@ -136,9 +138,16 @@ class Problem:
     def _cache(self) -> GramCache:
         return GramCache()
 
-    def on_rows(self, index: Tensor) -> Problem:
-        """The problem on the rows `index`, `(k,)`, of every item."""
-        return replace(self, design=rows_of(self.design, index), y=self.y[..., index])
+    def samples(self, index: Tensor, m: int) -> Problem:
+        """The problem on the samples `index`, each of `m` rows in turn."""
+        design = self.design
+        rows = (index[:, None] * m + torch.arange(m, device=index.device)).flatten()
+        if isinstance(design, Kronecker):
+            design = Kronecker(Selected(design.left, index), m, design.right)
+        else:
+            design = rows_of(design, rows) if m == 1 else Selected(design, rows)
+            design.responses = self.design.responses
+        return replace(self, design=design, y=self.y[..., rows])
 
     def gram(self) -> Gram:
         """That of the design itself. Where the solvers work on it too, they share its cache."""
