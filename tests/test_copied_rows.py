@@ -107,6 +107,13 @@ def test_a_few_rounded_replicates_with_little_noise_all_count():
     assert gi.infer(X, y, intercept=False).sigma == pytest.approx(least_squares_sigma(X, y))
 
 
+def test_an_odd_function_on_a_symmetric_grid_keeps_both_halves():
+    x = np.arange(-30, 31) / 10
+    assert gi.infer(x[:, None], np.sin(x)).estimate[0] == pytest.approx(
+        np.polyfit(x, np.sin(x), 1)[0]
+    )
+
+
 def test_vmap_takes_each_resample_without_its_own_copies():
     X, y, rng = draw(40, 4)
     X, y, layer = torch.tensor(X), torch.tensor(y), gi.Debias(gi.L1())

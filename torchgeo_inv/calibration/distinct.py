@@ -75,11 +75,11 @@ def distinct_samples(problem: Problem, m: int) -> Tensor | None:
     kept = own[firsts == own]
     if len(kept) < min(n, 2 * design.p / m):
         return kept
-    return (
-        kept
-        if len(kept) < _MOSTLY * n and (n - len(kept) >= _MANY or not _rounded(problem.y))
-        else None
-    )
+    # Rows of opposite signs are what an odd function gives on a symmetric grid.
+    Y = problem.y.detach().unflatten(-1, (n, m))
+    if len(kept) >= _MOSTLY * n or (Y * Y[..., firsts, :] < 0).any():
+        return None
+    return kept if n - len(kept) >= _MANY or not _rounded(Y) else None
 
 
 def _rounded(y: Tensor) -> bool:
