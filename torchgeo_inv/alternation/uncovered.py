@@ -7,7 +7,7 @@ from torchgeo_inv.alternation.responses import Responses
 from torchgeo_inv.calibration import Hidden
 from torchgeo_inv.inference.fits import relaxed_fit
 from torchgeo_inv.norms import L1
-from torchgeo_inv.operators import WORKSPACE, Dense, Kronecker
+from torchgeo_inv.operators import WORKSPACE, Dense, Kronecker, left_factor
 from torchgeo_inv.programs import Problem
 
 
@@ -21,12 +21,12 @@ def uncovered(
     `Hidden`. Elsewhere the residuals are the responses.
     """
     design, m = model.problem.design, model.m
-    shared, spent = isinstance(design, Kronecker), model.problem.spent // m
-    if design.n * design.p > WORKSPACE * (m * m if shared else 1):
+    read, spent = left_factor(design), model.problem.spent // m
+    if read.n * read.p > WORKSPACE:
         return None
     Y = model.Y.expand(*model.problem.batch_shape, -1, -1)
     if isinstance(design, Kronecker):
-        left, used = _fitted(Problem(L1(), design.left, Y.movedim(-1, 0), spent=spent))
+        left, used = _fitted(Problem(L1(), read, Y.movedim(-1, 0), spent=spent))
         return left.movedim(0, -1), used.movedim(0, -1)
     if model.owner is None:
         whole = model.whitened(sizes.square().diag_embed(), False).problem

@@ -46,8 +46,8 @@ def _searched(problem: Problem, best: Solution | None = None) -> Tensor:
     """‖y − Xθ̂‖/√(n − df) at the penalised fit that predicts best.
 
     At that fit, shrinkage adds to the residual about as much as the freedom of the fit takes from
-    it, whatever the norm. `best` serves unless it is nearly full or underfits. A signal on short
-    columns is hard to fit, so uneven ones are also tried at one length.
+    it, whatever the norm. `best` serves unless it is nearly full or underfits, or θ was `Hidden`
+    from it. A signal on short columns is hard to fit, so uneven ones are also tried at one length.
     """
     n = problem.rows
     sigma, df = sigma_at(problem, best or best_fit(problem))
@@ -55,9 +55,9 @@ def _searched(problem: Problem, best: Solution | None = None) -> Tensor:
         (df > _fullest(problem)).any() or _underfits(problem, best, sigma, df)
     ):
         return _searched(problem)
-    if best is not None and Hidden(problem)(risk(sigma, df, n).sqrt(), df).any():
-        other = _searched(problem)
-        return other.where(other < _HALF * sigma, sigma)
+    hidden = best is not None and Hidden(problem)(risk(sigma, df, n).sqrt(), df).any()
+    if hidden and ((deep := _searched(problem)) < _HALF * sigma).any():
+        return deep
     if (level := levelled(problem)) is problem:
         return sigma
     other, used = sigma_at(level, best_fit(level))

@@ -110,7 +110,7 @@ class Procedure:
         chosen = (self.program, self.solver, self.tol)
         return bool(self.smooth) or any(option is not None for option in chosen)
 
-    def counted(self, problem: Problem, m: int = 1) -> Tensor | None:
+    def counted(self, problem: Problem, m: int) -> Tensor | None:
         """The samples of `m` rows to infer from, or None for all. A copy brings no new noise."""
         return distinct_samples(problem, m) if self.method == "auto" and not self.lagged else None
 
