@@ -94,19 +94,24 @@ def _mended(
     """
     norm, rows = L1(None if weights is None else weights / columns.length), columns.n - spent
     problem = Problem(norm, Dense(columns.unit.T, 1), y, spent=spent)
+    full, score = df > FULLEST * rows, _score(problem, theta * columns.length, df)
     with torch.no_grad():
-        full = df > FULLEST * rows
-        score = (y - problem.design.matvec(theta * columns.length)).norm(dim=1) / (rows - df)
         tried = (full | Hidden(problem)(score, df)).nonzero()[:, 0]
     if not len(tried):
         return theta, df
     problem = replace(problem, y=y[tried])
     fit = Fitter().tuned(problem)
     used = degrees_of_freedom(PenalizedProgram, problem, fit) - spent
-    other = (problem.y - problem.design(fit.theta)).detach().norm(dim=1) / (rows - used)
-    kept = full[tried] | (other < _FAR_SHORTER * score[tried])
+    kept = full[tried] | (_score(problem, fit.theta, used) < _FAR_SHORTER * score[tried])
     found, items = fit.theta[kept] / columns.length, tried[kept]
     return theta.index_copy(0, items, found), df.index_copy(0, items, used[kept])
+
+
+@torch.no_grad()
+def _score(problem: Problem, theta: Tensor, df: Tensor) -> Tensor:
+    """‖r‖/(n − df), to which the intervals' lengths are proportional."""
+    design = problem.design
+    return (problem.y - design.matvec(theta)).norm(dim=1) / (design.n - problem.spent - df)
 
 
 @torch.no_grad()

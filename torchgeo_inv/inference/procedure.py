@@ -141,19 +141,22 @@ class Procedure:
 
         `kin` maps the designs' batch and positions to the columns that each score must be free of.
         """
-        route, design = self.route(problem, has_lam), problem.design
         targets = Targets.read(coords, labels, problem.y)
-        index = targets.index
+        return self.scores_for(problem, has_lam, targets, labels, kin)
 
+    def scores_for(
+        self,
+        problem: Problem,
+        has_lam: bool,
+        targets: Targets,
+        labels: Labels,
+        kin: Kin | None = None,
+    ) -> Scores:
+        """`scores`, for `targets` that are already read."""
+        route, design = self.route(problem, has_lam), problem.design
         require_items(design.batch_shape, "X holds")
-        found = self._rows(problem, route, index, labels, kin)
+        found = self._rows(problem, route, targets.index, labels, kin)
         return Scores(found, targets, route, fingerprint(design, problem.y))
-
-    def rescored(self, problem: Problem, has_lam: bool, scores: Scores) -> Scores:
-        """Those of this design for the targets of another's `scores`."""
-        route, labels = self.route(problem, has_lam), Labels(problem.design.shape)
-        rows = self._rows(problem, route, scores.targets.index, labels)
-        return Scores(rows, scores.targets, route, fingerprint(problem.design, problem.y))
 
     def _rows(
         self,

@@ -119,7 +119,7 @@ class Debias(Layer):
         if scores is None:
             scores = procedure.scores(problem, has_lam, coords, labels)
         elif kept is not None or scores.method != procedure.route(problem, has_lam):
-            scores = procedure.rescored(problem, has_lam, scores)
+            scores = procedure.scores_for(problem, has_lam, scores.targets, labels)
         given = own(problem, lam) if has_lam else None
         finish = partial(lags.corrected, problem) if lags else None
         analysis = procedure.conclude(problem, scores, given, trained, finish=finish)
