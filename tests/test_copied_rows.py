@@ -159,10 +159,15 @@ def test_intervals_of_several_responses_are_those_without_the_copies(kind, p):
     Y = X[..., 0] + rng.standard_normal((25, 2))
 
     def ends(rows):
-        own = {"shared": X[rows, 0], "blocks": gi.BlockDesign([X[rows, 0], X[rows, 1]])}
-        infer = gi.AltEst(gi.L1(), rounds=2).infer if kind == "layer" else gi.infer
-        infer, own["stacked"] = gi.Debias(gi.L1()) if kind == "stacked" else infer, own["blocks"]
-        found = infer(own.get(kind, X[rows]), Y[rows])
+        blocks = gi.BlockDesign([X[rows, 0], X[rows, 1]])
+        infer, design = {
+            "shared": (gi.infer, X[rows, 0]),
+            "blocks": (gi.infer, blocks),
+            "pooled": (gi.infer, X[rows]),
+            "layer": (gi.AltEst(gi.L1(), rounds=2).infer, X[rows]),
+            "stacked": (gi.Debias(gi.L1()), blocks),
+        }[kind]
+        found = infer(design, Y[rows])
         return np.r_[*(np.ravel(v) for v in (*found.conf_int(), found.intercept) if v is not None)]
 
     np.testing.assert_allclose(ends(np.r_[:25, 5:20]), ends(np.r_[:25]), atol=1e-6)

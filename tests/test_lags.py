@@ -95,6 +95,16 @@ def test_a_lagged_item_is_corrected_alike_beside_others(lam):
     torch.testing.assert_close(batch.stderr[::2], mapped[::2], atol=0, rtol=0.01)
 
 
+def test_layouts_whose_lags_are_not_sought_keep_plain_least_squares():
+    X, Y, _ = series(5, (0.8,))
+    exact, shared, columns = np.linalg.lstsq(X, Y)[0], gi.SharedDesign(X), Y.T[..., None]
+    assert_allclose(gi.Debias(gi.L1(ndim=2))(shared, Y).estimate, exact, atol=1e-9)
+    batch = gi.AltEst(gi.L1(ndim=2), rounds=1).infer(shared, columns)
+    assert_allclose(batch.estimate[..., 0], exact.T, atol=1e-9)
+    pooled = gi.AltEst(gi.L1(), covariance="identity").infer(X[:, None], columns)
+    assert_allclose(pooled.estimate, exact.T, atol=1e-9)
+
+
 def test_least_squares_stays_exact_by_name_and_without_a_lag():
     X, Y, _ = series(20, (0.8,))
     trend = np.arange(120.0)
