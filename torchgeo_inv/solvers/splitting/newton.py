@@ -13,7 +13,7 @@ _WORK = 200**3
 _LENGTHS, _SHORTER = 8, 0.3
 
 
-def polish(resolvent: Resolvent, z: Tensor, x: Tensor, tol: float, effort: int) -> Tensor:
+def polish(resolvent: Resolvent, z: Tensor, x: Tensor, aim: Tensor, effort: int) -> Tensor:
     """The state with the shortest splitting step that Newton's method finds from `z`.
 
     That is `z` itself if the norm or the supports do not allow it.
@@ -29,7 +29,7 @@ def polish(resolvent: Resolvent, z: Tensor, x: Tensor, tol: float, effort: int) 
     best, record, idle = z, size, torch.zeros_like(size)
     items = torch.arange(len(size), device=z.device)
     for _ in range(_STEPS):
-        going = (record > tol / 20) & (idle <= _PATIENCE) & Restricted.takes(x, effort)
+        going = (record > aim[items] / 20) & (idle <= _PATIENCE) & Restricted.takes(x, effort)
         going = going.nonzero()[:, 0]
         if not len(going):
             break

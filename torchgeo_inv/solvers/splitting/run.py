@@ -94,9 +94,9 @@ class Run:
             return gap
         return Certificate(gap, program.violation(dual)).error
 
-    def polish(self, tol: float) -> bool:
-        """Try Newton's method, and say whether it applied."""
-        z = polish(self.resolvent, self.z, self.x, tol, self.iteration)
+    def polish(self, aim: Tensor) -> bool:
+        """Try Newton's method down to each item's `aim`, and say whether it applied."""
+        z = polish(self.resolvent, self.z, self.x, aim, self.iteration)
         if z is self.z:
             return False
         self._restart(z)

@@ -18,7 +18,7 @@ from torchgeo_inv.solvers.splitting.resolvent import Resolvent, curvature, desce
 _SHORT_MEMORY, _SHORT_LIMIT = 5, 120
 _LONG_MEMORY, _LONG_LIMIT = 1000, 5000
 _HISTORY_ENTRIES = 2**23
-_FINE = 1e-6
+_FINE, _SINGULAR = 1e-6, 1e-2
 _RESOLVED = 1e-12
 """Below this share of λ_max, rounding hides the subgradient in z − x."""
 
@@ -44,11 +44,15 @@ def _solve(jacobian: Jacobian, right: Tensor, tol: float, aim: float) -> tuple[T
                     part, right[..., items, :], solved[..., items, :], goal
                 )
 
-    attempt(_direct, Restricted.takes(jacobian.x, 0), goal=tol)
+    def directly(wanted: Tensor) -> None:
+        attempt(_direct, wanted, goal=tol)
+        attempt(_least_squares, error.isinf(), goal=tol)
+
+    directly(Restricted.takes(jacobian.x, 0))
     if budget := descent_budget(jacobian.inclusion.program):
         attempt(partial(_iterate, limit=budget, memory=_SHORT_MEMORY, plain=True), error > 0)
     attempt(partial(_iterate, limit=_SHORT_LIMIT, memory=_SHORT_MEMORY), error > 2 * aim)
-    attempt(_direct, (error > 2 * aim) & Restricted.takes(jacobian.x, _LONG_MEMORY), goal=tol)
+    directly((error > 2 * aim) & Restricted.takes(jacobian.x, _LONG_MEMORY))
     size = right[..., 0, :].numel()
     memory = min(_LONG_MEMORY, size, max(20, _HISTORY_ENTRIES // size))
     patient = partial(_iterate, limit=min(_LONG_LIMIT, 2 * size), memory=memory)
@@ -79,14 +83,19 @@ def _least_squares(
 
 
 def _direct(jacobian: Jacobian, right: Tensor, other: Tensor, tol: float) -> tuple[Tensor, Tensor]:
-    """The direct solution where it is sound and `other` elsewhere; and 1 for each such item."""
+    """The direct solution where it is sound and `other` elsewhere.
+
+    The error is then 1, or infinite if the matrix is singular, which no Krylov steps can mend.
+    """
     restricted = Restricted.of(jacobian.inclusion, jacobian.z, jacobian.x)
     if restricted is None:
         return other, right.new_ones(right.shape[-2])
     direct = restricted.solve_transposed(right).nan_to_num_(0, 0, 0)
     missed = (right - jacobian.transposed(direct)).norm(dim=(-3, -1), keepdim=True)
-    sound = missed <= tol * right.norm(dim=(-3, -1), keepdim=True)
-    return direct.where(sound, other), (~sound).view(-1, right.shape[-2]).any(0).to(right.dtype)
+    size = right.norm(dim=(-3, -1), keepdim=True)
+    sound = missed <= tol * size
+    error = (~sound).to(right.dtype).where(missed <= _SINGULAR * size, torch.inf)
+    return direct.where(sound, other), error.view(-1, right.shape[-2]).amax(0)
 
 
 def _iterate(

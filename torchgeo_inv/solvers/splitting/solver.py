@@ -9,6 +9,7 @@ from torchgeo_inv.programs import DantzigProgram, PenalizedProgram, Point, Progr
 from torchgeo_inv.solvers.base import Solver
 from torchgeo_inv.solvers.descent import descend
 from torchgeo_inv.solvers.krylov import dot
+from torchgeo_inv.solvers.splitting.aim import aims
 from torchgeo_inv.solvers.splitting.factored import complete, sparsely_observed
 from torchgeo_inv.solvers.splitting.huber import entrywise, separate
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
@@ -23,6 +24,8 @@ _CHECK_EVERY = 10
 _SOON, _NEARLY = 4, 4.0
 """A large matrix within the second number of tolerances gets one check after the first."""
 _POLISH_FROM, _CLOSE = 20, 20
+_GRACE = 100
+"""A certified item has so many more steps to reach its aim, and as many as it has taken."""
 _ALONE_FROM = 2**18
 """From this p, lockstep saves nothing, and multiplies the memory."""
 _SPACING = 0.3
@@ -146,6 +149,7 @@ class Splitting(Solver):
         roots, states = inclusion.root.clone(), torch.stack([run.z, run.x])
         items = torch.arange(len(program.b), device=live.device)
         iterations, valid = torch.zeros_like(items), ~live[:, 0]
+        until = torch.where(live[:, 0], self.max_iter, -1)
         rebalance_at, polish_at = 0.0, 0 if near else _POLISH_FROM
         i, stride = -_CHECK_EVERY, _CHECK_EVERY
         while i < self.max_iter:
@@ -154,15 +158,19 @@ class Splitting(Solver):
                 # A cold start is not yet near enough to be worth a certificate.
                 run.rebalance(items)
                 continue
-            waiting, error = ~valid[items], run.error(tol)
-            if i >= polish_at and (waiting & (error > 10 * tol)).any() and run.polish(tol):
+            last, error = until[items], run.error(tol)
+            waiting, aim = last >= i, aims(run.inclusion.program, tol, run.x)
+            if i >= polish_at and (waiting & (error > 10 * aim)).any() and run.polish(aim):
                 polish_at, error = max(2 * i, _POLISH_FROM), run.error(tol)
-            met, own = error <= 0.9 * tol, waiting.nonzero()[:, 0]
+            met = error <= 0.9 * tol
+            own = (waiting & (met | ~valid[items])).nonzero()[:, 0]
             which = items[own]
             roots[:, which] = run.inclusion.root[:, own]
             states[0, :, which], states[1, :, which] = run.z[:, own], run.x[:, own]
             iterations[which], valid[which] = i, met[own]
-            kept = (waiting & ~met).nonzero()[:, 0]
+            last = last.clamp(max=2 * i + _GRACE).where(met, last)
+            until[items] = last.masked_fill_(error <= 0.9 * aim, -1)
+            kept = (last > i).nonzero()[:, 0]
             if not len(kept):
                 break
             nearly = run.leading and stride > _SOON and error[kept].amax() <= _NEARLY * tol
