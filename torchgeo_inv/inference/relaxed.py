@@ -10,7 +10,6 @@ responses take a few dozen ADMM steps together on one factorisation, and autogra
 import copy
 import math
 from functools import partial
-from statistics import NormalDist
 from typing import NamedTuple
 
 import torch
@@ -19,7 +18,9 @@ from torch import Tensor
 from torchgeo_inv.inference.admm import Steps
 from torchgeo_inv.inference.columns import Columns
 from torchgeo_inv.inference.decisive import decisive
+from torchgeo_inv.inference.unmasking import likely
 from torchgeo_inv.operators import Span, first_copies
+from torchgeo_inv.operators.dense import multiply
 from torchgeo_inv.programs import ConvergenceError
 from torchgeo_inv.randomness import gaussian
 
@@ -36,8 +37,9 @@ _PASSES = 4
 _CASCADE = 1.4
 """Freeing one column can tip others over the threshold, which adds to its jump. By simulation."""
 _STUCK, _BOLD, _CLEAR = 0.025, 0.7, 0.25
-_BUSY, _FILLED = 0.2, 0.62
-"""The share of the rows from which a fit is tried again, and that which noise then fills."""
+_BUSY, _WIDEST = 0.2, 10
+"""A fit is tried again if it takes this share of the rows, and has fewer columns to a row."""
+_PROMISING = 2 / 3
 _HALVED, _RARE = math.log(2), math.log(1e3)
 _NEGLIGIBLE = 0.02
 _CLOSE = 0.2
@@ -68,6 +70,11 @@ class _State(NamedTuple):
 
     def put(self, items: Tensor, new: _State) -> _State:
         return _State(*(old.index_copy(0, items, v) for old, v in zip(self, new, strict=True)))
+
+    def freeing(self, columns: Tensor) -> _State:
+        """With no penalty on `columns` either."""
+        theta, dual = self.theta + self.dual * columns, self.dual * ~columns
+        return self._replace(theta=theta, dual=dual, free=self.free | columns)
 
     def shrunken(self) -> Tensor:
         """Whether large coefficients are still penalised: only they stand to gain from freedom."""
@@ -126,20 +133,25 @@ class RelaxedLasso:
         return self._uncovered(y, state)
 
     def _uncovered(self, y: Tensor, state: _State) -> _State:
-        """`state`, or where a nearly full fit leads to far less noise, that one.
+        """`state`, or where freeing the `likely` columns leads to far less noise, that one.
 
         Many coefficients of one size hide one another, and pass for noise until most are in.
         """
         p, free = state.theta.shape[1], state.free.sum(1)
         busy = (self._df(state.theta) - free > _BUSY * (self.rows - free)).nonzero()[:, 0]
-        if not len(busy) or (share := _filling(self.rows, p)) > _BOLD:
+        if not len(busy) or self.span is not None or p >= _WIDEST * self.rows:
             return state
-        bold = self._take(busy)._release(y[busy], state.take(busy), share)
-        if not len(more := (bold.free.sum(1) > free[busy]).nonzero()[:, 0]):
+        own, spread = self._take(busy), self._spread(state)[busy].detach()
+        guess, unit = likely(own.steps.unit, y[busy]), own.steps.unit.detach()
+        spare = self.rows - guess.count_nonzero(1)
+        misfit = (y[busy].detach() - multiply(guess, unit)).norm(dim=1)
+        hopeful = (spare >= _SPARE) & (misfit < _PROMISING * spread * spare)
+        if not len(more := hopeful.nonzero()[:, 0]):
             return state
         own, busy = self._take(busy[more]), busy[more]
-        bold = own._release(y[busy], bold.take(more), 1.0)
-        gain, k = (own._spread(state.take(busy)) / own._spread(bold)).log(), bold.free.sum(1).to(y)
+        chosen, _ = decisive(own.steps.unit, y[busy], guess[more] != 0)
+        bold = own._release(y[busy], state.take(busy).freeing(chosen), 1.0)
+        gain, k = (spread[more] / own._spread(bold)).log(), bold.free.sum(1).to(y)
         # Among so many sets of k columns, one may fit a few rows by chance.
         sets = math.lgamma(p + 1) - (k + 1).lgamma() - (p - k + 1).lgamma()
         left = self.rows - own._df(bold.theta)
@@ -168,8 +180,7 @@ class RelaxedLasso:
             own = self._take(items)
             part = own._settle(y[items], state.take(items), share, _ROUGH)
             freed, search = own._decisive(y[items], part)
-            theta, dual = part.theta + part.dual * freed, part.dual * ~freed
-            part = part._replace(theta=theta, dual=dual, free=part.free | freed, search=search)
+            part = part.freeing(freed)._replace(search=search)
             state, items = state.put(items, part), items[freed.any(1) & part.shrunken()]
             if not len(items):
                 break
@@ -270,9 +281,3 @@ class RelaxedLasso:
             f"the pilot fit of response {int(items[0])} did not settle. Give lam, for instance "
             "gi.Calibrated(), to take the exact Lasso as the pilot"
         )
-
-
-def _filling(rows: int, p: int) -> float:
-    """The share of λ at which a fit to noise on independent columns is `_FILLED`."""
-    threshold = -NormalDist().inv_cdf(_FILLED * min(1, rows / p) / 2)
-    return threshold * math.sqrt((1 - _FILLED) / (2 * math.log(p + 1))) / (0.9 * _SHARE)
