@@ -7,28 +7,25 @@ r and c are the prices of the assignment problem that is R°; c₁ = 0, since a 
 The lines of θ must sum to zero, so G, b and the constraints see only its centred part.
 """
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchgeo_inv.devices import median, semidefinite_eigh
 from torchgeo_inv.implicit import Map
-from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.norms.permutations import centred
 from torchgeo_inv.operators import identity, lower_products
 from torchgeo_inv.programs import Program
-from torchgeo_inv.solvers.factors import cholesky_solve
-from torchgeo_inv.solvers.interior.form import Form, column_curvatures, times
-
-_LOPSIDED, _BLANK = 1e5, 1e-14
+from torchgeo_inv.solvers.interior.form import Form
 
 
 class Assignment(Form):
     """x is (θ, s) or (θ, s, r, c)."""
 
     def __init__(self, program: Program) -> None:
-        self.m = m = program.shape[0]
-        super().__init__(program, self._centred(program.b), m)
+        self.m = self.height = m = program.shape[0]
+        super().__init__(program)
         eye, self.h = identity(m, self.b), torch.zeros_like(self.b)
         self.lines = torch.cat([eye.repeat_interleave(m, 1), eye[1:].repeat(1, m)])
         self.rest = torch.linalg.qr(self.lines.T)[0]
@@ -37,8 +34,12 @@ class Assignment(Form):
             self.q = pad(self.q, (0, 2 * m - 1))
             self.h = torch.cat([self.h, -self.b, self.lam], 1)
             self.first_price = pad(self.first_price.repeat(1, 2), (0, 1), value=m)
-            cover = pad(self.lines, (0, 0, 1, 0)).expand(len(self.gram), -1, -1)
-            self.cover = torch.cat([self.gram, cover], 1)
+
+    @cached_property
+    def cover(self) -> Tensor:
+        """What each unknown adds to each of the residual's constraints."""
+        lines = pad(self.lines, (0, 0, 1, 0)).expand(len(self.gram), -1, -1)
+        return torch.cat([self.gram, lines], 1)
 
     def _centred(self, v: Tensor) -> Tensor:
         return centred(v.unflatten(-1, (self.m, self.m))).flatten(-2)
@@ -82,55 +83,3 @@ class Assignment(Form):
         matrix[:, p, :p], matrix[:, p, p] = self._centred(floor), floor.sum(1)
         matrix.diagonal(dim1=1, dim2=2)[:, :p] += floor + ridge
         return self._cholesky(matrix) or self.factorise(weight, ridge)
-
-
-@torch.no_grad()
-def lopsided(program: Program) -> bool:
-    """Whether a column is so far above the rest that Dantzig's form must be the stiff one."""
-    sizes = column_curvatures(program)
-    return bool((sizes > _LOPSIDED * median(sizes)).any())
-
-
-class StiffAssignment(Assignment):
-    """Dantzig's form for a G of which one direction is far above the rest.
-
-    Centring spreads a large column over all of them, so no scaling helps Newton's matrix. Its
-    factor comes from a QR factorisation of the constraints, which does not square their condition.
-    """
-
-    refinements, give = 4, 0.0
-
-    def __init__(self, program: Program) -> None:
-        super().__init__(program)
-        # That direction sets the units, in which λ is tiny and the residual's prices are large.
-        self.first_price[:, self.p :] /= or_one(self.lam).clamp(max=1)
-        self.inverse: Map = lambda v: v
-        if (exact := self.lam == 0).any():
-            self._whiten(exact)
-
-    def _whiten(self, exact: Tensor) -> None:
-        """Multiply Gθ = b by G⁺ for the `exact` items, whose slacks would else sink in rounding."""
-        values, vectors = semidefinite_eigh(self.gram)
-        kept = values > _BLANK * values[:, -1:]
-        rows, gains = self._centred(vectors.mT) * kept[:, :, None], values.where(kept, 1.0)
-        self.inverse = lambda v: times(times(v, rows.mT) / gains, rows).where(exact, v)
-        self.gram = (rows.mT @ rows).where(exact[:, :, None], self.gram)
-        self.cover = self.cover.expand(len(exact), -1, -1).clone()
-        self.cover[:, : self.p], self.h[:, self.p : -1] = self.gram, -self.inverse(self.b)
-
-    def on_residual(self, y: Tensor) -> Tensor:
-        return self.inverse(super().on_residual(y))
-
-    def factorise(self, weight: Tensor, ridge: Tensor | float = 0.0) -> Map:
-        p, prices, eye = self.p, len(self.lines), identity(self.p, weight)
-        floor, covered, budget = weight.sqrt()[:, :, None].tensor_split([p, 2 * p], 1)
-        rows = [
-            floor * pad(pad(self._centred(eye), (0, 1), value=1), (0, prices)),
-            covered * self.cover.mT,
-            budget * pad(weight.new_ones(prices), (p + 1, 0)),
-            floor.mean(1, keepdim=True) * pad(self.rest.T, (0, 1 + prices)),
-        ]
-        if isinstance(ridge, Tensor):
-            rows.append(ridge.sqrt()[:, :, None] * pad(eye, (0, 1 + prices)))
-        factor = torch.linalg.qr(torch.cat(rows, 1), mode="r").R.mT
-        return lambda right: cholesky_solve(factor, right[:, :, None])[:, :, 0]

@@ -15,15 +15,21 @@ from torch.nn.functional import pad
 from torchgeo_inv.implicit import Map
 from torchgeo_inv.operators import lower_products
 from torchgeo_inv.programs import Program
-from torchgeo_inv.solvers.interior.form import Form
+from torchgeo_inv.solvers.interior.form import SLACK, Form
+
+_ROUNDING = 1e-14
+"""The error that rounding may leave, for each entry of θ."""
 
 
 class Box(Form):
     """x is (θ, s) or (θ, s, u)."""
 
+    # Trading one of two like columns for the other follows an edge of the box, and costs little.
+    harmless = 0.0
+
     def __init__(self, program: Program) -> None:
-        super().__init__(program, program.b, 1)
-        self.h = torch.zeros_like(self.b).repeat(1, 2)
+        super().__init__(program)
+        self.n, self.h = program.gram.design.n, torch.zeros_like(self.b).repeat(1, 2)
         if self.linear:
             self.q = pad(self.q, (0, self.p))
             self.h = torch.cat([self.h, -self.b, self.b, self.lam], 1)
@@ -58,6 +64,17 @@ class Box(Form):
             return torch.cat([theta, s], 1)
         over, under, budget = rest
         return torch.cat([theta + self.times_gram(under - over), s, budget - over - under], 1)
+
+    def settled(self, error: Tensor, x: Tensor, slack: Tensor, price: Tensor) -> Tensor:
+        """Short of a vertex, only rounding may be left: an edge can be flatter than the goal."""
+        reached = super().settled(error, x, slack, price)
+        if not (self.linear and reached.any()):
+            return reached
+        binds = price > SLACK * self.units(x, price) * slack
+        bounds, others = (v.sum(1, keepdim=True) for v in binds.tensor_split([self.bounds], 1))
+        # Of the residual's constraints, p fix u, and no more than n can fix θ.
+        vertex = bounds + (others - self.p).clamp(max=self.n) > self.p
+        return reached & (vertex | (error <= _ROUNDING * self.p))
 
     def rows(self, y: Tensor) -> tuple[Tensor, ...]:
         """One value for each constraint, split by kind."""
@@ -110,3 +127,10 @@ class Box(Form):
         matrix[:, p, p] = (top + bottom).sum(1)
         matrix.diagonal(dim1=1, dim2=2)[:, :p] += top + bottom + ridge
         return self._cholesky(matrix) or self._head(top, bottom, ridge, terms)
+
+
+def squares(top: Tensor, bottom: Tensor, ridge: Tensor | float) -> tuple[Tensor, Tensor, Tensor]:
+    """Σ top(θ − s)² + bottom(θ + s)² + ridge·θ², as Σ own(θ − follow·s)² + corner·s²."""
+    own = top + bottom + ridge
+    corner = ((4 * top * bottom + ridge * (top + bottom)) / own).sum(1, keepdim=True)
+    return own, (top - bottom) / own, corner

@@ -12,6 +12,8 @@ from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.programs import DantzigProgram, Program, below_top
 from torchgeo_inv.solvers.factors import cholesky_solve
 
+SLACK = 1e-3
+"""The price over the slack, as a share of its unit, below which a constraint does not bind."""
 _SINGLE_FROM = 100
 _KEPT = 1e-4
 """The share of a diagonal entry that elimination must leave, for float32 to do."""
@@ -28,6 +30,9 @@ class Form(ABC):
         h: The right-hand sides.
         first_price: The prices of the constraints at the start.
         refinements: The rounds of iterative refinement that even an early step needs.
+        near: The mean product of slack and price below which steps are certified.
+        goal: The error at which the search stops.
+        harmless: The error up to which `Dantzig`'s search may stall, and be near its vertex.
         give: How far a constraint yields in a step, for each unit by which its price rises. It
             caps the weights, which at λ = 0 would grow until rounding swamps the dual equations.
         typical: The curvature of the median column, for `Penalized`. The mean one is 1.
@@ -37,12 +42,14 @@ class Form(ABC):
     q: Tensor
     h: Tensor
     first_price: Tensor
-    refinements = 0
+    height, refinements = 1, 0
+    near, goal, harmless = 1e-6, 1e-10, 1e-8
     give: Tensor | float = 1e-11
     typical: Tensor | float = 1.0
 
-    def __init__(self, program: Program, b: Tensor, height: int) -> None:
-        self.p, self.height, self.rough = b.shape[1], height, b.shape[1] >= _SINGLE_FROM
+    def __init__(self, program: Program) -> None:
+        b, height = self._centred(program.b), self.height
+        self.p, self.rough = b.shape[1], b.shape[1] >= _SINGLE_FROM
         self.linear = isinstance(program, DantzigProgram)
         self.gram, self.curvature = self._scaled_gram(program)
         reach, width = program.dual_norm(b)[:, None], self.p / height
@@ -64,6 +71,11 @@ class Form(ABC):
         size = or_one(gram.diagonal(dim1=1, dim2=2).mean(1, keepdim=True))
         return gram / size[:, :, None], size
 
+    @property
+    def bounds(self) -> int:
+        """How many of `Dantzig`'s constraints bound θ. Those on the residual follow them."""
+        return self.h.shape[1] // 2
+
     def _centred(self, v: Tensor) -> Tensor:
         """The part of `(..., p)` that the norm sees."""
         return v
@@ -83,6 +95,10 @@ class Form(ABC):
     @abstractmethod
     def on_residual(self, y: Tensor) -> Tensor:
         """What the prices `y` charge for each entry of Dantzig's residual."""
+
+    def multiplier(self, y: Tensor) -> Tensor:
+        """The same for b − Gθ itself, which differs if the form has restated the residual."""
+        return self.on_residual(y)
 
     def _cholesky(self, matrix: Tensor) -> Map | None:
         """A solver for the lower triangle of `matrix`, which it overwrites.
@@ -115,26 +131,33 @@ class Form(ABC):
         """θ and the dual point in the program's units."""
         theta = self.theta(x) * self.live
         if self.linear:
-            dual = self.on_residual(price) * self.live * self.height / (self.p * self.curvature)
+            dual = self.multiplier(price) * self.live * self.height / (self.p * self.curvature)
         else:
             dual = (self.b - self.times_gram(theta)) * self.reach
         return theta * self.reach / self.curvature, dual
 
-    def units(self, price: Tensor) -> Tensor:
+    def settled(self, error: Tensor, x: Tensor, slack: Tensor, price: Tensor) -> Tensor:
+        """Which items need no further step, given their `error`. Both are `(b, 1)`."""
+        return error <= self.goal
+
+    def units(self, x: Tensor, price: Tensor) -> Tensor:
         """For each constraint, a price over a slack that is neither large nor small."""
-        units = torch.ones_like(price) * self.typical
+        units, first = torch.ones_like(price), self.bounds
         if self.linear:
             # The flatter G is where θ moves, the dearer and the narrower the residual's bounds.
-            first = price.shape[1] // 2
             units[:, first:] = price[:, first:-1].square().mean(1, keepdim=True).clamp(min=1)
-        return units
+            return units
+        # On nearly dependent columns, G can be far flatter along θ than along any one of them.
+        theta = self.theta(x)
+        along = (theta * self.times_gram(theta)).sum(1, True) / theta.square().sum(1, True)
+        return units * along.nan_to_num(1.0).clamp(min=_FLATTEST).clamp(max=self.typical)
 
     def gradients(self, move: Tensor, change: Tensor) -> list[Tensor]:
         """From the adjoint state of x and the prices, those of b − Gθ and λ."""
         move, change = move / self.curvature, change / self.curvature
         if not self.linear:
             return [self.theta(move), -self.height * move[:, -1]]
-        return [-self.on_residual(change), change[:, -1]]
+        return [-self.multiplier(change), change[:, -1]]
 
 
 def column_curvatures(program: Program) -> Tensor:

@@ -10,26 +10,27 @@ from torchgeo_inv.norms.permutations import CentredPermutations
 from torchgeo_inv.programs import DantzigProgram, Point, Program, joined
 from torchgeo_inv.solvers.base import Solver
 from torchgeo_inv.solvers.conic import Conic
-from torchgeo_inv.solvers.interior.assignment import Assignment, StiffAssignment, lopsided
+from torchgeo_inv.solvers.interior.assignment import Assignment
 from torchgeo_inv.solvers.interior.box import Box
-from torchgeo_inv.solvers.interior.form import Form
+from torchgeo_inv.solvers.interior.form import SLACK, Form
+from torchgeo_inv.solvers.interior.stiff import StiffAssignment, StiffBox, lopsided
 from torchgeo_inv.solvers.interior.wide import Wide, WideAssignment, WideBox, is_wide
 from torchgeo_inv.solvers.splitting import Splitting
 from torchgeo_inv.validation import at_least
 
 _MOST_UNKNOWNS = 4096
 _BATCH_ENTRIES, _WIDE_ARRAYS = 2**22, 3
-_GOAL = 1e-10
-_NEAR, _ROUGH = 1e-6, 1e-5
-_SLACK, _FREE, _RIDGE = 1e-3, 1e6, 1e-7
-_HEAVIEST, _DECIDING = 1e10, 6
+_LEFT_OVER, _ROUGH = 1e-6, 1e-5
+_FREE, _RIDGE = 1e6, 1e-7
+_HEAVIEST, _ABOVE, _DECIDING = 1e10, 100, 6
 _FULL_RUN = 100
 _CORRECTORS, _UNKNOWNS_EACH = 4, 200
 """A corrector costs p² and a step p³, so a larger problem affords more of them."""
 
 _FURTHER, _SPREAD = 0.3, 3.0
 
-type _Kind = type[Box] | type[Assignment]
+type _Kind = type[Form]
+_STIFF: dict[_Kind, _Kind] = {Box: StiffBox, Assignment: StiffAssignment}
 
 
 class InteriorPoint(Solver):
@@ -76,68 +77,78 @@ class InteriorPoint(Solver):
         box = isinstance(program.norm, LInf)
         kinds: list[_Kind] = [WideBox if box else WideAssignment] if is_wide(program) else []
         if p <= _MOST_UNKNOWNS:
-            stiff = not box and isinstance(program, DantzigProgram)
-            if not (stiff and lopsided(program)):
-                kinds.append(Box if box else Assignment)
-            if stiff:
-                kinds.append(StiffAssignment)
-        return self._in_parts(kinds, program, tol)
+            plain, linear = Box if box else Assignment, isinstance(program, DantzigProgram)
+            if not (linear and not box and lopsided(program)):
+                kinds.append(plain)
+            if linear:
+                kinds.append(_STIFF[plain])
+        if self.max_iter < _FULL_RUN:
+            return self._in_parts(kinds[:1], program, tol)[0]
+        point, error = self._in_parts(kinds, program, tol)
+        lost = (error > tol).nonzero()[:, 0]
+        if not len(lost):
+            return point
+        other = Conic() if program.norm.conic_only else Splitting()
+        return point.updated(lost, other(program.select(lost), tol, None))
 
-    def _in_parts(self, kinds: list[_Kind], program: Program, tol: float) -> Point:
+    def _in_parts(self, kinds: list[_Kind], program: Program, tol: float) -> tuple[Point, Tensor]:
         count, p = program.b.shape
         side = _WIDE_ARRAYS * program.gram.design.n if issubclass(kinds[0], Wide) else p
         most = max(1, room(_BATCH_ENTRIES, program.b) // (side * p))
         parts = torch.arange(count, device=program.b.device).split(most)
-        return joined([self._solve(kinds, program.select(items), tol) for items in parts])
+        solved = [self._solve(kinds, program.select(items), tol) for items in parts]
+        return joined([point for point, _ in solved]), torch.cat([error for _, error in solved])
 
-    def _solve(self, kinds: list[_Kind], program: Program, tol: float) -> Point:
-        """In the first of `kinds`. Items that are lost there go on to the next."""
+    def _solve(self, kinds: list[_Kind], program: Program, tol: float) -> tuple[Point, Tensor]:
+        """Points and their errors in the first of `kinds`. Items that stall go on to the next."""
         kind, *others = kinds
         with torch.no_grad():
             form = kind(program)
-            x, slack, price, iterations, error = _mehrotra(program, form, self.max_iter)
+            x, slack, price, iterations, error, done = _mehrotra(program, form, self.max_iter)
             theta, dual = form.point(x, price)
         if program.tracked:
             weights = _weights(program, form, (x, slack, price), tol)
             theta = _differentiable(kind, program, theta, *weights)
         point = Point(theta, dual, iterations)
-        # Newton's matrix has the condition of G², which can be past float64 when λ is near zero.
-        lost = ((error > tol) & (self.max_iter >= _FULL_RUN)).nonzero()[:, 0]
-        if not len(lost):
-            return point
-        if others:
-            return point.updated(lost, self._in_parts(others, program.select(lost), tol))
-        other = Conic() if program.norm.conic_only else Splitting()
-        return point.updated(lost, other(program.select(lost), tol, None))
+        # Newton's matrix has the condition of G², which can be past float64. A linear program may
+        # then stall within `tol`, yet far from its vertex, on an edge that is nearly flat.
+        stalled = ((error > tol) | (form.linear & ~done & (error > form.harmless))).nonzero()[:, 0]
+        if not (others and len(stalled)):
+            return point, error
+        new, new_error = self._in_parts(others, program.select(stalled), tol)
+        sound = new_error <= error[stalled].clamp(min=tol)
+        items, new = stalled[sound], Point(*(v[sound] for v in new))
+        return point.updated(items, new), error.index_copy(0, items, new_error[sound])
 
     def extra_repr(self) -> str:
         return f"max_iter={self.max_iter}"
 
 
 def _mehrotra(program: Program, form: Form, limit: int) -> tuple[Tensor, ...]:
-    """Each item's best x, slacks and prices, the step at which it had them, and their error."""
+    """Each item's best x, slacks and prices, their step and error, and whether they are settled."""
     x = torch.zeros_like(form.q)
     slack, price = torch.ones_like(form.h), form.first_price
     best, least = [x, slack, price], torch.full_like(x[:, :1], torch.inf)
-    found = torch.zeros_like(least, dtype=torch.long)
+    found, done = (torch.zeros_like(least, dtype=kind) for kind in (torch.long, torch.bool))
     for i in range(limit + 1):
         mean = (slack * price).mean(1, keepdim=True)
         # Far from the solution there is nothing to certify or to refine.
-        near = i == limit or not (mean > _NEAR).all()
+        near = i == limit or not (mean > form.near).all()
         if near:
             error = program.certify(*form.point(x, price)).error[:, None]
-            better = (error < least) & (least > _GOAL)
+            better = (error < least) & ~done
             best = [
                 new.where(better, old) for new, old in zip((x, slack, price), best, strict=True)
             ]
             least, found = error.where(better, least), found.masked_fill(better, i)
+            done = form.settled(least, *best)
             # Close to the solution, an item that has stopped gaining has met the limit of rounding.
             spent = ((least < 1e-8) & (i - found > 1)) | error.isinf()
-            if i == limit or ((least <= _GOAL) | spent).all():
+            if i == limit or (done | spent).all():
                 break
         form.rough = form.rough and bool((mean > _ROUGH).all())
         x, slack, price = _step(form, x, slack, price, near)
-    return *best, found[:, 0], least[:, 0]
+    return *best, found[:, 0], least[:, 0], done[:, 0]
 
 
 def _step(form: Form, x: Tensor, slack: Tensor, price: Tensor, refine: bool) -> tuple[Tensor, ...]:
@@ -179,11 +190,15 @@ def _step(form: Form, x: Tensor, slack: Tensor, price: Tensor, refine: bool) -> 
             break
         target, move = other.where(better, target), new_move.where(better, move)
         change, lengths = new_change.where(better, change), longer.where(better, lengths)
+    left, fix, rise = -dual, move, change[1]
     for _ in range(max(refine, form.refinements)):
-        # Refinement recovers what forming the normal equations lost.
-        fix = solve(-form.q - form.curve(x + move) - form.adjoint(price + change[1]))
+        # Refinement recovers what forming the normal equations lost. A residual that was computed
+        # afresh would bring new rounding to each round.
+        left = left - form.curve(fix) - form.adjoint(rise)
+        fix = solve(left)
         image = form.apply(fix)
-        move, change = move + fix, change + torch.stack([form.give * weight - 1, weight]) * image
+        rise = weight * image
+        move, change = move + fix, change + torch.stack([form.give * rise - image, rise])
         lengths = reach(change)
     return x + lengths[0] * move, *pair.addcmul(lengths, change)
 
@@ -196,16 +211,20 @@ def _weights(
 
     A large column ends the search while one may be undecided, so that calls for further steps.
     """
-    unit = form.units(state[2])
-    share = state[2] / state[1] / unit
+    unit = form.units(state[0], state[2])
+    share, least = state[2] / state[1] / unit, (state[1] * state[2]).mean(1, keepdim=True)
+    # Where G is flat along θ, a constraint that barely binds may not show yet.
+    firm = (form.typical / unit).clamp(min=1) / SLACK**2
     for _ in range(_DECIDING):
-        undecided = ((share > _SLACK) & (share < 1 / _SLACK**2)).any(1, keepdim=True)
+        undecided = ((share > SLACK) & (share < firm)).any(1, keepdim=True)
         if not undecided.any():
             break
         form.rough = False
         x, slack, price = state = _step(form, state[0], state[1], state[2], True)
-        sound = program.certify(*form.point(x, price)).error[:, None] <= tol
-        share = (price / slack / unit).where(undecided & sound, share)
+        # Past the limit of rounding, a step can fall back and still be within `tol`.
+        mean = (slack * price).mean(1, keepdim=True)
+        sound = (program.certify(*form.point(x, price)).error[:, None] <= tol) & (mean < 2 * least)
+        share, least = (price / slack / unit).where(undecided & sound, share), mean.minimum(least)
     return share, unit
 
 
@@ -227,23 +246,26 @@ def _gradients(
             move, change = move + fix, pushed + weight * form.apply(fix)
         return move, change, fix
 
-    binds = share > _SLACK
+    binds = share > SLACK
     weight = unit * share.clamp(max=_HEAVIEST).where(binds, share / _FREE)
-    weight = weight if form.linear else weight.clamp(max=_FREE)
+    if not form.linear:
+        # A weight must exceed the largest curvature, up to p, and its rounding not hide the least.
+        most = (_FREE * unit / form.typical).clamp(min=_ABOVE * form.p)
+        weight = weight.clamp(max=most.clamp(max=_FREE))
     move, change, fix = refined(form.factorise(weight), right, weight)
     size, last, force = (v[:, : form.p].norm(dim=1, keepdim=True) for v in (move, fix, right))
-    if type(form) is Assignment and form.linear:
+    if form.linear and (stiff := _STIFF.get(type(form))):
         # A force is also left over where rounding has spoilt the factor.
         left = (right - form.adjoint(change)).norm(dim=1, keepdim=True)
-        if not (left <= _NEAR * force).all():
-            return _gradients(program, StiffAssignment(program), share, unit, right)
+        if not (left <= _LEFT_OVER * force).all():
+            return _gradients(program, stiff(program), share, unit, right)
     # Along a free direction each round of refinement adds as much again.
-    free = ~(last <= _SLACK * size.maximum(force / form.typical))
+    free = ~(last <= SLACK * size.maximum(force / form.typical))
     if not free.any():
         return form.gradients(move, change)
     # The ridge must stand out from the rounding of the largest weights, yet not from a curvature.
-    ridge = (_SLACK if form.linear else _RIDGE) * form.typical * free.to(right)
-    weight = weight.minimum(_FREE * unit).where(free, weight)
+    ridge = (SLACK if form.linear else _RIDGE) * form.typical * free.to(right)
+    weight = weight.clamp(max=_FREE * (unit if form.linear else form.typical)).where(free, weight)
     solve = form.factorise(weight, ridge)
 
     def held(v: Tensor) -> Tensor:

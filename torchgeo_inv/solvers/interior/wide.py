@@ -14,7 +14,7 @@ from torchgeo_inv.operators import inner_products
 from torchgeo_inv.programs import Program
 from torchgeo_inv.solvers.factors import cholesky_solve
 from torchgeo_inv.solvers.interior.assignment import Assignment
-from torchgeo_inv.solvers.interior.box import Box
+from torchgeo_inv.solvers.interior.box import Box, squares
 from torchgeo_inv.solvers.interior.form import Form, times
 
 _RATIO, _OVERHEAD = 2.5, 200
@@ -82,10 +82,9 @@ def _bounded(rows: Tensor, top: Tensor, bottom: Tensor, ridge: Tensor | float) -
     Measured from where s alone would put it, θ makes the sum diagonal. The column of s in `rows`,
     which is blank, takes up the change.
     """
-    p, own = top.shape[1], top + bottom + ridge
-    follow = (top - bottom) / own
+    p = top.shape[1]
+    own, follow, corner = squares(top, bottom, ridge)
     rows[:, :, p] = times(follow, rows[:, :, :p].mT)
-    corner = ((4 * top * bottom + ridge * (top + bottom)) / own).sum(1, keepdim=True)
     inner = _woodbury(pad(torch.cat([own, corner], 1), (0, rows.shape[2] - p - 1)), rows)
 
     def solve(right: Tensor) -> Tensor:
