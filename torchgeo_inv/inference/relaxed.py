@@ -37,7 +37,7 @@ _PASSES = 4
 _CASCADE = 1.4
 """Freeing one column can tip others over the threshold, which adds to its jump. By simulation."""
 _STUCK, _BOLD, _CLEAR = 0.025, 0.7, 0.25
-_BUSY, _WIDEST = 0.2, 10
+_BUSY, _WIDEST = 0.17, 10
 """A fit is tried again if it takes this share of the rows, and has fewer columns to a row."""
 _PROMISING = 2 / 3
 _HALVED, _RARE = math.log(2), math.log(1e3)

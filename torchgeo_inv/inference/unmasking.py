@@ -15,12 +15,12 @@ from torchgeo_inv.implicit import unrecorded
 from torchgeo_inv.operators import inner_products
 from torchgeo_inv.operators.dense import multiply
 
-_STEPS, _PATIENCE, _FALL = 50, 5, 0.98
+_STEPS, _PATIENCE, _FALL = 50, 6, 0.99
 """An item stops once its error's variance has failed to fall to this share so often in a row."""
 _DAMPING = 0.8
-_FILL, _FULLEST = 0.55, 0.9
+_FILL, _FULLEST = 0.42, 0.9
 """The prior's non-zeros as a share of the rows: at the start, and at most."""
-_ALIKE, _NOISE = 0.8, 1e-3
+_ALIKE, _NOISE = 0.7, 1e-3
 """At the start: the share that μ² has in a non-zero's square, and the noise in y's."""
 _CLEAR = 1e-3
 """With an error of this share of μ², the support is beyond doubt."""
