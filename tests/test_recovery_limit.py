@@ -91,6 +91,34 @@ def test_a_batch_item_is_uncovered_as_it_is_alone_and_keeps_its_gradient():
     assert float(Y.grad[1] @ X[:, 0]) == pytest.approx(1, abs=0.05)
 
 
+def test_intervals_are_short_beyond_the_limit_of_the_lasso():
+    X, y, theta = draw(100, 200, 42, 1)
+    assert np.linalg.norm(gi.Dantzig(gi.L1(), 0)(X, X @ theta).numpy() - theta) > 1
+    low, high = gi.infer(X, y).conf_int()
+    assert np.median(high - low) < 2 * SIGMA
+    assert ((low < theta) & (theta < high)).mean() > 0.88
+
+
+def test_each_design_of_a_batch_is_uncovered_as_it_is_alone():
+    X, y, _ = (
+        torch.tensor(np.stack(v))
+        for v in zip(*(draw(62, 120, s, 0) for s in (3, 20, 120, 22)), strict=True)
+    )
+    layer = gi.Debias(gi.L1())
+    alone = torch.stack([layer(*own).stderr for own in zip(X, y, strict=True)])
+    torch.testing.assert_close(layer(X, y).stderr, alone, rtol=1e-3, atol=0)
+    assert (alone.amax(1) < SIGMA).tolist() == [True, True, False, True]
+
+
+@pytest.mark.parametrize("norm", [gi.L1(), gi.GroupL2(4)])
+def test_items_whose_searches_end_apart_get_the_lam_of_each_alone(norm):
+    X, y, _ = map(torch.tensor, draw(40, 80, 12, 1))
+    noise = torch.tensor(np.random.default_rng(0).normal(size=40))
+    Y, layer = torch.stack([y, noise, 0 * y, X[:, 0] + noise]), gi.Penalized(norm)
+    alone = torch.stack([layer.solve(X, own).lam for own in Y])
+    torch.testing.assert_close(layer.solve(X, Y).lam, alone, rtol=1e-3, atol=0)
+
+
 def test_a_dense_theta_with_seven_rows_to_spare_gets_least_squares():
     X, y, _ = draw(37, 30, 30, 0)
     np.testing.assert_allclose(

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torchgeo_inv.norms import LInf
 from torchgeo_inv.operators import originals
-from torchgeo_inv.programs import Point, Problem, Program, Solution, below_top
+from torchgeo_inv.programs import Point, Problem, Program, Solution
 from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.solvers import response
 
@@ -28,11 +28,8 @@ def degrees_of_freedom(
     # ℓ1's solvers choose one of several copies, but under ℓ∞ they all move.
     doubled = isinstance(problem.norm, LInf) and not originals(problem.design, problem.y).all()
     if count is None or doubled:
-        # At λ = λ_max, which is 0 for a constant y, the solution has a kink and no Jacobian.
-        top, (rows, tol) = problem.lam_max(), _ROUGH if rough else _FINE
-        live = below_top(solution.lam, top)
-        trace = _probed(kind, problem, solution, rows, tol) if live.any() else 0
-        count = (live * trace).clamp(0, problem.design.n - problem.spent)
+        trace = _probed(kind, problem, solution, *(_ROUGH if rough else _FINE))
+        count = trace.clamp(0, problem.design.n - problem.spent)
     count = count.to(problem.y.dtype) + problem.spent
     return count if problem.free is None else count + problem.free.span.rank
 
@@ -41,11 +38,17 @@ def _probed(
     kind: type[Program], problem: Problem, solution: Solution, rows: int, tol: float
 ) -> Tensor:
     program, n = problem.program(kind, solution.lam), problem.design.n
-    theta, dual = (v.reshape_as(program.b).double() for v in (solution.latent, solution.dual))
-    signs = gaussian((min(24, 1 + rows // n), 1, n), theta).sign()
-    probes = program.gram.rmatvec(signs.expand(-1, len(theta), n))
-    moved = response(program, Point(theta, dual, solution.iterations), probes, tol)
-    return (probes * moved).sum(-1).mean(0).view(solution.lam.shape) / n
+    trace = torch.zeros_like(program.lam)
+    # At λ = λ_max, which is 0 for a constant y, the solution has a kink and no Jacobian.
+    if len(items := program.live.nonzero()[:, 0]):
+        fields = solution.latent, solution.dual
+        theta, dual = (v.reshape_as(program.b).double()[items] for v in fields)
+        program = program if len(items) == len(trace) else program.select(items)
+        signs = gaussian((min(24, 1 + rows // n), 1, n), theta).sign()
+        probes = program.gram.rmatvec(signs.expand(-1, len(theta), n))
+        moved = response(program, Point(theta, dual, items), probes, tol)
+        trace[items] = (probes * moved).sum(-1).mean(0) / n
+    return trace.view(solution.lam.shape)
 
 
 def nudged(y: Tensor, probes: Tensor) -> Tensor:

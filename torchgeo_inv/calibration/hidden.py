@@ -31,9 +31,15 @@ class Hidden:
         problem, n, p = self.problem, self.problem.rows, self.problem.design.p
         if problem.design.diagonal or p >= _WIDEST * problem.design.n:
             return torch.zeros_like(score, dtype=torch.bool)
-        gain = (torch.linalg.vector_norm(problem.y, dim=-1) / (n * score)).log()
+        gain = (self.empty / score).log()
         slight = (gain < _SLIGHT + _BOUGHT * df / n) & (n < p + problem.spent + AMPLE)
         return slight & self._all_signal if slight.any() else slight
+
+    @cached_property
+    def empty(self) -> Tensor:
+        """The score of θ = 0."""
+        norm: Tensor = torch.linalg.vector_norm(self.problem.y.detach(), dim=-1)
+        return norm / self.problem.rows
 
     @cached_property
     @torch.no_grad()

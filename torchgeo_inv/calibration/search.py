@@ -1,6 +1,7 @@
 """The penalised fit that predicts best, and the noise's standard deviation that it shows."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -132,16 +133,17 @@ def best_fit(problem: Problem, caution: float = 0.0) -> Solution:
     with torch.no_grad():
         walk, fit, near = _Walk(problem, top, caution), None, None
         while walk.searching.any():
-            exploring = not (walk.descending & walk.searching).any()
-            fit, df, score = judge(walk.depth, fit, exploring)
+            descending = walk.descending & walk.searching
+            fit, df, score = judge(walk.depth, fit, not descending.any())
             better = walk.note(df, score)
-            near = near if exploring and not better.any() else fit
+            near = _either(better | descending, fit, near or fit)
             walk.advance(df, score, better)
         chosen = walk.chosen
         depth = chosen + _step(torch.stack(walk.trail, -1), chosen)
-        if (depth != chosen).any():
-            near, df, score = judge(depth, near, False)
-            chosen = depth.where(walk.doubted(df, score) < walk.least, chosen)
+        if (moved := depth != chosen).any():
+            fit, df, score = judge(depth * moved, near, False)
+            near = _either(moved, fit, near or fit)
+            chosen = depth.where(moved & (walk.doubted(df, score) < walk.least), chosen)
     return solve(PenalizedProgram, problem, top * _RATIO**chosen, start=near)
 
 
@@ -149,7 +151,7 @@ class _Walk:
     """Each item's way down from λ_max, `top`. All its tensors are `(*batch,)`.
 
     Attributes:
-        depth: The k to try next, a `stride` below the last.
+        depth: The k to try next, a `stride` below the last. It is 0 once the walk has ended.
         chosen: The best k, whose score is `least`.
         record: The least score, even by chance. It was set at the k `gained_at`, with `held` df.
         descending: Whether the scores are still on their way down to a dip.
@@ -204,13 +206,15 @@ class _Walk:
         if not (small | self.descending).all():
             chance = _CHANCE * (df - self.held).clamp(min=0).sqrt() / (self.n - df)
             record = self.record * (self.n - self.held) ** self.caution
-            small |= ((plain / record).log() < chance) & self.hidden(record, self.held)
+            # A nearly full fit, which is dear, has by then found some of it.
+            begun = (df <= FULLEST * self.n) | (plain < self.hidden.empty)
+            small |= ((plain / record).log() < chance) & begun & self.hidden(record, self.held)
         onwards = self.descending | (small & (depth < self.gained_at + _LONGEST))
         room = (score > 0) & (df + 1 <= self.last) & (depth < _DEEPEST) & self.live
         self.searching = self.searching & onwards & room
         leap = slope.clamp(0, 1).where(self.descending | (df - self.last_df > 1.5), 1.0)
         self.stride, self.last_score, self.last_df = _STRIDE + (_LEAP * leap).floor(), plain, df
-        self.depth = (depth + self.stride).where(self.searching, self.chosen)
+        self.depth = (depth + self.stride) * self.searching
 
 
 def _step(trail: Tensor, chosen: Tensor) -> Tensor:
@@ -227,6 +231,13 @@ def _step(trail: Tensor, chosen: Tensor) -> Tensor:
     step = (-before).lerp(after, down / (down - up.clamp(min=0)))
     step = step.where(up.isfinite(), after).nan_to_num(0, 0, 0)
     return step.sign() * step.abs().round().clamp(min=1)
+
+
+def _either(first: Tensor, one: Solution, other: Solution) -> Solution:
+    """A start: `one` for the items that are `first`, and `other` for the rest."""
+    first = first.view(*first.shape, *[1] * (one.latent.ndim - first.ndim))
+    latent, dual = one.latent.where(first, other.latent), one.dual.where(first, other.dual)
+    return replace(one, latent=latent, dual=dual)
 
 
 def _residual_norm(problem: Problem, fit: Solution) -> Tensor:

@@ -17,6 +17,7 @@ from torchgeo_inv.programs import (
     proof,
     require_solution,
 )
+from torchgeo_inv.solvers import active, splitting
 from torchgeo_inv.solvers.active_set import ActiveSet
 from torchgeo_inv.solvers.base import Solver
 from torchgeo_inv.solvers.conic import Conic
@@ -70,6 +71,14 @@ def _crowded(program: Program, tol: float, start: Point | None) -> bool:
     return used > fewest and used**2 > _BLOCK_SHARE * design.p * min(design.left.n, design.left.p)
 
 
+@torch.no_grad()
+def response(program: Program, point: Point, directions: Tensor, tol: float) -> Tensor:
+    """(∂θ/∂b)ᵀ times each of `directions`, `(k, b, p)`, at the optimal `point` of `program`."""
+    if ActiveSet.fits(program) and point.theta.count_nonzero(1).amax() <= _LARGE:
+        return active.response(program, point.theta, directions, tol)
+    return splitting.response(program, point, directions, tol)
+
+
 def require_options(solver: object, tol: float | None) -> None:
     """Raise unless `solver` and `tol` are each valid or None."""
     if tol is not None and not 0 < tol < 1:
@@ -106,7 +115,7 @@ def solve(
     if len(b):
         first = None if start is None else _flatten(start, program)
         solver = default_solver(program, tol, first, brief) if solver is None else solver
-        point = solver(program, tol, first)
+        point = _live_only(solver, program, tol, first) if rough else solver(program, tol, first)
         with torch.no_grad():
             known = None if strict else proof(point)
             certificate = known or program.certify(point.theta, point.dual)
@@ -128,6 +137,19 @@ def solve(
     if strict and solver is not None and solver.exact and not converged.all():
         raise ConvergenceError(_report(solution, solver, tol, program))
     return solution
+
+
+def _live_only(solver: Solver, program: Program, tol: float, start: Point | None) -> Point:
+    """The solution, at no cost for the items that a search has put to rest at λ_max."""
+    count = len(program.b)
+    if count == 1 or len(items := program.live.nonzero()[:, 0]) in (0, count):
+        point: Point = solver(program, tol, start)
+        return point
+    zeros = torch.zeros_like(program.b)
+    dual = program.b if isinstance(program, PenalizedProgram) else zeros
+    first = start and Point(start.theta[items], start.dual[items], items)
+    found = solver(program.select(items), tol, first)
+    return Point(zeros, dual, items.new_zeros(count)).updated(items, found)
 
 
 def _tolerance(tol: float | None, dtype: torch.dtype) -> float:
