@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from problems import sparse_problem
 
 import torchgeo_inv as gi
 
@@ -92,11 +93,17 @@ def test_a_batch_item_is_uncovered_as_it_is_alone_and_keeps_its_gradient():
 
 
 def test_intervals_are_short_beyond_the_limit_of_the_lasso():
-    X, y, theta = draw(100, 200, 42, 1)
+    X, y, theta = draw(200, 500, 72, 0)
     assert np.linalg.norm(gi.Dantzig(gi.L1(), 0)(X, X @ theta).numpy() - theta) > 1
     low, high = gi.infer(X, y).conf_int()
     assert np.median(high - low) < 2 * SIGMA
     assert ((low < theta) & (theta < high)).mean() > 0.88
+
+
+@pytest.mark.parametrize(("kind", "s"), [("equicorrelated", 25), ("twins", 40)])
+def test_hidden_coefficients_are_found_among_correlated_columns(kind, s):
+    X, y, _ = sparse_problem(100, 200, s, kind, sigma=0.1)
+    assert gi.Debias(gi.L1())(X, y, coords=[0]).sigma < 0.2
 
 
 def test_each_design_of_a_batch_is_uncovered_as_it_is_alone():

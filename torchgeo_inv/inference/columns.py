@@ -16,6 +16,7 @@ LARGEST = 2**28
 """The most entries of a design whose columns are read into memory."""
 LOPSIDED = 0.7
 """Effective rows below this share of all show that one response outweighs the others."""
+_SAMPLE, _TWIN, _MANY = 16, 0.9, 0.15
 _UNEVEN, _TRIM = 50, 4
 """Multiples of the median: of a dwarfing row's square, and of a trimmed eigenvalue."""
 
@@ -113,6 +114,13 @@ class Columns:
         sizes = self.unit.detach().square().sum(0)
         lopsided = self.effective <= LOPSIDED * self.n
         return not (lopsided or sizes.max() > _UNEVEN * sizes[sizes > 0].median())
+
+    @cached_property
+    def twinned(self) -> bool:
+        """Whether many of a sample of the columns nearly repeat another."""
+        unit = self.unit.detach()
+        close = (unit[:: -(-self.p // _SAMPLE)] @ unit.T).square_() > _TWIN
+        return bool((close.sum(1) > 1).float().mean() > _MANY)
 
     @cached_property
     def span(self) -> Span:

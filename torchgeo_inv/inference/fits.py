@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchgeo_inv.calibration import (
     FULLEST,
+    Hidden,
     best_fit,
     degrees_of_freedom,
     differenced_freedom,
@@ -24,6 +25,7 @@ from torchgeo_inv.randomness import gaussian
 from torchgeo_inv.solvers import Solver, solve
 
 _CAUTION = 0.5
+_FAR_SHORTER = 1 / 3
 _FEWEST = 6
 _LARGE = 4
 """A coefficient of this many σ is freed even beside close relatives, lest it be lost."""
@@ -87,15 +89,30 @@ def _mended(
     """`theta` and `df`, with a search along the path in place of each fit that is too full.
 
     With very few rows, or a dense θ on columns that are all alike, λ and σ̂ pull each other down to
-    a fit that leaves no residual. That search cannot fall so far.
+    a fit that leaves no residual. That search cannot fall so far. It also takes the place of a fit
+    from which θ is `Hidden` among twins, which defeat message passing, if it makes the intervals
+    far shorter.
     """
-    if not len(full := (df > FULLEST * (columns.n - spent)).nonzero()[:, 0]):
+    norm, rows = L1(None if weights is None else weights / columns.length), columns.n - spent
+    problem = Problem(norm, Dense(columns.unit.T, 1), y, spent=spent)
+    full, score = df > FULLEST * rows, _score(problem, theta * columns.length, df)
+    with torch.no_grad():
+        tried = (full | Hidden(problem)(score, df) if columns.twinned else full).nonzero()[:, 0]
+    if not len(tried):
         return theta, df
-    norm = L1(None if weights is None else weights / columns.length)
-    problem = Problem(norm, Dense(columns.unit.T, 1), y[full], spent=spent)
+    problem = replace(problem, y=y[tried])
     fit = Fitter().tuned(problem)
     used = degrees_of_freedom(PenalizedProgram, problem, fit) - spent
-    return theta.index_copy(0, full, fit.theta / columns.length), df.index_copy(0, full, used)
+    kept = full[tried] | (_score(problem, fit.theta, used) < _FAR_SHORTER * score[tried])
+    found, items = fit.theta[kept] / columns.length, tried[kept]
+    return theta.index_copy(0, items, found), df.index_copy(0, items, used[kept])
+
+
+@torch.no_grad()
+def _score(problem: Problem, theta: Tensor, df: Tensor) -> Tensor:
+    """‖r‖/(n − df), to which the intervals' lengths are proportional."""
+    design = problem.design
+    return (problem.y - design.matvec(theta)).norm(dim=1) / (design.n - problem.spent - df)
 
 
 @torch.no_grad()

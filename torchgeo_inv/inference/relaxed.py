@@ -39,7 +39,7 @@ _CASCADE = 1.4
 _STUCK, _BOLD, _CLEAR = 0.025, 0.7, 0.25
 _BUSY, _WIDEST = 0.17, 10
 """A fit is tried again if it takes this share of the rows, and has fewer columns to a row."""
-_PROMISING = 2 / 3
+_EVEN, _PROMISING = 1.5, 2 / 3
 _HALVED, _RARE = math.log(2), math.log(1e3)
 _NEGLIGIBLE = 0.02
 _CLOSE = 0.2
@@ -138,7 +138,9 @@ class RelaxedLasso:
         Many coefficients of one size hide one another, and pass for noise until most are in.
         """
         p, free = state.theta.shape[1], state.free.sum(1)
-        busy = (self._df(state.theta) - free > _BUSY * (self.rows - free)).nonzero()[:, 0]
+        # Strong factors leave the rest of each column short, so that fewer are selected.
+        share = _BUSY * (_EVEN * self.steps.size[..., 0]).clamp(max=1).sqrt()
+        busy = (self._df(state.theta) - free > share * (self.rows - free)).nonzero()[:, 0]
         if not len(busy) or self.span is not None or p >= _WIDEST * self.rows:
             return state
         own, spread = self._take(busy), self._spread(state)[busy].detach()
