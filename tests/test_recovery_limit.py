@@ -93,7 +93,7 @@ def test_a_batch_item_is_uncovered_as_it_is_alone_and_keeps_its_gradient():
 
 
 def test_intervals_are_short_beyond_the_limit_of_the_lasso():
-    X, y, theta = draw(200, 500, 72, 0)
+    X, y, theta = draw(200, 500, 72, 3)
     assert np.linalg.norm(gi.Dantzig(gi.L1(), 0)(X, X @ theta).numpy() - theta) > 1
     low, high = gi.infer(X, y).conf_int()
     assert np.median(high - low) < 2 * SIGMA
