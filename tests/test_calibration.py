@@ -92,6 +92,30 @@ def test_a_rough_fit_far_below_the_top_has_the_freedom_of_the_exact_one():
     assert float(df) == pytest.approx(float(true), abs=2)
 
 
+def uneven_units():
+    """14 rows for a 4 × 4 θ of rank 1, on columns whose units run from 0.01 to 100, with σ = 10."""
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((14, 16)) * rng.permutation(np.geomspace(0.01, 100, 16))
+    y = X @ np.outer(*rng.standard_normal((2, 4))).ravel() + 10 * rng.standard_normal(14)
+    return Problem.checked(gi.Nuclear(), X.reshape(14, 4, 4), y)
+
+
+def test_weak_directions_count_in_the_freedom_of_each_item():
+    problem = uneven_units()
+    lams = problem.lam_max() * torch.tensor([0.1, 1e-8])
+    both, alone = (
+        degrees_of_freedom(PenalizedProgram, problem, solve(PenalizedProgram, problem, v), True)
+        for v in (lams, lams[0])
+    )
+    assert float(both[0]) == pytest.approx(float(alone))
+    # So low a λ interpolates.
+    assert float(both[1]) == pytest.approx(14, abs=0.5)
+
+
+def test_sigma_of_a_matrix_on_columns_of_uneven_units():
+    assert 5 < float(estimate_sigma(uneven_units())) < 20
+
+
 def test_a_quiet_response_leaves_the_sigma_of_another_item_alone():
     theta = np.outer(*np.random.default_rng(2).standard_normal((2, 11)))
     norm, X, Y = quiet(gi.Nuclear(), theta, [0.1, 1e-3])
