@@ -106,6 +106,13 @@ def test_hidden_coefficients_are_found_among_correlated_columns(kind, s):
     assert gi.Debias(gi.L1())(X, y, coords=[0]).sigma < 0.2
 
 
+def test_hidden_coefficients_are_found_with_five_rows_to_spare():
+    X, _, theta = draw(20, 15, 12, 0)
+    rng = np.random.default_rng(0)
+    Y = (theta * rng.choice([-1, 1], (12, 15))) @ X.T + 0.05 * rng.normal(size=(12, 20))
+    assert gi.Debias(gi.L1())(X, Y).sigma.median() < 0.2
+
+
 def test_each_design_of_a_batch_is_uncovered_as_it_is_alone():
     X, y, _ = (
         torch.tensor(np.stack(v))

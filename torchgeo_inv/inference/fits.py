@@ -26,7 +26,7 @@ from torchgeo_inv.solvers import Solver, solve
 
 _CAUTION = 0.5
 _FAR_SHORTER = 1 / 3
-_FEWEST = 6
+_FEWEST, _FEW = 6, 50
 _LARGE = 4
 """A coefficient of this many σ is freed even beside close relatives, lest it be lost."""
 _PROBES = 8
@@ -90,14 +90,15 @@ def _mended(
 
     With very few rows, or a dense θ on columns that are all alike, λ and σ̂ pull each other down to
     a fit that leaves no residual. That search cannot fall so far. It also takes the place of a fit
-    from which θ is `Hidden` among twins, which defeat message passing, if it makes the intervals
-    far shorter.
+    from which θ is `Hidden`, if it makes the intervals far shorter. That is dear, and tried only
+    where message passing fails: on few rows, and among twins.
     """
     norm, rows = L1(None if weights is None else weights / columns.length), columns.n - spent
     problem = Problem(norm, Dense(columns.unit.T, 1), y, spent=spent)
     full, score = df > FULLEST * rows, _score(problem, theta * columns.length, df)
     with torch.no_grad():
-        tried = (full | Hidden(problem)(score, df) if columns.twinned else full).nonzero()[:, 0]
+        hard = rows <= _FEW or columns.twinned
+        tried = (full | Hidden(problem)(score, df) if hard else full).nonzero()[:, 0]
     if not len(tried):
         return theta, df
     problem = replace(problem, y=y[tried])

@@ -254,13 +254,14 @@ def _gradients(
         weight = weight.clamp(max=most.clamp(max=_FREE))
     move, change, fix = refined(form.factorise(weight), right, weight)
     size, last, force = (v[:, : form.p].norm(dim=1, keepdim=True) for v in (move, fix, right))
-    if form.linear and (stiff := _STIFF.get(type(form))):
-        # A force is also left over where rounding has spoilt the factor.
-        left = (right - form.adjoint(change)).norm(dim=1, keepdim=True)
-        if not (left <= _LEFT_OVER * force).all():
-            return _gradients(program, stiff(program), share, unit, right)
     # Along a free direction each round of refinement adds as much again.
     free = ~(last <= SLACK * size.maximum(force / form.typical))
+    if form.linear:
+        # A force is left over there too, and where rounding has spoilt the factor.
+        left = (right - form.adjoint(change)).norm(dim=1, keepdim=True)
+        if (stiff := _STIFF.get(type(form))) and not (left <= _LEFT_OVER * force).all():
+            return _gradients(program, stiff(program), share, unit, right)
+        free |= left > force
     if not free.any():
         return form.gradients(move, change)
     # The ridge must stand out from the rounding of the largest weights, yet not from a curvature.
