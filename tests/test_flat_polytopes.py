@@ -103,7 +103,7 @@ def test_a_free_direction_is_held_still_beside_an_item_at_zero_lam():
     X = torch.randn(8, 16, **draw).sign()
     y = torch.randn(4, 16, **draw).sign() @ X.T + 0.3 * torch.randn(4, 8, **draw)
     weights, layer = torch.randn(4, 16, **draw), gi.Dantzig(gi.LInf())
-    lam = layer.lam_max(X, y) * torch.tensor([0.3, 0.1, 0.03, 0])
+    lam = layer.lam_max(X, y) * X.new_tensor([0.3, 0.1, 0.03, 0])
     (together,) = torch.autograd.grad(layer(X, y.requires_grad_(), lam), y, weights)
     (alone,) = torch.autograd.grad(layer(X, y[2], lam[2]), y, weights[2])
     torch.testing.assert_close(together[2], alone[2], rtol=0, atol=1e-3)
