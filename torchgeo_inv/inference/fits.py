@@ -93,11 +93,14 @@ def _mended(
     from which θ is `Hidden`, if it makes the intervals far shorter. That is dear, and tried only
     where message passing fails: on few rows, and among twins.
     """
-    norm, rows = L1(None if weights is None else weights / columns.length), columns.n - spent
+    rows = columns.n - spent
+    full, hard = df > FULLEST * rows, rows <= _FEW or columns.twinned
+    if not (hard or full.any()):
+        return theta, df
+    norm = L1(None if weights is None else weights / columns.length)
     problem = Problem(norm, Dense(columns.unit.T, 1), y, spent=spent)
-    full, score = df > FULLEST * rows, _score(problem, theta * columns.length, df)
+    score = _score(problem, theta * columns.length, df)
     with torch.no_grad():
-        hard = rows <= _FEW or columns.twinned
         tried = (full | Hidden(problem)(score, df) if hard else full).nonzero()[:, 0]
     if not len(tried):
         return theta, df

@@ -138,15 +138,18 @@ class RelaxedLasso:
         Many coefficients of one size hide one another, and pass for noise until most are in.
         """
         p, free = state.theta.shape[1], state.free.sum(1)
+        if self.span is not None or p >= _WIDEST * self.rows:
+            return state
         # Strong factors leave the rest of each column short, so that fewer are selected.
         share = _BUSY * (_EVEN * self.steps.size[..., 0]).clamp(max=1).sqrt()
         busy = (self._df(state.theta) - free > share * (self.rows - free)).nonzero()[:, 0]
-        if not len(busy) or self.span is not None or p >= _WIDEST * self.rows:
+        if not len(busy):
             return state
         own, spread = self._take(busy), self._spread(state)[busy].detach()
-        guess, unit = likely(own.steps.unit, y[busy]), own.steps.unit.detach()
+        unit, seen = own.steps.unit.detach(), y[busy].detach()
+        guess = likely(unit, own.gram, seen)
         spare = self.rows - guess.count_nonzero(1)
-        misfit = (y[busy].detach() - multiply(guess, unit)).norm(dim=1)
+        misfit = (seen - multiply(guess, unit)).norm(dim=1)
         hopeful = (spare >= _SPARE) & (misfit < _PROMISING * spread * spare)
         if not len(more := hopeful.nonzero()[:, 0]):
             return state

@@ -2,7 +2,7 @@
 
 It is vector approximate message passing (Rangan, Schniter and Fletcher 2019). The prior is a spike
 at zero and a normal law about each of ±μ, and is fitted along with the noise. That finds such a
-support in about ten steps, well beyond the Lasso's limit of recovery, and soon stalls on noise.
+support in about ten steps, often beyond the Lasso's limit of recovery, and soon stalls on noise.
 """
 
 from typing import NamedTuple
@@ -56,19 +56,19 @@ class _Prior(NamedTuple):
         return chance, mean.copysign_(seen), slope.clamp_(1e-3, 0.95), fitted
 
 
-@torch.no_grad()
-def likely(unit: Tensor, y: Tensor) -> Tensor:
+def likely(unit: Tensor, gram: Tensor, y: Tensor) -> Tensor:
     """The coefficients of the columns that more likely have one than not, `(b, p)`.
 
     The columns `unit` are `(p, n)` or each response's own, `(b, p, n)`, and y is `(b, n)`.
+    `gram` is that of `Columns`.
     """
     with unrecorded():
-        return _passed(unit.detach(), y.detach())
+        return _passed(unit, gram, y)
 
 
-def _passed(unit: Tensor, y: Tensor) -> Tensor:
+def _passed(unit: Tensor, gram: Tensor, y: Tensor) -> Tensor:
     p, n = unit.shape[-2:]
-    values, vectors = semidefinite_eigh(inner_products(unit.mT))
+    values, vectors = semidefinite_eigh(gram if n <= p else inner_products(unit.mT))
     spanned = values > 1e-10 * values.amax(-1, True)
     turned, y = unit @ vectors, multiply(y, vectors)
     rank, mean_value = spanned.sum(-1, True), values.sum(-1, True) / n
