@@ -13,11 +13,40 @@ def uneven(seed, *shape):
     return X.view(12, *shape).float(), y.float()
 
 
+def twin_groups(seed, *shape):
+    X, y, _ = sparse_problem(12, 16, 4, seed=seed)
+    X[:, 8:] = X[:, :8] + 0.01 * X[:, 8:]
+    return X.float(), y.float()
+
+
+class Own(gi.Norm):
+    """A user's norm, with only the three methods that one must have."""
+
+    def __init__(self, norm):
+        super().__init__()
+        self.norm = norm
+
+    def forward(self, theta):
+        return self.norm(theta)
+
+    def dual(self, v):
+        return self.norm.dual(v)
+
+    def project(self, v, radius):
+        return self.norm.project(v, radius)
+
+
 @pytest.mark.parametrize(
-    ("norm", "shape", "seed"), [(gi.KSupport(3), (16,), 14), (gi.Spectral(), (4, 4), 6)]
+    ("norm", "design", "shape", "seed"),
+    [
+        (gi.KSupport(3), uneven, (16,), 14),
+        (gi.Spectral(), uneven, (4, 4), 6),
+        (Own(gi.KSupport(3)), uneven, (16,), 14),
+        (gi.GroupL2(2), twin_groups, (16,), 0),
+    ],
 )
-def test_float32_on_one_large_column_matches_differences_of_exact_solves(norm, shape, seed):
-    X, y = uneven(seed, *shape)
+def test_float32_on_a_hard_design_matches_differences_of_exact_solves(norm, design, shape, seed):
+    X, y = design(seed, *shape)
     lam, fine = 0.03 * float(gi.Dantzig(norm).lam_max(X, y)), gi.Dantzig(norm, tol=1e-10)
     steps = 1e-2 * torch.eye(12, dtype=torch.float64)[:3]
     up, down = fine(X.double(), torch.stack([y + steps, y - steps]), lam).flatten(2)

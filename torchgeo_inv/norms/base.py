@@ -22,12 +22,15 @@ class Norm(nn.Module, ABC):
         ndim: The number of axes of θ.
         rescalable: Whether θ keeps its structure when each entry is given its own unit, as a
             support does and a rank does not. The front doors standardise columns only then.
+        flat_faces: Whether the splitting solver should go beyond `tol`, lest it stop while sliding
+            along a flat face of the unit ball. False is quicker on an ill-conditioned design.
         conic_only: Whether the norm has no `project`, which makes `gi.Conic` its default solver.
             It must then be polyhedral, and `face` must give a projector.
     """
 
     ndim: int = 1
     rescalable: bool = False
+    flat_faces: bool = True
     conic_only: bool = False
 
     @abstractmethod

@@ -20,6 +20,7 @@ class Nuclear(Norm):
     """
 
     ndim = 2
+    flat_faces = False
 
     def forward(self, theta: Tensor) -> Tensor:
         return total(theta)

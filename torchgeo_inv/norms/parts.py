@@ -17,6 +17,7 @@ class Parts(Norm):
     """R(S, L) = γ‖S‖₁ + ‖L‖_*, for S and L stacked as `(*batch, 2, rows, cols)`."""
 
     ndim = 3
+    flat_faces = False
 
     def __init__(self, gamma: Tensor) -> None:
         super().__init__()
