@@ -125,11 +125,12 @@ def pilot(model: Responses, sizes: Tensor) -> Leftover:
         best = Leftover.of(model, *best_predictor(model, white))
     if isinstance(problem.norm, L1):
         best = _relaxed(model, sizes, _unpenalised(model, white, best))
-    if model.owner is not None and not isinstance(problem.norm, L1):
+    other = model.levelled() if model.owner is None or model.has_units else model
+    if other is model:
+        if model.owner is None or isinstance(problem.norm, L1):
+            return best
         # A norm that ties the responses together cannot follow one that is unlike the rest.
         other = replace(model, problem=replace(problem, norm=L1(ndim=len(problem.design.shape))))
-    elif (other := model.levelled()) is model:
-        return best
     rival = pilot(other, sizes)
     return rival.where(rival.clearly_below(best), best)
 

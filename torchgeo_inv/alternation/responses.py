@@ -125,7 +125,7 @@ class Responses:
 
     def levelled(self) -> Responses:
         """The model with columns of one length, if theirs are uneven; otherwise this one."""
-        problem = levelled(self.problem)
+        problem = levelled(self.problem).problem
         return self if problem is self.problem else replace(self, problem=problem)
 
     def whitened(self, covariance: Tensor, rescale: bool, sample: Tensor | None = None) -> Whitened:

@@ -1,9 +1,14 @@
 """The same problem on columns of one length."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
-from torchgeo_inv.lifted import Dictionary
-from torchgeo_inv.norms import L1
+import torch
+from torch import Tensor
+
+from torchgeo_inv.implicit import Map
+from torchgeo_inv.lifted import Dictionary, SparsePlusLowRank
+from torchgeo_inv.norms import L1, Nuclear
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.operators import Dense, Kronecker, Operator, Scaled, left_factor
 from torchgeo_inv.programs import Problem
@@ -13,30 +18,57 @@ _UNEVEN, _EMPTY = 1 / 9, 1e-24
 _MOST_ENTRIES = 2**22
 
 
-def levelled(problem: Problem) -> Problem:
-    """With the columns of each uneven design at one length, where θ then keeps its structure.
+class Levelled(NamedTuple):
+    """A problem, and the map from its flat θ to that of the problem that it stands for."""
 
-    Under a dictionary they are the images of its atoms. It is `problem` itself if nothing changes.
+    problem: Problem
+    restore: Map = lambda theta: theta
+
+
+def levelled(problem: Problem) -> Levelled:
+    """With the columns of each uneven design as near to one length as θ's structure allows.
+
+    Under a dictionary they are the images of its atoms. It holds `problem` itself if nothing
+    changes.
     """
     design, norm = problem.design, problem.norm
     if isinstance(norm, Dictionary) and _readable(problem.reduced):
         design, norm = Dense(problem.reduced.dense(problem.y), 1), L1()
     X = left_factor(design)
-    if not norm.rescalable or X.matrix_free:
-        return problem
+    ranked = isinstance(norm, Nuclear | SparsePlusLowRank) and not design.diagonal
+    if not (norm.rescalable or ranked) or X.matrix_free:
+        return Levelled(problem)
     rows = problem.y.new_ones(X.n)
     squares = X.squares(rows)
-    top = squares.amax(-1, True)
-    shares = squares / or_one(top)
+    shares = squares / or_one(squares.amax(-1, True))
     # What rounding leaves of an empty column stays small.
-    shares = shares.where(shares > _EMPTY, 1.0)
-    uneven = shares.amin(-1, True) < _UNEVEN
+    filled = shares > _EMPTY
+    shares = shares.where(filled, 1.0)
+    if ranked and X is design:
+        shares = _by_lines(shares.log().where(filled, torch.nan).unflatten(-1, X.shape))
+    uneven = shares.amin(-1, True) < _UNEVEN * shares.amax(-1, True)
     if not uneven.any():
-        return problem
-    X = Scaled(X, rows, shares.rsqrt().where(uneven, 1.0))
+        return Levelled(problem)
+    units = (shares.log().mean(-1, True).exp() / shares).sqrt().where(uneven, 1.0)
+    X = Scaled(X, rows, units)
     if isinstance(design, Kronecker):
         X = Kronecker(X, design.responses, design.right)
-    return replace(problem, norm=norm, design=X)
+        units = units.repeat_interleave(design.responses, -1)
+    atoms = None if norm is problem.norm else problem.lift.atoms
+    return Levelled(
+        replace(problem, norm=norm, design=X),
+        lambda theta: atoms.combine(theta * units) if atoms else theta * units,
+    )
+
+
+def _by_lines(logs: Tensor) -> Tensor:
+    """Flat sizes near those with these `logs`, `(..., r, c)`, which may have NaN holes.
+
+    A matrix keeps its rank only if each entry's unit is that of its row times that of its column.
+    """
+    rows = logs.nanquantile(0.5, -1, True).nan_to_num(0)
+    columns = (logs - rows).nanquantile(0.5, -2, True).nan_to_num(0)
+    return (rows + columns).exp().flatten(-2)
 
 
 def _readable(design: Operator) -> bool:

@@ -59,7 +59,7 @@ def _searched(problem: Problem, best: Solution | None = None) -> Tensor:
     hidden = best is not None and Hidden(problem)(risk(sigma, df, n).sqrt(), df).any()
     if hidden and ((deep := _searched(problem)) < _HALF * sigma).any():
         return deep
-    if (level := levelled(problem)) is problem:
+    if (level := levelled(problem).problem) is problem:
         return sigma
     other, used = sigma_at(level, best_fit(level))
     return other.where(risk(other, used, n) < risk(sigma, df, n), sigma)

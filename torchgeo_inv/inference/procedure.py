@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from torchgeo_inv.calibration import Unpenalised, distinct_samples
+from torchgeo_inv.calibration import Levelled, Unpenalised, distinct_samples, levelled
 from torchgeo_inv.inference.columns import Columns
 from torchgeo_inv.inference.completion import complete
 from torchgeo_inv.inference.either import either
@@ -25,6 +25,7 @@ from torchgeo_inv.inference.scores import least_squares_scores, projected_scores
 from torchgeo_inv.inference.streamed import streamed_least_squares, streamed_scores
 from torchgeo_inv.inference.tails import cumulants
 from torchgeo_inv.inference.targets import Coords, Labels, Targets
+from torchgeo_inv.lifted import GroupL2
 from torchgeo_inv.norms import L1, Nuclear
 from torchgeo_inv.operators import Entries, apply
 from torchgeo_inv.programs import Problem, program_named
@@ -340,13 +341,18 @@ class Procedure:
         if usual and isinstance(problem.norm, L1):
             return relaxed_pilot(problem, problem.norm, self.robust)
         fitter = self._fitter("penalized")
-        solution = fitter.tuned(problem) if lam is None else fitter(problem, lam)
+        # One λ cannot suit columns of very different lengths, unless weights make up for them.
+        weighed = isinstance(problem.norm, GroupL2) and problem.norm.weights is not None
+        plain = usual and not weighed and problem.design.responses == 1
+        seen, restore = levelled(problem) if plain else Levelled(problem)
+        solution = fitter.tuned(seen) if lam is None else fitter(seen, lam)
         smooth = self.smooth
         if smooth is None:
             # On a curved ball df moves with the data, and a gradient without it would be wrong.
             curved = problem.lift.norm.dimension(solution.latent) is None
             smooth = trained or (curved and solution.theta.requires_grad)
-        theta, df = solution.theta.flatten(solution.lam.ndim), fitter.df(problem, solution, smooth)
+        theta = restore(solution.theta.flatten(solution.lam.ndim))
+        df = fitter.df(seen, solution, smooth)
         return Pilot.adjusted(problem, theta, df, self.robust, solution.lam, lam is None)
 
     def _completion(self, problem: Problem, scores: Scores, lam: Tensor | None) -> Analysis:
