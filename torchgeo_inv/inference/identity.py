@@ -19,6 +19,7 @@ class Flaw(IntEnum):
     UNLINKED = 4
     NO_SIGNAL = 5
     LOOSE = 6
+    UNSEEN_ATOM = 7
 
 
 _REASONS = {
@@ -29,6 +30,9 @@ _REASONS = {
     Flaw.UNLINKED: "no chain of observed entries links its row to its column",
     Flaw.LOOSE: "too few observed entries link its row to its column for the matrix's rank",
     Flaw.NO_SIGNAL: "no low-rank structure stands out from the noise",
+    Flaw.UNSEEN_ATOM: "it is part of an atom that X maps to next to nothing, as it does a constant "
+    "atom if its rows have one sum and there is an intercept. Drop that atom, or take contrasts "
+    "in which it cancels",
 }
 
 
@@ -56,12 +60,14 @@ class Identification:
         """This for the `chosen` items, `(*batch, 1)`, and `other`, with no drift, for the rest."""
         flaw, drift = self.flaw.where(chosen, other.flaw), self.drift
         if drift is not None:
-            # Where the directions are not known, each flawed quantity moves along its own.
-            flawed, places = (flaw != 0) & ~chosen, torch.arange(flaw.shape[-1], device=flaw.device)
-            own = (places[:, None] == places[flawed.flatten(0, -2).any(0)]) & flawed[..., None]
             known = drift[..., drift.flatten(0, -2).any(0)] * chosen[..., None]
-            drift = torch.cat([known, own], -1)
+            drift = torch.cat([known, _own_directions((flaw != 0) & ~chosen)], -1)
         return Identification(flaw, self.partner.where(chosen, other.partner), drift)
+
+    def joined(self, flaw: Tensor, drift: Tensor) -> Identification:
+        """This, which has no drift, with a `flaw` for sound quantities that move by `drift`."""
+        drift = torch.cat([drift, _own_directions(self.flaw != 0)], -1)
+        return Identification(self.flaw + flaw, self.partner, drift)
 
     def scaled(self, scale: Tensor) -> Identification:
         """The standing of the quantities times `scale`, `(k,)`."""
@@ -76,6 +82,12 @@ class Identification:
             return Identification(flaw, partner)
         drift, most = mix @ self.drift, self.drift.norm(dim=-1) @ mix.abs().T
         return Identification(flaw * (drift.norm(dim=-1) > most / 10**digits), partner, drift)
+
+
+def _own_directions(flawed: Tensor) -> Tensor:
+    """A drift in which each `flawed` quantity moves alone, since its direction is not known."""
+    places = torch.arange(flawed.shape[-1], device=flawed.device)
+    return (places[:, None] == places[flawed.reshape(-1, len(places)).any(0)]) & flawed[..., None]
 
 
 def reason(flaw: int, partner: int, columns: Labels) -> str:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchgeo_inv.calibration import Levelled, Unpenalised, distinct_samples, levelled
+from torchgeo_inv.inference.atoms import without_unseen
 from torchgeo_inv.inference.columns import Columns
 from torchgeo_inv.inference.completion import complete
 from torchgeo_inv.inference.either import either
@@ -157,6 +158,8 @@ class Procedure:
         route, design = self.route(problem, has_lam), problem.design
         require_items(design.batch_shape, "X holds")
         found = self._rows(problem, route, targets.index, labels, kin)
+        if route == "adjusted" and found is not None:
+            found = without_unseen(problem, found, targets.index)
         return Scores(found, targets, route, fingerprint(design, problem.y))
 
     def _rows(
