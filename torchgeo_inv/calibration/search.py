@@ -195,8 +195,9 @@ class _Walk:
         # This is near 1 while the residual is all shrinkage, and falls to 0 at the noise.
         slope = (plain / self.last_score).log() / (self.stride * math.log(_RATIO))
         slope = slope.nan_to_num(0, 0, 0)
-        # Near the limit of recovery, a cautious score can rise for a while before it falls.
-        hopeful = ((depth == _STRIDE) | (slope > _STEEP)) & (self.caution > 0)
+        # Near the limit of recovery, a score can rise for a while before it falls: at the first
+        # stride, if it is cautious, or where it begins to be doubted.
+        hopeful = (depth == _STRIDE) | (slope > _STEEP)
         self.descending = better | (self.descending & hopeful)
         # A large column or a common factor leaves a plateau, on which the fit hardly grows.
         small = df < (self.held + self.patience).clamp(max=self.most)
@@ -210,7 +211,8 @@ class _Walk:
             begun = (df <= FULLEST * self.n) | (plain < self.hidden.empty)
             small |= ((plain / record).log() < chance) & begun & self.hidden(record, self.held)
         onwards = self.descending | (small & (depth < self.gained_at + _LONGEST))
-        room = (score > 0) & (df + 1 <= self.last) & (depth < _DEEPEST) & self.live
+        # A fit has a score up to the `last` df, at which the next may well stay.
+        room = (score > 0) & (depth < _DEEPEST) & self.live
         self.searching = self.searching & onwards & room
         leap = slope.clamp(0, 1).where(self.descending | (df - self.last_df > 1.5), 1.0)
         self.stride, self.last_score, self.last_df = _STRIDE + (_LEAP * leap).floor(), plain, df
