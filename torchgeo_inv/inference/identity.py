@@ -31,8 +31,8 @@ _REASONS = {
     Flaw.LOOSE: "too few observed entries link its row to its column for the matrix's rank",
     Flaw.NO_SIGNAL: "no low-rank structure stands out from the noise",
     Flaw.UNSEEN_ATOM: "it is part of an atom that X maps to next to nothing, as it does a constant "
-    "atom if its rows have one sum and there is an intercept. Drop that atom, or take contrasts "
-    "in which it cancels",
+    "θ if its rows have one sum and there is an intercept. Take contrasts in which that atom "
+    "cancels",
 }
 
 
