@@ -6,6 +6,8 @@ import torch
 from problems import sparse_problem
 
 import torchgeo_inv as gi
+from torchgeo_inv.calibration import estimate_sigma
+from torchgeo_inv.programs import Problem
 
 SIGMA = 1e-3
 
@@ -155,3 +157,11 @@ def test_a_thinly_observed_matrix_is_not_taken_for_a_table_with_units(offset):
     Y = np.where(seen, truth + 0.01 * rng.normal(size=truth.shape), np.nan)
     fit = gi.fit(Y, norm=gi.Nuclear(), lam=3e-5)
     assert np.mean((fit.coef + fit.intercept - truth) ** 2) ** 0.5 < 0.04
+
+
+def test_the_search_for_the_noise_follows_a_falling_residual_into_full_fits():
+    rng = np.random.default_rng(7)
+    X = rng.normal(size=(14, 20)) @ np.exp(-(np.subtract.outer(range(20), range(20)) ** 2) / 8)
+    y = X @ rng.choice([-1, 1], 20) + SIGMA * rng.normal(size=14)
+    # Stopping short gives 17 times the noise.
+    assert estimate_sigma(Problem.checked(gi.LInf(), X, y)) < 3 * SIGMA

@@ -153,7 +153,10 @@ class Inference:
 
     @property
     def lam(self) -> Any:
-        """The pilot's λ, or None if no program was solved."""
+        """The pilot's λ, or None if no program was solved.
+
+        If the pilot tuned itself on uneven columns, it applies to those columns once levelled.
+        """
         return self._optional(self._provenance.lam)
 
     @property
