@@ -197,7 +197,7 @@ class _Walk:
         slope = slope.nan_to_num(0, 0, 0)
         # Near the limit of recovery, a score can rise for a while before it falls: at the first
         # stride, if it is cautious, or where it begins to be doubted.
-        hopeful = (depth == _STRIDE) | (slope > _STEEP)
+        hopeful = ((depth == _STRIDE) & (self.caution > 0)) | (slope > _STEEP)
         self.descending = better | (self.descending & hopeful)
         # A large column or a common factor leaves a plateau, on which the fit hardly grows.
         small = df < (self.held + self.patience).clamp(max=self.most)
