@@ -20,8 +20,8 @@ _OVERFULL = 1.1
 class ActiveSet(Solver):
     """Newton's method on screened columns: the default for `Penalized` with `L1` and `GroupL2`.
 
-    An item whose support nearly fills the rows, or has dependent columns, is handed to `Homotopy`,
-    and then `Splitting`.
+    Interior-point steps find a Lasso's support if it fills the rows. An item whose support has
+    dependent columns is handed to `Homotopy`, and then `Splitting`.
 
     Args:
         max_iter: The most iterations of that `Splitting`.

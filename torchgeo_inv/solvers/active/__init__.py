@@ -5,11 +5,11 @@ from torchgeo_inv.solvers.active.search import (
     by_products,
     lowest_level,
     precision,
-    require_columns,
     room_for,
     search,
 )
 from torchgeo_inv.solvers.active.slope import differentiable, response
+from torchgeo_inv.solvers.active.teams import require_columns
 from torchgeo_inv.solvers.active.working_set import pieces
 
 __all__ = [

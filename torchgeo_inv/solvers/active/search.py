@@ -5,26 +5,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchgeo_inv.implicit import unrecorded
 from torchgeo_inv.programs import PenalizedProgram, Program
+from torchgeo_inv.solvers.active.barrier import interior_cost, interior_fit, interior_tries
 from torchgeo_inv.solvers.active.penalty import Penalty
-from torchgeo_inv.solvers.active.working_set import WorkingSet, pieces
+from torchgeo_inv.solvers.active.teams import Plan, fit_round, teams_for
 from torchgeo_inv.solvers.descent import descend
-
-_MOST_COLUMNS = 2**14
-"""The largest working set. Its few square arrays take 2 GiB each."""
 
 _ROUNDS, _MOST_DESCENT = 30, 300
 _MOST_EFFORT, _PIVOTABLE = 16, 256
 _DESCENT, _FULL, _CROWDED = 0.15, 0.75, 1.5
 _LOWEST_LEVEL = 1e-3
 _FIRST_SIZE, _SMALL = 48, 128**2
-_ROUGH, _FINE = 5e-2, 1e-2
 _DEAR = 128
 """The support from which a Newton step costs as much as all the gradient steps of a loose fit."""
 _MANY, _LAST_EFFORT = 32, 3
-_SHARING = 3
-"""Items on one design share a working set if that is at most so many times their own."""
+_PATIENCE, _BRIEF, _PLACED = 24, 2, 4
+"""Newton's steps in a round: at most, from an overfull support, and after an `interior_fit`."""
+_FILLED, _OVERFULL, _CHEAP = 0.92, 1.05, 30
 
 
 class Found(NamedTuple):
@@ -49,15 +46,6 @@ def precision(program: Program) -> float:
 def lowest_level(program: Program) -> Tensor:
     """λ, raised where it is too near zero for a Lasso fit to be a quick guess."""
     return program.lam.maximum(_LOWEST_LEVEL * program.lam_max)
-
-
-def require_columns(size: int) -> None:
-    """Raise unless a working set of `size` columns can be held."""
-    if size > _MOST_COLUMNS:
-        raise ValueError(
-            f"the solution needs more than {_MOST_COLUMNS} working columns, which is the limit: "
-            "raise lam"
-        )
 
 
 def search(
@@ -88,7 +76,7 @@ def search(
     floor, rough = lowest_level(program)[:, None].mul_(3), guess and len(b) >= _MANY
     slack = program.unit[:, None] * (tol / 2) if loose else None
     goal = _Goal(penalty, precision, tol, rounding.add_(lam), floor, rough, slack)
-    return _Rounds(program, goal, found, 1).run()
+    return _Rounds(program, goal, found, 1, 0 if rough else interior_tries(program, penalty)).run()
 
 
 class _Goal(NamedTuple):
@@ -137,12 +125,18 @@ class _Rounds:
         settled: The size at which the last round reached λ itself, or 0.
         descended: Whether gradient steps have had their one try.
         slack: The goal's, if the last round had it.
+        tries: The `interior_fit`s that are left.
+        placed: Whether one has just given θ.
+        exhausted: Whether Newton's method has run out of steps since the last.
     """
 
-    def __init__(self, program: PenalizedProgram, goal: _Goal, found: Found, effort: int) -> None:
+    def __init__(
+        self, program: PenalizedProgram, goal: _Goal, found: Found, effort: int, tries: int
+    ) -> None:
         self.program, self.goal, self.found, self.effort = program, goal, found, effort
         self.size, self.settled, self.descended = _FIRST_SIZE, 0, effort > 1
         self.slack: Tensor | None = None
+        self.tries, self.placed, self.exhausted = tries, False, False
         self.design, self.grouped = program.gram.design, goal.penalty.labels is not None
 
     def run(self) -> Found:
@@ -151,6 +145,12 @@ class _Rounds:
             if (census := self._census()) is None:
                 break
             self._grow(census)
+            if self.placed:
+                self._fit(census)
+                continue
+            if self._needs_interior(census):
+                self._from_inside(census)
+                continue
             if self._spent(attempt, census.held):
                 break
             # However many columns break their bound, few rows leave room for only a small support.
@@ -190,6 +190,31 @@ class _Rounds:
         size = max(self.size, room_for(census.held) + min(census.lacking, census.held) // 2)
         n, p = self.design.n, self.design.p
         self.size = p if 2.5 * size > p and n > p else min(p, size)
+
+    def _needs_interior(self, census: _Census) -> bool:
+        """Whether Newton's method has failed, or is not worth a try beside an `interior_fit`."""
+        filled = census.held / self.design.n
+        if not (self.tries and (self.exhausted or filled > _FILLED)):
+            return False
+        cheap = interior_cost(self.program, census.left, census.held) < _CHEAP
+        return cheap or (self.exhausted and filled > _FULL)
+
+    def _from_inside(self, census: _Census) -> None:
+        program, found = self.program, self.found
+        items = (~found.solved).nonzero()[:, 0]
+        part, start = program.select(items), found.theta[items]
+        fit = interior_fit(part, self.goal.penalty, start, census.urgency[items])
+        theta = found.theta.index_copy(0, items, fit)
+        self.found = found._replace(theta=theta, residual=program.residual(theta))
+        self.tries, self.placed, self.exhausted, self.effort = self.tries - 1, True, False, 1
+
+    def _patience(self, census: _Census) -> int:
+        """Newton's steps for the next round. They cost no more than the fit that may follow."""
+        if self.placed or not self.tries:
+            return _PLACED if self.placed else _PATIENCE
+        if census.held > _OVERFULL * self.design.n:
+            return _BRIEF
+        return min(_PATIENCE, interior_cost(self.program, census.left, census.held))
 
     def _spent(self, attempt: int, held: int) -> bool:
         """Whether another solver would now finish sooner."""
@@ -231,13 +256,13 @@ class _Rounds:
         part = goal._replace(bound=goal.bound[items], floor=goal.floor[items])
         part = part if goal.slack is None else part._replace(slack=goal.slack[items])
         start = Found(*(field[items] for field in whole))
-        rest = _Rounds(self.program.select(items), part, start, self.effort).run()
+        rest = _Rounds(self.program.select(items), part, start, self.effort, self.tries).run()
         return Found(*(a.index_copy(0, items, b) for a, b in zip(whole, rest, strict=True)))
 
     def _may_be_last(self, census: _Census) -> bool:
         """Whether the next round may end the search. Only such a one is worth solving exactly."""
-        if census.descending:
-            return False
+        if census.descending or self.placed:
+            return not census.descending
         small = self.size**2 * len(census.level) <= _SMALL
         hopeful = census.lacking * (4 + census.held) <= 32 * self.size
         if (small and hopeful) or self.size in (self.design.p, self.settled):
@@ -249,23 +274,17 @@ class _Rounds:
         program, goal, last = self.program, self.goal, self._may_be_last(census)
         precision = goal.precision if last and not goal.rough else None
         effort = self.effort * (_LAST_EFFORT if last and goal.rough else 1)
-        teams = _teams(program, census.urgency, self.size)
         dear = min(self.size, census.held + census.lacking // 4) > _DEAR
         self.slack = goal.slack if last and dear else None
-        theta, solved, tries = _round(
-            program,
-            goal.penalty,
-            self.found.theta,
-            census.level,
-            teams,
-            effort,
-            precision,
-            self.slack,
+        plan = Plan(0 if self.placed else effort, self._patience(census), precision, self.slack)
+        teams = teams_for(program, census.urgency, self.size)
+        theta, solved, tries = fit_round(
+            program, goal.penalty, self.found.theta, census.level, teams, plan
         )
         self.found = Found(theta, program.residual(theta), self.found.steps + tries, solved)
-        self.settled = 0 if census.descending else self.size
+        self.settled, self.placed = 0 if census.descending else self.size, False
         if precision is not None and not solved.all():
-            self.effort *= 4
+            self.effort, self.exhausted = 4 * self.effort, bool(tries.amax() == plan.patience)
         return last and goal.rough
 
 
@@ -283,60 +302,3 @@ def _sprawling(program: Program, penalty: Penalty, size: int) -> bool:
 def _descends(program: Program, penalty: Penalty, size: int) -> bool:
     """Whether gradient steps are preferred to a working set of `size` columns."""
     return by_products(program, size) or _sprawling(program, penalty, size)
-
-
-def _teams(program: Program, urgency: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """The items of each team, `(d, r)`, and the columns that it works on, `(d, m)`."""
-    count, p = urgency.shape
-    require_columns(size)
-    members = urgency.topk(size, sorted=False).indices.sort().values
-    items, period = torch.arange(count, device=urgency.device), program.gram.period(count)
-    if period < count:
-        marks = torch.zeros_like(urgency, dtype=torch.bool).scatter_(1, members, True)
-        marks = marks.view(-1, period, p).any(0)
-        shared = int(marks.sum(1).amax())
-        if shared <= min(_MOST_COLUMNS, min(_SHARING, (count // period) ** 0.5) * size):
-            return items.view(-1, period).T, marks.byte().topk(
-                shared, sorted=False
-            ).indices.sort().values
-    return items[:, None], members
-
-
-def _round(
-    program: Program,
-    penalty: Penalty,
-    theta: Tensor,
-    level: Tensor,
-    teams: tuple[Tensor, Tensor],
-    effort: int,
-    precision: float | None,
-    slack: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """θ at λ = `level` on the teams' columns, whether it is optimal there, and the Newton steps.
-
-    Without a `precision` it is only approached.
-    """
-    (count, p), m = theta.shape, teams[1].shape[1]
-    result, steps = theta.new_zeros(count, p), torch.zeros_like(program.lam)
-    solved = steps < 0
-    for items, members in zip(pieces(teams[0], m), pieces(teams[1], m), strict=True):
-        gram = program.gram if len(items) == count else program.gram.select(items[:, 0])
-        block = gram.block(members)
-        with unrecorded():
-            members, items = members[:, None], items[:, :, None]
-            own, places = penalty.on(members), members.add(items, alpha=p)
-            scale = own.balance(block.diagonal(dim1=1, dim2=2)[:, None])
-            work = WorkingSet(
-                block.mul_(scale).mul_(scale.mT),
-                program.b.take(places).mul_(scale),
-                Penalty(level.take(items) * own.weights.mul_(scale), own.labels),
-                program.gram.design.n,
-                None if slack is None else slack.take(items) * own.weights,
-            )
-            tol = (_ROUGH if precision is None else _FINE) / effort
-            fit = work.approach(theta.take(places).div_(scale), effort * (4 + m // 4), tol)
-            if precision is not None:
-                fit, optimal, taken = work.finish(fit, precision)
-                solved[items], steps[items] = optimal, taken
-            result.view(-1)[places] = fit.mul_(scale)
-    return result, solved, steps

@@ -6,7 +6,8 @@ from torch import Tensor
 from torchgeo_inv.implicit import Map, attach
 from torchgeo_inv.programs import ConvergenceError, Program
 from torchgeo_inv.solvers.active.penalty import Penalty
-from torchgeo_inv.solvers.active.search import by_products, require_columns
+from torchgeo_inv.solvers.active.search import by_products
+from torchgeo_inv.solvers.active.teams import require_columns
 from torchgeo_inv.solvers.active.working_set import pieces
 from torchgeo_inv.solvers.factors import cholesky_solve
 from torchgeo_inv.solvers.krylov import conjugate_gradients

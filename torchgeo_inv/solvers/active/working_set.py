@@ -10,7 +10,7 @@ from torchgeo_inv.operators import identity, principal
 from torchgeo_inv.solvers.active.penalty import Penalty
 from torchgeo_inv.solvers.factors import cholesky_solve
 
-_NEWTON_STEPS, _BOLD_STEPS, _CHECK_EVERY = 24, 8, 8
+_BOLD_STEPS, _CHECK_EVERY = 8, 8
 _FINISHING_STEPS = 200
 _DAMPING, _NEAR = 0.04, 1e-3
 _TEAMS, _SAMPLE, _DISTINCT = 4, 48, 0.022
@@ -75,8 +75,8 @@ class WorkingSet(NamedTuple):
             fit, ahead = moved, move.mul_(onwards).add_(moved)
         return (fit * unit).nan_to_num_(0, 0, 0)
 
-    def finish(self, start: Tensor, precision: float) -> tuple[Tensor, Tensor, Tensor]:
-        """Newton's method from `start`: θ, and for each item whether it is optimal and its steps.
+    def finish(self, start: Tensor, precision: float, limit: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Up to `limit` Newton steps from `start`: θ, and which items are optimal, and their steps.
 
         A step solves on the support with the directions held. The groups that it turns round then
         leave, and those whose constraint it breaks enter. An item that fails keeps its start, and
@@ -91,7 +91,7 @@ class WorkingSet(NamedTuple):
             waiting = ~((moved - theta).abs_() <= self.slack).all(2, keepdim=True)
             if not waiting.any():
                 return start, ~waiting, steps
-        for i in range(_NEWTON_STEPS):
+        for i in range(limit):
             steps += waiting
             fitted, damped = self._step(theta, waiting, i >= _BOLD_STEPS)
             moved = prox(torch.baddbmm(b, fitted, self.gram, alpha=-1).add_(fitted))
