@@ -5,6 +5,7 @@ from torch import Tensor
 
 from torchgeo_inv.devices import room
 from torchgeo_inv.implicit import linearise
+from torchgeo_inv.operators import identity
 from torchgeo_inv.solvers.factors import lu_factor
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
 
@@ -59,6 +60,14 @@ class Restricted:
         slopes = norm.prox_jacobian(z.gather(2, spread), x.gather(2, spread), index)
         return None if slopes is None else cls(inclusion, z, index, slopes, damping)
 
+    @classmethod
+    def whole(cls, jacobian: Jacobian) -> Restricted:
+        """The factorisation on all coordinates, for any norm: J is read off by p products."""
+        z, p = jacobian.z, jacobian.z.shape[-1]
+        slopes = jacobian.slope(identity(p, z)[:, None, None].expand(p, *z.shape))
+        index = torch.arange(p, device=z.device).expand(z.shape[1], p)
+        return cls(jacobian.inclusion, z, index, slopes.movedim(0, -1), 0.0)
+
     def __init__(
         self,
         inclusion: Inclusion,
@@ -92,7 +101,7 @@ class Restricted:
         return x - inclusion.couple(x) + inclusion.offset
 
     def _slope(self, part: Tensor) -> Tensor:
-        return (self.slopes * part[..., None, :]).sum(-1)
+        return torch.einsum("cbij,...cbj->...cbi", self.slopes, part)
 
     def _gather(self, v: Tensor) -> Tensor:
         return v.gather(-1, self.index.expand(*v.shape[:-1], -1))

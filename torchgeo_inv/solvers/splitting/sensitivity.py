@@ -17,7 +17,7 @@ from torchgeo_inv.solvers.splitting.resolvent import Resolvent, curvature, desce
 
 _SHORT_MEMORY, _SHORT_LIMIT = 5, 120
 _LONG_MEMORY, _LONG_LIMIT = 1000, 5000
-_HISTORY_ENTRIES = 2**23
+_HISTORY_ENTRIES, _DENSE_WORK = 2**23, 320**3
 _FINE, _SINGULAR = 1e-6, 1e-2
 _RESOLVED = 1e-12
 """Below this share of λ_max, rounding hides the subgradient in z − x."""
@@ -49,6 +49,9 @@ def _solve(jacobian: Jacobian, right: Tensor, tol: float, aim: float) -> tuple[T
         attempt(_least_squares, error.isinf(), goal=tol)
 
     directly(Restricted.takes(jacobian.x, 0))
+    # A stack only counts degrees of freedom, which no free direction changes.
+    if right.ndim > 3 and len(error) * right[0, :, 0].numel() ** 3 <= room(_DENSE_WORK, right):
+        attempt(_dense, error > 0, goal=tol)
     if budget := descent_budget(jacobian.inclusion.program):
         attempt(partial(_iterate, limit=budget, memory=_SHORT_MEMORY, plain=True), error > 0)
     attempt(partial(_iterate, limit=_SHORT_LIMIT, memory=_SHORT_MEMORY), error > 2 * aim)
@@ -90,6 +93,18 @@ def _direct(jacobian: Jacobian, right: Tensor, other: Tensor, tol: float) -> tup
     restricted = Restricted.of(jacobian.inclusion, jacobian.z, jacobian.x)
     if restricted is None:
         return other, right.new_ones(right.shape[-2])
+    return _checked(restricted, jacobian, right, other, tol)
+
+
+def _dense(jacobian: Jacobian, right: Tensor, other: Tensor, tol: float) -> tuple[Tensor, Tensor]:
+    """As `_direct`, for a small problem under any norm. What it cannot solve, Krylov steps may."""
+    solved, error = _checked(Restricted.whole(jacobian), jacobian, right, other, tol)
+    return solved, error.clamp(max=1)
+
+
+def _checked(
+    restricted: Restricted, jacobian: Jacobian, right: Tensor, other: Tensor, tol: float
+) -> tuple[Tensor, Tensor]:
     direct = restricted.solve_transposed(right).nan_to_num_(0, 0, 0)
     missed = (right - jacobian.transposed(direct)).norm(dim=(-3, -1), keepdim=True)
     size = right.norm(dim=(-3, -1), keepdim=True)
