@@ -18,7 +18,7 @@ from torchgeo_inv.solvers.splitting.resolvent import Resolvent, curvature, desce
 _SHORT_MEMORY, _SHORT_LIMIT = 5, 120
 _LONG_MEMORY, _LONG_LIMIT = 1000, 5000
 _HISTORY_ENTRIES, _DENSE_WORK = 2**23, 320**3
-_FINE, _SINGULAR = 1e-6, 1e-2
+_FINE, _SINGULAR, _LEAST_PIVOT = 1e-6, 1e-2, 1e-10
 _RESOLVED = 1e-12
 """Below this share of λ_max, rounding hides the subgradient in z − x."""
 
@@ -29,8 +29,8 @@ type _Method = Callable[[Jacobian, Tensor, Tensor, float], tuple[Tensor, Tensor]
 def _solve(jacobian: Jacobian, right: Tensor, tol: float, aim: float) -> tuple[Tensor, Tensor]:
     """(∂F/∂z)⁻ᵀ `right`, and each item's relative residual.
 
-    A sparse solution has a direct solve. Otherwise a short Krylov memory is as good as a long one
-    on most problems, and far cheaper; the items that it leaves unfinished go on with a long one.
+    A sparse or small solution has a direct solve. Otherwise a short Krylov memory is mostly as good
+    as a long one, and far cheaper; the items that it leaves unfinished go on with a long one.
     Krylov steps go on to `aim` if they can, but only what is far from `tol` counts as singular.
     """
     solved, error = torch.zeros_like(right), right.new_ones(right.shape[-2])
@@ -49,8 +49,7 @@ def _solve(jacobian: Jacobian, right: Tensor, tol: float, aim: float) -> tuple[T
         attempt(_least_squares, error.isinf(), goal=tol)
 
     directly(Restricted.takes(jacobian.x, 0))
-    # A stack only counts degrees of freedom, which no free direction changes.
-    if right.ndim > 3 and len(error) * right[0, :, 0].numel() ** 3 <= room(_DENSE_WORK, right):
+    if len(error) * jacobian.z[:, 0].numel() ** 3 <= room(_DENSE_WORK, right):
         attempt(_dense, error > 0, goal=tol)
     if budget := descent_budget(jacobian.inclusion.program):
         attempt(partial(_iterate, limit=budget, memory=_SHORT_MEMORY, plain=True), error > 0)
@@ -97,9 +96,15 @@ def _direct(jacobian: Jacobian, right: Tensor, other: Tensor, tol: float) -> tup
 
 
 def _dense(jacobian: Jacobian, right: Tensor, other: Tensor, tol: float) -> tuple[Tensor, Tensor]:
-    """As `_direct`, for a small problem under any norm. What it cannot solve, Krylov steps may."""
-    solved, error = _checked(Restricted.whole(jacobian), jacobian, right, other, tol)
-    return solved, error.clamp(max=1)
+    """As `_direct`, for a small problem under any norm. What it cannot solve, Krylov steps may.
+
+    A singular matrix can pass the check of its residual, with any amount of a free direction.
+    """
+    whole = Restricted.whole(jacobian)
+    solved, error = _checked(whole, jacobian, right, other, tol)
+    least, most = whole.lu.diagonal(dim1=1, dim2=2).abs().aminmax(dim=1)
+    regular = least > _LEAST_PIVOT * most
+    return solved.where(regular[:, None], other), error.clamp(max=1).where(regular, 1.0)
 
 
 def _checked(
