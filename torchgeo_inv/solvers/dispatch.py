@@ -28,8 +28,9 @@ from torchgeo_inv.validation import first_index
 
 _HOMOTOPY, _active_set = Homotopy(), cache(ActiveSet)
 _BRIEF = 1000
-_FEW, _LARGE, _MANY = 256, 1024, 4096
+_SMALL, _FEW, _LARGE, _MANY = 128, 256, 1024, 4096
 _BLOCK_SHARE, _SHALLOW = 1.5, 0.1
+_WEAK, _WEAK_SHARE = 1e-4, 0.2
 
 
 def default_solver(
@@ -44,13 +45,28 @@ def default_solver(
     if isinstance(norm, LInf):
         # Splitting shares one factorisation and takes a warm start, but is slow to finish an LP.
         p, penalised = program.b.shape[1], isinstance(program, PenalizedProgram)
-        quick = (tol >= 1e-3 or p > _LARGE) if penalised else (tol >= 1e-3 and p > _LARGE)
+        if p > _LARGE:
+            quick = penalised or tol >= 1e-3
+        else:
+            quick = penalised and tol >= 1e-3 and p > _SMALL and not _graded(program)
         if quick and tol < 1e-3 and is_wide(program):
             quick = bool((program.lam >= _SHALLOW * program.lam_max).all())
         return Splitting(most) if quick or not InteriorPoint.holds(program) else InteriorPoint()
     if InteriorPoint.fits(norm) and InteriorPoint.holds(program):
         return InteriorPoint()
     return Conic() if norm.conic_only else Splitting(most)
+
+
+def _graded(program: Program) -> bool:
+    """Whether G has many weak directions, as on smooth columns, along which splitting crawls.
+
+    The eigenvalues are read only if an earlier solve on this design has needed them.
+    """
+    if not program.gram.factorised:
+        return False
+    values = program.gram.eigen(program.b)[0]
+    weak = (values > 0) & (values < _WEAK * values.mean(1, keepdim=True))
+    return bool(weak.sum() > _WEAK_SHARE * values.count_nonzero())
 
 
 @torch.no_grad()
