@@ -51,3 +51,21 @@ def test_each_design_of_a_batch_has_its_own_unseen_atoms():
     assert inf.identified.tolist() == [[True, False, True], [False] * 3]
     assert inf.contrast({4: 1, 6: -1}).identified.all()
     assert not inf.contrast({4: 1, 5: -1}).identified.any()
+
+
+def test_the_unseen_constant_is_in_the_users_units():
+    rng = np.random.default_rng(0)
+    X = rng.dirichlet(np.repeat(np.geomspace(1, 100, 6), 6), 32).reshape(-1, 6, 6)
+    inf = gi.infer(X, (X * RANK_ONE).sum((1, 2)) + 1e-3 * rng.standard_normal(32), gi.Nuclear())
+    assert not inf.identified.any()
+    assert inf.contrast({0: 1, 35: -1}).identified
+
+
+def test_each_response_has_its_own_unseen_constant():
+    rng = np.random.default_rng(0)
+    X, theta = rng.dirichlet(np.ones(12), 11), np.outer(np.linspace(1, 2, 12), [1, 2, 3])
+    inf = gi.infer(X, X @ theta + 0.01 * rng.standard_normal((11, 3)), gi.Nuclear())
+    assert not inf.identified.any()
+    differences = np.kron(np.diff(np.eye(12), axis=0), np.eye(3))
+    assert covered(inf.contrast(differences.reshape(-1, 12, 3)), differences @ theta.ravel())
+    assert not inf.contrast({0: 1, 1: -1}).identified

@@ -26,7 +26,15 @@ from torchgeo_inv.alternation.responses import Responses, whitener
 from torchgeo_inv.alternation.rounds import Noise, Round, estimate_noise
 from torchgeo_inv.calibration import estimate_sigma
 from torchgeo_inv.covariance import Covariance
-from torchgeo_inv.inference import Analysis, Coords, Labels, Procedure, Scores, Targets
+from torchgeo_inv.inference import (
+    Analysis,
+    Coords,
+    Labels,
+    Procedure,
+    Scores,
+    Targets,
+    without_unseen,
+)
 from torchgeo_inv.inference.columns import LOPSIDED
 from torchgeo_inv.inference.correction import Correction
 from torchgeo_inv.inference.either import either
@@ -35,7 +43,8 @@ from torchgeo_inv.inference.estimates import Estimates
 from torchgeo_inv.inference.identity import Identification
 from torchgeo_inv.inference.leakage import leakage
 from torchgeo_inv.inference.procedure import tall_from
-from torchgeo_inv.norms import L1
+from torchgeo_inv.lifted import SparsePlusLowRank
+from torchgeo_inv.norms import L1, Nuclear
 from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.operators import (
     Kronecker,
@@ -351,6 +360,9 @@ class Debiasing:
             else:
                 variances = self._covariance.diagonal(dim1=-2, dim2=-1)
                 theta, left, dof = tied_pilot(model, variances, procedure)
+                if isinstance(norm, Nuclear | SparsePlusLowRank):
+                    # Each response's coefficients can hold a constant of their own.
+                    rows = without_unseen(replace(apart, norm=norm), rows, used)
             loudness = rows.loudness(left.movedim(-1, 0), apart.spent).movedim(0, -1)
             residuals = left * loudness * (n / (n - apart.spent)) ** 0.5
         residuals = floored(residuals, Y, rows.span is not None)

@@ -35,21 +35,13 @@ def levelled(problem: Problem) -> Levelled:
     if isinstance(norm, Dictionary) and _readable(problem.reduced):
         design, norm = Dense(problem.reduced.dense(problem.y), 1), L1()
     X = left_factor(design)
-    ranked = isinstance(norm, Nuclear | SparsePlusLowRank) and not design.diagonal
+    ranked = has_lines(problem)
     if not (norm.rescalable or ranked) or X.matrix_free:
         return Levelled(problem)
     rows = problem.y.new_ones(X.n)
-    squares = X.squares(rows)
-    shares = squares / or_one(squares.amax(-1, True))
-    # What rounding leaves of an empty column stays small.
-    filled = shares > _EMPTY
-    shares = shares.where(filled, 1.0)
-    if ranked and X is design:
-        shares = _by_lines(shares.log().where(filled, torch.nan).unflatten(-1, X.shape))
-    uneven = shares.amin(-1, True) < _UNEVEN * shares.amax(-1, True)
-    if not uneven.any():
+    units = level_units(X.squares(rows), X.shape if ranked and X is design else None)
+    if (units == 1).all():
         return Levelled(problem)
-    units = (shares.log().mean(-1, True).exp() / shares).sqrt().where(uneven, 1.0)
     X = Scaled(X, rows, units)
     if isinstance(design, Kronecker):
         X = Kronecker(X, design.responses, design.right)
@@ -59,6 +51,27 @@ def levelled(problem: Problem) -> Levelled:
         replace(problem, norm=norm, design=X),
         lambda theta: atoms.combine(theta * units) if atoms else theta * units,
     )
+
+
+def has_lines(problem: Problem) -> bool:
+    """Whether θ is a matrix whose rows and columns may each take a unit, to level a stored X."""
+    design, ranked = problem.design, isinstance(problem.norm, Nuclear | SparsePlusLowRank)
+    return ranked and not (design.diagonal or left_factor(design).matrix_free)
+
+
+def level_units(squares: Tensor, lines: torch.Size | None) -> Tensor:
+    """The factors that level columns with these `squares`, `(*batch, p)`; ones if they are even.
+
+    Their geometric mean is 1. With `lines`, they keep the rank of a θ of that shape.
+    """
+    shares = squares / or_one(squares.amax(-1, True))
+    # What rounding leaves of an empty column stays small.
+    filled = shares > _EMPTY
+    shares = shares.where(filled, 1.0)
+    if lines is not None:
+        shares = _by_lines(shares.log().where(filled, torch.nan).unflatten(-1, lines))
+    uneven = shares.amin(-1, True) < _UNEVEN * shares.amax(-1, True)
+    return (shares.log().mean(-1, True).exp() / shares).sqrt().where(uneven, 1.0)
 
 
 def _by_lines(logs: Tensor) -> Tensor:

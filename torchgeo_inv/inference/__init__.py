@@ -1,5 +1,6 @@
 """Intervals and tests."""
 
+from torchgeo_inv.inference.atoms import without_unseen
 from torchgeo_inv.inference.geometric import Geometric
 from torchgeo_inv.inference.procedure import Analysis, Method, Procedure
 from torchgeo_inv.inference.result import Inference, Intercept, WaldTest
@@ -18,4 +19,5 @@ __all__ = [
     "Scores",
     "Targets",
     "WaldTest",
+    "without_unseen",
 ]
