@@ -68,7 +68,7 @@ def level_units(squares: Tensor, lines: torch.Size | None) -> Tensor:
     # What rounding leaves of an empty column stays small.
     filled = shares > _EMPTY
     shares = shares.where(filled, 1.0)
-    if lines is not None:
+    if lines is not None and shares.numel():
         shares = _by_lines(shares.log().where(filled, torch.nan).unflatten(-1, lines))
     uneven = shares.amin(-1, True) < _UNEVEN * shares.amax(-1, True)
     return (shares.log().mean(-1, True).exp() / shares).sqrt().where(uneven, 1.0)
