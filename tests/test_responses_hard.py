@@ -218,3 +218,22 @@ def test_a_tall_pilot_leaves_the_residuals_of_least_squares(shared):
         theta, _, rank, _ = np.linalg.lstsq(block, Y[:, k])
         expected = (Y[:, k] - block @ theta) * (40 / (40 - rank)) ** 0.5
         np.testing.assert_allclose(left.residuals[:, k], expected, rtol=1e-6)
+
+
+def low_rank_responses():
+    rng = np.random.default_rng(0)
+    A, theta = rng.normal(size=(18, 28)), np.outer(rng.normal(size=28), rng.normal(size=3))
+    return gi.SharedDesign(A), A @ theta + 0.3 * rng.normal(size=(18, 3)), torch.tensor(theta)
+
+
+def test_debias_covers_a_low_rank_response_matrix():
+    X, Y, theta = low_rank_responses()
+    low, high = gi.Debias(gi.Nuclear())(X, Y).conf_int()
+    assert ((low < theta) & (theta < high)).double().mean() > 0.85
+
+
+@pytest.mark.parametrize("options", [{"lam": 0.1}, {"program": "dantzig"}])
+def test_debias_refuses_to_fix_the_pilot_of_a_low_rank_response_matrix(options):
+    X, Y, _ = low_rank_responses()
+    with pytest.raises(ValueError, match="the pilot must tune itself"):
+        gi.Debias(gi.Nuclear(), **options)(X, Y)

@@ -10,10 +10,12 @@ from torch import Tensor
 from torchgeo_inv.alternation import Lags
 from torchgeo_inv.boundary import entry_point
 from torchgeo_inv.inference import Coords, Inference, Labels, Method, Procedure, Scores
+from torchgeo_inv.layers.altest import AltEst
 from torchgeo_inv.layers.base import Layer, cast
 from torchgeo_inv.layers.regularisation import Lam
-from torchgeo_inv.norms import Norm
-from torchgeo_inv.operators import Design, as_operator
+from torchgeo_inv.lifted import GroupL2
+from torchgeo_inv.norms import L1, Norm
+from torchgeo_inv.operators import Design, Kronecker, as_operator
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.solvers import Solver
 from torchgeo_inv.validation import Values
@@ -109,6 +111,8 @@ class Debias(Layer):
         sources = (own.base, own.log_factor) if lam is None else (lam,)
         trained = any(isinstance(source, Tensor) and source.requires_grad for source in sources)
         has_lam = own.is_set or lam is not None
+        if self._ties_responses(problem, has_lam):
+            return self._jointly(X, y, coords, has_lam or scores is not None)
         if scores is not None:
             scores.require_fit(problem.design, self.procedure.route(problem, has_lam))
         m = problem.design.responses
@@ -124,6 +128,25 @@ class Debias(Layer):
         finish = partial(lags.corrected, problem) if lags else None
         analysis = procedure.conclude(problem, scores, given, trained, finish=finish)
         return analysis.result(labels, partial(cast, dtype=problem.dtype))
+
+    def _ties_responses(self, problem: Problem, has_lam: bool) -> bool:
+        """Whether the pilot spends its freedom on a few mixes of responses, which one df hides."""
+        shared = isinstance(problem.design, Kronecker) and problem.design.responses > 1
+        even = isinstance(self.norm, L1 | GroupL2)
+        return shared and not even and self.procedure.route(problem, has_lam) == "adjusted"
+
+    def _jointly(self, X: Design, y: Values, coords: Coords, fixed: bool) -> Inference:
+        """With a matrix of df. That pilot tunes itself, so it cannot be `fixed`."""
+        own = self.procedure
+        if fixed or own.names_program:
+            raise ValueError(
+                f"on a SharedDesign under {type(self.norm).__name__}, the pilot must tune itself: "
+                "leave out lam, learn_lam, program, solver, tol and scores"
+            )
+        method: Literal["auto", "adjusted"] = "auto" if own.method == "auto" else "adjusted"
+        return AltEst(self.norm).infer(
+            X, y, coords=coords, robust=own.robust, method=method, progress=own.progress
+        )
 
     @entry_point()
     def scores(self, X: Design, coords: Coords = None) -> Scores:
