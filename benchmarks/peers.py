@@ -172,3 +172,9 @@ def rows(folder: Path) -> None:
     for n, p in ((200, 400), (500, 2000)):
         for name, call, peer, rival in _calls(n, p):
             _row(f"{name}, {n} × {p}", _rested(call), _rested(rival), peer)
+    for n, p in ((8, 12), (50, 110), (200, 400)):
+        drawn = Case("l1", n, sparse(p, n // 8)).draw(_SEED)
+        X, y, lam = drawn.X.numpy(), drawn.y.numpy(), float(drawn.lam) / 1000
+        lars = partial(lars_path, X, y, method="lasso", alpha_min=lam, max_iter=10**5)
+        ours = _rested(gi.Penalized(gi.L1(), lam), X, y)
+        _row(f"`Penalized` at λ/1000, {n} × {p}", ours, _rested(lars), "LARS")
