@@ -142,7 +142,8 @@ class _Rounds:
     def run(self) -> Found:
         """The fit, as far as this method takes it."""
         for attempt in range(_ROUNDS):
-            if (census := self._census()) is None:
+            # A census comes last, as it withdraws what holds only on a working set.
+            if (census := self._census()) is None or attempt + 1 == _ROUNDS:
                 break
             self._grow(census)
             if self.placed:
@@ -218,8 +219,6 @@ class _Rounds:
 
     def _spent(self, attempt: int, held: int) -> bool:
         """Whether another solver would now finish sooner."""
-        if attempt + 1 == _ROUNDS:
-            return True
         if not self.grouped and self.effort > 1 and held > _FULL * self.design.n:
             return True  # Near the rank of X, Newton's method fails again where pivots do not.
         # Pivots finish a small Lasso sooner than a second try, or steps on a singular support.
@@ -278,13 +277,13 @@ class _Rounds:
         self.slack = goal.slack if last and dear else None
         plan = Plan(0 if self.placed else effort, self._patience(census), precision, self.slack)
         teams = teams_for(program, census.urgency, self.size)
-        theta, solved, tries = fit_round(
+        theta, solved, steps = fit_round(
             program, goal.penalty, self.found.theta, census.level, teams, plan
         )
-        self.found = Found(theta, program.residual(theta), self.found.steps + tries, solved)
+        self.found = Found(theta, program.residual(theta), self.found.steps + steps, solved)
         self.settled, self.placed = 0 if census.descending else self.size, False
         if precision is not None and not solved.all():
-            self.effort, self.exhausted = 4 * self.effort, bool(tries.amax() == plan.patience)
+            self.effort, self.exhausted = 4 * self.effort, bool(steps.amax() == plan.patience)
         return last and goal.rough
 
 
