@@ -54,23 +54,3 @@ def test_nor_does_the_noise_of_several_responses_under_a_low_rank():
     Y = X @ rng.standard_normal((26, 1)) * np.ones(6) + SIGMA * rng.standard_normal((24, 6))
     fit = gi.fit(X * np.geomspace(1, 1000, 26), Y, gi.Nuclear(), lam=1e3)
     assert fit.sigma == pytest.approx(SIGMA, rel=0.5)
-
-
-@pytest.mark.parametrize("lam", ["cv", "noise"])
-def test_a_low_rank_fit_does_not_depend_on_the_units_of_its_lines(lam):
-    X, y, units = draw(RANK_ONE)
-    fit = gi.fit(X * units, y, gi.Nuclear(), lam)
-    assert np.linalg.norm(fit.coef * units - RANK_ONE) < 0.25 * np.linalg.norm(RANK_ONE)
-
-
-def test_the_parts_of_a_levelled_matrix_are_in_the_users_units():
-    X, y, units = draw(RANK_ONE)
-    fit = gi.fit(X * units, y, gi.SparsePlusLowRank(), 1.0)
-    assert fit.coef.any()
-    np.testing.assert_allclose(fit.latent.sum(0), fit.coef, atol=1e-12)
-
-
-def test_an_even_design_is_not_levelled():
-    X, y, _ = draw(RANK_ONE)
-    fits = [gi.fit(X, y, gi.Nuclear(), 0.1, standardize=flag) for flag in (True, False)]
-    np.testing.assert_array_equal(fits[0].coef, fits[1].coef)

@@ -108,3 +108,31 @@ def test_second_derivatives_are_refused():
     (grad,) = torch.autograd.grad(gi.Dantzig(gi.L1(), 0.1)(X, y).sum(), X, create_graph=True)
     with pytest.raises(NotImplementedError, match="second derivatives"):
         grad.square().sum().backward()
+
+
+class Unbatched(torch.autograd.Function):
+    """The identity, with a backward pass that takes no stack of gradients."""
+
+    @staticmethod
+    def forward(ctx, v):
+        return v.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return torch.from_numpy(grad.detach().numpy().copy())
+
+
+class ThroughNumPy(gi.Norm):
+    def forward(self, theta):
+        return theta.norm(dim=-1)
+
+    dual = forward
+
+    def project(self, v, radius):
+        return Unbatched.apply(v) * (radius / self.dual(v).clamp(min=1e-30)).clamp(max=1)[..., None]
+
+
+def test_a_users_norm_needs_no_batched_backward_pass():
+    X, y, _ = sparse_problem(4, 6)
+    layer = gi.Penalized(ThroughNumPy(), 0.1, tol=1e-10)
+    assert gradcheck(lambda y: layer(X, y), leaves(y))

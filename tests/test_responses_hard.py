@@ -237,3 +237,8 @@ def test_debias_refuses_to_fix_the_pilot_of_a_low_rank_response_matrix(options):
     X, Y, _ = low_rank_responses()
     with pytest.raises(ValueError, match="the pilot must tune itself"):
         gi.Debias(gi.Nuclear(), **options)(X, Y)
+
+
+def test_scores_refuse_a_shared_design():
+    with pytest.raises(TypeError, match="call the layer itself"):
+        gi.Debias(gi.L1(ndim=2)).scores(low_rank_responses()[0])

@@ -4,7 +4,7 @@ from torchgeo_inv.calibration.deeper import deepened
 from torchgeo_inv.calibration.distinct import copies, distinct_samples, first_samples
 from torchgeo_inv.calibration.freedom import degrees_of_freedom, differenced_freedom, nudged
 from torchgeo_inv.calibration.hidden import Hidden
-from torchgeo_inv.calibration.levels import Levelled, has_lines, level_units, levelled
+from torchgeo_inv.calibration.levels import Levelled, levelled
 from torchgeo_inv.calibration.noise import noise_level
 from torchgeo_inv.calibration.rule import Calibrated
 from torchgeo_inv.calibration.search import (
@@ -30,8 +30,6 @@ __all__ = [
     "distinct_samples",
     "estimate_sigma",
     "first_samples",
-    "has_lines",
-    "level_units",
     "levelled",
     "noise_level",
     "nudged",

@@ -35,11 +35,11 @@ def levelled(problem: Problem) -> Levelled:
     if isinstance(norm, Dictionary) and _readable(problem.reduced):
         design, norm = Dense(problem.reduced.dense(problem.y), 1), L1()
     X = left_factor(design)
-    ranked = has_lines(problem)
+    ranked = _has_lines(problem)
     if not (norm.rescalable or ranked) or X.matrix_free:
         return Levelled(problem)
     rows = problem.y.new_ones(X.n)
-    units = level_units(X.squares(rows), X.shape if ranked and X is design else None)
+    units = _units(X.squares(rows), X.shape if ranked and X is design else None)
     if (units == 1).all():
         return Levelled(problem)
     X = Scaled(X, rows, units)
@@ -53,13 +53,13 @@ def levelled(problem: Problem) -> Levelled:
     )
 
 
-def has_lines(problem: Problem) -> bool:
+def _has_lines(problem: Problem) -> bool:
     """Whether θ is a matrix whose rows and columns may each take a unit, to level a stored X."""
     design, ranked = problem.design, isinstance(problem.norm, Nuclear | SparsePlusLowRank)
     return ranked and not (design.diagonal or left_factor(design).matrix_free)
 
 
-def level_units(squares: Tensor, lines: torch.Size | None) -> Tensor:
+def _units(squares: Tensor, lines: torch.Size | None) -> Tensor:
     """The factors that level columns with these `squares`, `(*batch, p)`; ones if they are even.
 
     Their geometric mean is 1. With `lines`, they keep the rank of a θ of that shape.

@@ -54,9 +54,8 @@ def fit(
         noise: For several responses: "correlated" or "independent", each with its own variance; an
             estimator such as `CLIME()`; or their covariance, up to a factor.
         intercept: Whether to fit an unpenalised intercept.
-        standardize: Whether to give columns unit variance, where that keeps the structure. A
-            low-rank θ's rows or columns that clearly have their own units get a common one, in a
-            completion or with one response.
+        standardize: Whether to give columns unit variance, where that keeps the structure. In a
+            completion, columns or rows that clearly have their own units get a common one.
         sample_weight: `(n,)`. Weights on the rows' squared errors; 0 drops a row. For σ and a λ
             set from it, they are read as inverse variances.
         cv: The number of shuffled folds, a fold label for each row, (train, test) pairs, or a

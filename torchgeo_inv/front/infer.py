@@ -121,7 +121,7 @@ def infer(
         problem, scale = whole.problem, whole.units
         if isinstance(method, Geometric):
             procedure = Procedure(method.rescaled(scale, labels.shape), robust, progress=progress)
-    scores = procedure.scores(problem, lam is not None, coords, labels, scale=scale)
+    scores = procedure.scores(problem, lam is not None, coords, labels)
     analysis = procedure.conclude(problem, scores, _lam(lam, problem), False, scale)
     remedy = lags.remedy(problem, analysis) if lags else copy
     constant = (

@@ -6,7 +6,6 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from torchgeo_inv.calibration import has_lines
 from torchgeo_inv.front.crossval import cross_validate
 from torchgeo_inv.front.data import Dataset
 from torchgeo_inv.front.folds import Folds, fold_weights
@@ -77,7 +76,7 @@ class Prepared:
         train, test = fold_weights(cv, data.problem, m, data.weights[::m])
         train = train.repeat_interleave(m, 1)
         folds = Standardized.of(
-            self.whole.raw, train, self.intercept, self.standardize, distinct=True, whole=self.whole
+            self.whole.raw, train, self.intercept, self.standardize, distinct=True
         )
         folds = folds if whitening is None else whitening(folds)
         # Each response's errors count in units of its own noise.
@@ -95,9 +94,6 @@ class Prepared:
         A row or column of a completed matrix that has no observation is NaN.
         """
         coef, constant = self.whole.coefficients(theta)
-        if has_lines(self.data.problem) and self.whitening is None:
-            # The two parts of a matrix are in its units.
-            latent = latent * self.whole.units.view_as(theta)
         if self.outliers:
             coef, latent, constant = self.outliers.restore(coef, latent)
         if self.table:

@@ -5,10 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchgeo_inv.calibration import has_lines, level_units
-from torchgeo_inv.implicit import Map
 from torchgeo_inv.norms import L1
-from torchgeo_inv.norms.base import or_one
 from torchgeo_inv.operators import (
     BlockDesign,
     Kronecker,
@@ -50,25 +47,23 @@ class Standardized:
         intercept: bool,
         standardize: bool,
         distinct: bool = False,
-        whole: Standardized | None = None,
     ) -> Standardized:
         """`raw` under `weights`, `(*batch, n)`. All batch items share one copy of X.
 
-        If `distinct`, a plain ℓ1 norm keeps only the first of columns that are copies. Folds
-        are levelled as their `whole` is, since chance could make only some of them uneven.
+        If `distinct`, a plain ℓ1 norm keeps only the first of columns that are copies.
         """
         design, m = raw.design, raw.design.responses
         share = m * weights / weights.sum(-1, keepdim=True)
-        units_of = _scaling(raw, whole) if standardize else torch.ones_like
+        standardize = standardize and raw.norm.rescalable
         distinct = distinct and type(raw.norm) is L1 and raw.norm.weights is None
         ready: Operator
         if isinstance(design, Kronecker):
             left, units, variances = _prepare(
-                design.left, share[..., ::m], 1, intercept, units_of, distinct
+                design.left, share[..., ::m], 1, intercept, standardize, distinct
             )
             ready, units = Kronecker(left, m), units.repeat_interleave(m, -1)
         else:
-            ready, units, variances = _prepare(design, share, m, intercept, units_of, distinct)
+            ready, units, variances = _prepare(design, share, m, intercept, standardize, distinct)
         average, Y = (share * intercept).unflatten(-1, (-1, m)), raw.y.reshape(-1, m)
         offset = (average * Y).sum(-2, keepdim=True)
         # What centring leaves of a constant response is rounding error, not something to fit.
@@ -89,19 +84,8 @@ class Standardized:
         return coef.view_as(theta), means.squeeze(-1)
 
 
-def _scaling(raw: Problem, whole: Standardized | None) -> Map:
-    """The map from the columns' variances to units that keep θ's structure."""
-    if raw.norm.rescalable:
-        return lambda variance: or_one(variance).rsqrt()
-    if not has_lines(raw) or raw.design.responses > 1 or isinstance(raw.design, Kronecker):
-        return torch.ones_like
-    if whole is not None:
-        return whole.units.expand_as
-    return lambda variance: level_units(variance, raw.design.shape)
-
-
 def _prepare(
-    design: Operator, share: Tensor, m: int, intercept: bool, units_of: Map, distinct: bool
+    design: Operator, share: Tensor, m: int, intercept: bool, standardize: bool, distinct: bool
 ) -> tuple[Operator, Tensor, Tensor]:
     """The design made ready, its units and `variances`. `share` sums to 1 in each response."""
     design, shift = design.centred(m) if intercept else (design, 0.0)
@@ -114,9 +98,11 @@ def _prepare(
     varies = (variance > 1e3 * design.eps * power) & (variance > (1e-15 * shift) ** 2)
     if design.dtype == torch.float32 and share.ndim == 1 and centred:
         _require_digits(design, share, average, ~varies & (power > 0))
-    # A column serves all responses, unless each has its own design.
-    own = isinstance(design.base if isinstance(design, Selected) else design, BlockDesign)
-    units = units_of((variance / (1 if own else m)).where(varies, 0.0))
+    units = torch.ones_like(variance)
+    if standardize:
+        # A column serves all responses, unless each has its own design.
+        own = isinstance(design.base if isinstance(design, Selected) else design, BlockDesign)
+        units = (variance / (1 if own else m)).where(varies, 1.0).rsqrt()
 
     def ready(kept: Tensor) -> Operator:
         scaled = Scaled(design, (share * (design.n / m)).sqrt(), units * kept)

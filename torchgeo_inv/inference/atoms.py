@@ -20,14 +20,9 @@ _FAINT = 4
 
 
 @torch.no_grad()
-def without_unseen(
-    problem: Problem, rows: Rows, index: Tensor, scale: Tensor | None = None
-) -> Rows:
-    """`rows` of the entries `index`, with those that such an atom moves marked as unidentified.
-
-    The user's θ is that of `problem` times `scale`, `(p,)`.
-    """
-    if (suspects := _suspects(problem, scale)) is None:
+def without_unseen(problem: Problem, rows: Rows, index: Tensor) -> Rows:
+    """`rows` of the entries `index`, with those that such an atom moves marked as unidentified."""
+    if (suspects := _suspects(problem)) is None:
         return rows
     atoms, images = suspects
     errors = torch.linalg.vector_norm(rows.weights, dim=-1, keepdim=True)
@@ -40,7 +35,7 @@ def without_unseen(
     return replace(rows, identification=standing)
 
 
-def _suspects(problem: Problem, scale: Tensor | None) -> tuple[Tensor, Tensor] | None:
+def _suspects(problem: Problem) -> tuple[Tensor, Tensor] | None:
     """k flat atoms, and the lengths of their images, `(*designs, k)`.
 
     Under other norms, an unseen atom has few entries or a group's, and the scores find it.
@@ -50,6 +45,6 @@ def _suspects(problem: Problem, scale: Tensor | None) -> tuple[Tensor, Tensor] |
         squares = problem.reduced.squares(like.new_ones(design.n))
         return norm.atoms.flatten(1).to(like), squares.sqrt()
     if isinstance(norm, Nuclear | SparsePlusLowRank):
-        constant = like.new_ones(design.p) if scale is None else 1 / scale
+        constant = like.new_ones(design.p)
         return constant[None], design.matvec(constant).norm(dim=-1, keepdim=True)
     return None

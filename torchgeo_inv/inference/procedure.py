@@ -138,15 +138,13 @@ class Procedure:
         coords: Coords,
         labels: Labels,
         kin: Kin | None = None,
-        scale: Tensor | None = None,
     ) -> Scores:
         """All that the inference for `coords` takes from the design alone.
 
         `kin` maps the designs' batch and positions to the columns that each score must be free of.
-        The user's θ is that of `problem` times `scale`, `(p,)`.
         """
         targets = Targets.read(coords, labels, problem.y)
-        return self.scores_for(problem, has_lam, targets, labels, kin, scale)
+        return self.scores_for(problem, has_lam, targets, labels, kin)
 
     def scores_for(
         self,
@@ -155,14 +153,13 @@ class Procedure:
         targets: Targets,
         labels: Labels,
         kin: Kin | None = None,
-        scale: Tensor | None = None,
     ) -> Scores:
         """`scores`, for `targets` that are already read."""
         route, design = self.route(problem, has_lam), problem.design
         require_items(design.batch_shape, "X holds")
         found = self._rows(problem, route, targets.index, labels, kin)
         if route == "adjusted" and found is not None:
-            found = without_unseen(problem, found, targets.index, scale)
+            found = without_unseen(problem, found, targets.index)
         return Scores(found, targets, route, fingerprint(design, problem.y))
 
     def _rows(

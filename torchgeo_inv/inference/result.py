@@ -153,7 +153,7 @@ class Inference:
 
     @property
     def lam(self) -> Any:
-        """The pilot's λ, or None if no program was solved.
+        """The pilot's λ, or None if no program was solved or Σ was estimated.
 
         If the pilot tuned itself on uneven columns, it applies to those columns once levelled.
         """

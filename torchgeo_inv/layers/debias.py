@@ -15,7 +15,7 @@ from torchgeo_inv.layers.base import Layer, cast
 from torchgeo_inv.layers.regularisation import Lam
 from torchgeo_inv.lifted import GroupL2
 from torchgeo_inv.norms import L1, Norm
-from torchgeo_inv.operators import Design, Kronecker, as_operator
+from torchgeo_inv.operators import Design, Kronecker, SharedDesign, as_operator
 from torchgeo_inv.programs import Problem
 from torchgeo_inv.solvers import Solver
 from torchgeo_inv.validation import Values
@@ -141,7 +141,7 @@ class Debias(Layer):
         if fixed or own.names_program:
             raise ValueError(
                 f"on a SharedDesign under {type(self.norm).__name__}, the pilot must tune itself: "
-                "leave out lam, learn_lam, program, solver, tol and scores"
+                "leave out lam, learn_lam, program, solver, tol, smooth and scores"
             )
         method: Literal["auto", "adjusted"] = "auto" if own.method == "auto" else "adjusted"
         return AltEst(self.norm).infer(
@@ -151,6 +151,8 @@ class Debias(Layer):
     @entry_point()
     def scores(self, X: Design, coords: Coords = None) -> Scores:
         """What the inference for `coords` takes from X alone, for use with many responses."""
+        if isinstance(X, SharedDesign):
+            raise TypeError("a SharedDesign's scores depend on y's shape: call the layer itself")
         like = X if isinstance(X, Tensor) else torch.zeros((), device="cpu")
         design = as_operator(X, self.norm.ndim, like)
         silence = torch.zeros(design.n, dtype=torch.float64, device=design.device or like.device)

@@ -147,6 +147,7 @@ class _Rounds:
                 break
             self._grow(census)
             if self.placed:
+                self.tries *= census.lacking > 0
                 self._fit(census)
                 continue
             if self._needs_interior(census):
@@ -211,8 +212,10 @@ class _Rounds:
 
     def _patience(self, census: _Census) -> int:
         """Newton's steps for the next round. They cost no more than the fit that may follow."""
-        if self.placed or not self.tries:
-            return _PLACED if self.placed else _PATIENCE
+        if self.placed:
+            return _PLACED
+        if not self.tries:
+            return _PATIENCE
         if census.held > _OVERFULL * self.design.n:
             return _BRIEF
         return min(_PATIENCE, interior_cost(self.program, census.left, census.held))
@@ -260,11 +263,11 @@ class _Rounds:
 
     def _may_be_last(self, census: _Census) -> bool:
         """Whether the next round may end the search. Only such a one is worth solving exactly."""
-        if census.descending or self.placed:
-            return not census.descending
+        if census.descending:
+            return False
         small = self.size**2 * len(census.level) <= _SMALL
         hopeful = census.lacking * (4 + census.held) <= 32 * self.size
-        if (small and hopeful) or self.size in (self.design.p, self.settled):
+        if self.placed or (small and hopeful) or self.size in (self.design.p, self.settled):
             return True
         return bool((census.missing - census.support // 8).median() <= 8)
 

@@ -9,15 +9,21 @@ from torch import Tensor
 
 from torchgeo_inv.devices import room
 from torchgeo_inv.implicit import attach
+from torchgeo_inv.norms import Nuclear, Parts, Spectral
 from torchgeo_inv.programs import ConvergenceError, PenalizedProgram, Point, Program
 from torchgeo_inv.solvers.krylov import conjugate_gradients, conjugate_residuals
 from torchgeo_inv.solvers.splitting.inclusion import Inclusion
 from torchgeo_inv.solvers.splitting.jacobian import Jacobian, Restricted
-from torchgeo_inv.solvers.splitting.resolvent import Resolvent, curvature, descent_budget
+from torchgeo_inv.solvers.splitting.resolvent import (
+    Resolvent,
+    curvature,
+    descent_budget,
+    factorisable,
+)
 
 _SHORT_MEMORY, _SHORT_LIMIT = 5, 120
 _LONG_MEMORY, _LONG_LIMIT = 1000, 5000
-_HISTORY_ENTRIES, _DENSE_WORK = 2**23, 320**3
+_HISTORY_ENTRIES, _DENSE_SIDE = 2**23, 320
 _FINE, _SINGULAR, _LEAST_PIVOT = 1e-6, 1e-2, 1e-10
 _RESOLVED = 1e-12
 """Below this share of λ_max, rounding hides the subgradient in z − x."""
@@ -49,7 +55,7 @@ def _solve(jacobian: Jacobian, right: Tensor, tol: float, aim: float) -> tuple[T
         attempt(_least_squares, error.isinf(), goal=tol)
 
     directly(Restricted.takes(jacobian.x, 0))
-    if len(error) * jacobian.z[:, 0].numel() ** 3 <= room(_DENSE_WORK, right):
+    if _small(jacobian, right):
         attempt(_dense, error > 0, goal=tol)
     if budget := descent_budget(jacobian.inclusion.program):
         attempt(partial(_iterate, limit=budget, memory=_SHORT_MEMORY, plain=True), error > 0)
@@ -93,6 +99,21 @@ def _direct(jacobian: Jacobian, right: Tensor, other: Tensor, tol: float) -> tup
     if restricted is None:
         return other, right.new_ones(right.shape[-2])
     return _checked(restricted, jacobian, right, other, tol)
+
+
+def _small(jacobian: Jacobian, right: Tensor) -> bool:
+    """Whether forming the whole Jacobian is quicker than Krylov steps on `right`.
+
+    It takes a stack of products, which a user's own derivative need not allow in a plain backward
+    pass. One right-hand side also has cheaper steps, above all on observed entries.
+    """
+    program, (blocks, count, p) = jacobian.inclusion.program, jacobian.z.shape
+    design, side = program.gram.design, blocks * p
+    if not factorisable(design) or count * side**3 > room(_DENSE_SIDE**3, right):
+        return False
+    stackable = type(program.norm) in (Nuclear, Spectral, Parts)
+    few = count * side <= room(_DENSE_SIDE, right) and not design.diagonal
+    return right.ndim > 3 or (stackable and few)
 
 
 def _dense(jacobian: Jacobian, right: Tensor, other: Tensor, tol: float) -> tuple[Tensor, Tensor]:
