@@ -35,7 +35,7 @@ def levelled(problem: Problem) -> Levelled:
     if isinstance(norm, Dictionary) and _readable(problem.reduced):
         design, norm = Dense(problem.reduced.dense(problem.y), 1), L1()
     X = left_factor(design)
-    ranked = _has_lines(problem)
+    ranked = isinstance(norm, Nuclear | SparsePlusLowRank) and not design.diagonal
     if not (norm.rescalable or ranked) or X.matrix_free:
         return Levelled(problem)
     rows = problem.y.new_ones(X.n)
@@ -51,12 +51,6 @@ def levelled(problem: Problem) -> Levelled:
         replace(problem, norm=norm, design=X),
         lambda theta: atoms.combine(theta * units) if atoms else theta * units,
     )
-
-
-def _has_lines(problem: Problem) -> bool:
-    """Whether θ is a matrix whose rows and columns may each take a unit, to level a stored X."""
-    design, ranked = problem.design, isinstance(problem.norm, Nuclear | SparsePlusLowRank)
-    return ranked and not (design.diagonal or left_factor(design).matrix_free)
 
 
 def _units(squares: Tensor, lines: torch.Size | None) -> Tensor:

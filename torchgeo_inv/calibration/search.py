@@ -164,7 +164,7 @@ class _Walk:
         p = min(problem.design.p, problem.reduced.p)
         self.patience = _PATIENCE + _PATIENT_SHARE * self.n.clamp(max=p)
         self.most, self.fullest = p + problem.spent - 0.5, _fullest(problem, caution)
-        self.last, self.hidden = _last(problem, caution), Hidden(problem)
+        self.hidden = Hidden(problem)
         self.depth = self.chosen = self.gained_at = self.held = self.last_df = torch.zeros_like(top)
         self.least = self.record = self.last_score = torch.full_like(top, torch.inf)
         self.stride = torch.full_like(top, _STRIDE)
@@ -211,7 +211,7 @@ class _Walk:
             begun = (df <= FULLEST * self.n) | (plain < self.hidden.empty)
             small |= ((plain / record).log() < chance) & begun & self.hidden(record, self.held)
         onwards = self.descending | (small & (depth < self.gained_at + _LONGEST))
-        # A fit has a score up to the `last` df, at which the next may well stay.
+        # A fit that is too full to be scored ends the walk.
         room = (score > 0) & (depth < _DEEPEST) & self.live
         self.searching = self.searching & onwards & room
         leap = slope.clamp(0, 1).where(self.descending | (df - self.last_df > 1.5), 1.0)
